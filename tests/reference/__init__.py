@@ -1,0 +1,1 @@
+"""Scripts that make test checkpoints and compare Omni with diffusers."""

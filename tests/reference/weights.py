@@ -1,0 +1,125 @@
+"""Random weights, streamed into safetensors shards.
+
+A tensor's values depend only on its name and the kind of device that draws them, so the same model can be written in
+several dtypes and layouts. Files are filled through memory maps because `write` takes a lock on the whole file,
+which would leave one busy thread a shard.
+"""
+
+import json
+import math
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+STAGING_BYTES = 16 << 20
+WRITER_THREADS = 16
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    """The weights of one folder of a checkpoint, and how they lie on disk."""
+
+    folder: Path
+    stem: str
+    shapes: dict[str, torch.Size]
+    dtype: torch.dtype
+    shard_bytes: int
+    prefix: str = ""
+
+    def size_of(self, name: str) -> int:
+        """Return one tensor's size in bytes."""
+        return self.shapes[name].numel() * self.dtype.itemsize
+
+    @property
+    def size(self) -> int:
+        """The size of all the tensors in bytes."""
+        return sum(map(self.size_of, self.shapes))
+
+    def shards(self) -> dict[str, list[str]]:
+        """Assign tensors to file names as the Hugging Face libraries do: in order, until a shard is full."""
+        groups: list[list[str]] = []
+        room = 0
+        for name in self.shapes:
+            if self.size_of(name) > room:
+                groups.append([])
+                room = self.shard_bytes
+            groups[-1].append(name)
+            room -= self.size_of(name)
+        if len(groups) == 1:
+            return {f"{self.stem}.safetensors": groups[0]}
+        return {f"{self.stem}-{i:05}-of-{len(groups):05}.safetensors": group for i, group in enumerate(groups, 1)}
+
+
+def random_tensor(name: str, shape: torch.Size, device: str) -> torch.Tensor:
+    """Draw f32 values that keep activations near unit size. No parameter is left at zero or one."""
+    if name.endswith(".bias"):
+        mean, deviation = 0.0, 0.1
+    elif len(shape) == 1:
+        mean, deviation = 1.0, 0.2
+    elif name.endswith(("pad_token", "embed_tokens.weight")):
+        mean, deviation = 0.0, 1.0
+    else:
+        gain = 0.6 if name == "decoder.conv_out.weight" else 1.0  # keeps pixels clear of the clamp at -1 and 1
+        mean, deviation = 0.0, gain / math.sqrt(math.prod(shape[1:]))
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(shape, dtype=torch.float32, device=device).normal_(mean, deviation, generator=generator)
+
+
+def write_weights(sets: list[WeightSet], device: str) -> None:
+    """Write every set's shards and index, drawing the values on `device`."""
+    with ThreadPoolExecutor(WRITER_THREADS) as pool:
+        jobs = []
+        for weights in sets:
+            _write_index(weights)
+            for file, names in weights.shards().items():
+                targets = _create_shard(weights, file, names)
+                jobs += [pool.submit(_fill, targets[name], weights, name, device) for name in names]
+        for job in jobs:
+            job.result()
+
+
+def _write_index(weights: WeightSet) -> None:
+    shards = weights.shards()
+    if len(shards) > 1:
+        files = {weights.prefix + name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": weights.size}, "weight_map": files}
+        path = weights.folder / f"{weights.stem}.safetensors.index.json"
+        path.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def _create_shard(weights: WeightSet, file: str, names: list[str]) -> dict[str, NDArray[np.uint8]]:
+    """Create a shard with its header, and return the mapped bytes of each tensor."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    spans = {}
+    end = 0
+    for name in sorted(names):
+        start, end = end, end + weights.size_of(name)
+        spans[name] = slice(start, end)
+        header[weights.prefix + name] = {
+            "dtype": DTYPE_NAMES[weights.dtype],
+            "shape": list(weights.shapes[name]),
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    path = weights.folder / file
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    data = np.memmap(path, dtype=np.uint8, mode="r+", offset=8 + len(text), shape=end)
+    return {name: data[span] for name, span in spans.items()}
+
+
+def _fill(target: NDArray[np.uint8], weights: WeightSet, name: str, device: str) -> None:
+    source = random_tensor(name, weights.shapes[name], device).to(weights.dtype).flatten().view(torch.uint8)
+    if not source.is_cuda:
+        target[:] = source.numpy()
+        return
+    staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
+    for i, piece in enumerate(source.split(STAGING_BYTES)):
+        start = i * STAGING_BYTES
+        target[start : start + len(piece)] = staging[: len(piece)].copy_(piece).numpy()
