@@ -1,0 +1,64 @@
+"""Tiny checkpoints, each written once and each with one server and one diffusers pipeline for the whole run."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
+
+import pytest
+
+from tests.reference.checkpoint import Recipe, write_checkpoint
+from tests.reference.client import Client
+from tests.reference.launcher import Launcher
+from tests.reference.pipeline import Reference
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Omni and diffusers on the same checkpoint."""
+
+    omni: Client
+    diffusers: Reference
+
+
+@pytest.fixture(scope="session")
+def checkpoint_for(tmp_path_factory):
+    """A function from a recipe to its folder, which tests must not change."""
+
+    @cache
+    def write(recipe):
+        folder = tmp_path_factory.mktemp("checkpoint")
+        write_checkpoint(folder, recipe)
+        return folder
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def pair_for(checkpoint_for):
+    """A function from a recipe to its `Pair`."""
+    with ExitStack() as servers:
+
+        @cache
+        def start(recipe):
+            folder = checkpoint_for(recipe)
+            return Pair(servers.enter_context(Launcher(folder).serve()), Reference(folder))
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def turbo_folder(checkpoint_for):
+    """A tiny Z-Image-Turbo in the published layout."""
+    return checkpoint_for(Recipe("z-image-turbo", tiny=True))
+
+
+@pytest.fixture(scope="session")
+def turbo(pair_for):
+    """The `Pair` for a tiny Z-Image-Turbo."""
+    return pair_for(Recipe("z-image-turbo", tiny=True))
+
+
+@pytest.fixture(scope="session")
+def base(pair_for):
+    """The `Pair` for a tiny Z-Image."""
+    return pair_for(Recipe("z-image", tiny=True))

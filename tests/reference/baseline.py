@@ -1,0 +1,84 @@
+"""All that a comparison needs from diffusers, and the file that keeps it for the next one."""
+
+import gc
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from tests.reference.client import Request
+from tests.reference.matching import relative_error
+from tests.reference.stages import SIGMA, STAGES, StageInputs, Tensor, to_picture
+
+SAMPLE_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Diffusers' f32 result for each stage and, on a GPU, its own bf16 error for each stage and for the `picture`."""
+
+    inputs: StageInputs
+    exact: dict[str, Tensor]
+    bf16_errors: dict[str, float]
+
+
+def obtain_baseline(model: str, request: Request, device: str, cache: Path | None) -> Baseline:
+    """Read the baseline from `cache` if that holds this very comparison. Otherwise compute it and keep it there."""
+    if cache is None:
+        return _compute(model, request, device)
+    key = json.dumps([_fingerprint(model), request.body(), device, SIGMA])
+    if cache.exists():
+        with safe_open(cache, "numpy") as file:
+            metadata = file.metadata() or {}
+        if "comparison" not in metadata:
+            raise FileExistsError(f"{cache} is not a comparison's cache: choose another file")
+        if metadata["comparison"] == key:
+            tensors = load_file(cache)
+            inputs = StageInputs(request.prompt, tensors["embedding"], tensors["noisy"], tensors["clean"])
+            return Baseline(inputs, {name: tensors[name] for name in STAGES}, json.loads(metadata["bf16_errors"]))
+    baseline = _compute(model, request, device)
+    metadata = {"comparison": key, "bf16_errors": json.dumps(baseline.bf16_errors)}
+    save_file(baseline.inputs.tensors() | baseline.exact, cache, metadata=metadata)
+    return baseline
+
+
+def _compute(model: str, request: Request, device: str) -> Baseline:
+    # Imported late: it takes seconds, which a cached comparison need not spend, and diffusers reads the setting then.
+    os.environ.setdefault("HF_ENABLE_PARALLEL_LOADING", "yes")
+    import torch  # noqa: PLC0415
+
+    from tests.reference.pipeline import Reference  # noqa: PLC0415
+
+    reference = Reference(model, device)
+    inputs = reference.stage_inputs(request)
+    exact = reference.stages(inputs)
+    errors = {}
+    if device == "cuda":
+        reference.convert_to_bf16()
+        errors = {name: relative_error(values, exact[name]) for name, values in reference.stages(inputs).items()}
+        errors["picture"] = relative_error(reference.pictures(request)[0], to_picture(exact["image"], request))
+    del reference
+    gc.collect()
+    torch.cuda.empty_cache()
+    return Baseline(inputs, exact, errors)
+
+
+def _fingerprint(model: str) -> str:
+    """Identify a folder, wherever it lies, by each file's name, size and two ends. A Hugging Face id is its own."""
+    folder = Path(model)
+    if not folder.is_dir():
+        return model
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*/*.*")):
+        if path.is_file():
+            size = path.stat().st_size
+            digest.update(f"{path.relative_to(folder)} {size}".encode())
+            with path.open("rb") as file:
+                digest.update(file.read(SAMPLE_BYTES))
+                file.seek(max(0, size - SAMPLE_BYTES))
+                digest.update(file.read())
+    return digest.hexdigest()

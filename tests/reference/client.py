@@ -1,0 +1,121 @@
+"""A client for `POST /v1/images/generations`."""
+
+import base64
+import http.client
+import io
+import json
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Pixels = NDArray[np.uint8]
+"""A picture as [height, width, 3]."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to draw. A field that is `None` is not sent, so the server chooses it."""
+
+    prompt: str = "a red kettle on a wooden table in soft morning light"
+    width: int = 64
+    height: int = 64
+    seed: int = 42
+    steps: int | None = None
+    guidance: float | None = None
+    negative_prompt: str | None = None
+    n: int = 1
+    generator_device: str | None = None
+    cfg_truncation: float | None = None
+    cfg_normalization: bool | float | None = None
+
+    def cfg_options(self) -> dict[str, Any]:
+        """Return the guidance options that are set, under the names that Omni and diffusers share."""
+        return _without_none({"cfg_truncation": self.cfg_truncation, "cfg_normalization": self.cfg_normalization})
+
+    def body(self) -> dict[str, Any]:
+        """Return the JSON that asks for this."""
+        return _without_none(
+            {
+                "prompt": self.prompt,
+                "negative_prompt": self.negative_prompt,
+                "size": f"{self.width}x{self.height}",
+                "n": self.n,
+                "seed": self.seed,
+                "num_inference_steps": self.steps,
+                "guidance_scale": self.guidance,
+                "generator_device": self.generator_device,
+                "extra_params": self.cfg_options() or None,
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One image of a reply."""
+
+    png: bytes
+    seed: int
+    prompt_truncated: bool
+
+    def pixels(self) -> Pixels:
+        """Decode the PNG."""
+        return np.array(Image.open(io.BytesIO(self.png), formats=["PNG"]))
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The pictures, and the seconds that the server says each stage took."""
+
+    pictures: list[Picture]
+    stage_seconds: dict[str, float]
+
+
+class RequestError(Exception):
+    """The server answered with an error."""
+
+    def __init__(self, status: int, body: str) -> None:
+        super().__init__(f"HTTP {status}: {body}")
+        self.status = status
+        self.body = body
+
+
+@dataclass(frozen=True)
+class Client:
+    """Talks to a server on this host. Each call has its own connection, so threads may share a client."""
+
+    port: int
+    timeout: float
+
+    def is_healthy(self) -> bool:
+        """Tell whether the server can take a request."""
+        try:
+            status, _ = self._exchange("GET", "/health", None)
+        except ConnectionError:
+            return False
+        return status == 200
+
+    def generate(self, request: Request) -> Reply:
+        """Send a request and wait for its pictures."""
+        status, body = self._exchange("POST", "/v1/images/generations", json.dumps(request.body()).encode())
+        if status != 200:
+            raise RequestError(status, body.decode(errors="replace"))
+        reply = json.loads(body)
+        pictures = [
+            Picture(base64.b64decode(item["b64_json"]), item["seed"], item["prompt_truncated"])
+            for item in reply["data"]
+        ]
+        return Reply(pictures, reply["metrics"]["stage_durations"])
+
+    def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[int, bytes]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.timeout)) as connection:
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return response.status, response.read()
+
+
+def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,138 @@
+"""Compare Omni with diffusers on one checkpoint, and exit with 1 unless they match.
+
+    python -m tests.reference.compare Tongyi-MAI/Z-Image-Turbo --device cuda
+    python -m tests.reference.compare /tmp/tiny --size 80x48 --guidance 4 -- FLAGS_FOR_OMNI_LAUNCH
+
+cpu   No pixel differs by more than 1 of 255, and the mean difference is at most 0.05. Each stage's error is shown too.
+cuda  For each stage and for the served picture, our error against diffusers in f32 is at most 1.5 times that of
+      diffusers in bf16. An error is the L2 norm of the difference over that of the f32 result.
+
+On a GPU, full-size Z-Image needs about 70 GiB, or 48 GiB with --serial.
+"""
+
+import argparse
+import json
+import sys
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import asdict
+from pathlib import Path
+
+from tests.reference.baseline import Baseline, obtain_baseline
+from tests.reference.client import Pixels, Request, RequestError
+from tests.reference.launcher import Launcher, LaunchError, parse_with_launcher_flags
+from tests.reference.matching import Check, bf16_check, pixel_checks, relative_error
+from tests.reference.stages import STAGES, probe, to_picture
+
+DEFAULT_SIZES = {"cpu": (128, 128), "cuda": (1024, 1024)}
+OUR_FAILURES = (LaunchError, RequestError, OSError, ValueError)
+
+
+def compare(launcher: Launcher, request: Request, cache: Path | None, serial: bool) -> list[Check]:
+    """Run both sides. If the probe or the server fails, that is one missed check and the others still run."""
+    with ThreadPoolExecutor(1) as background:
+        picture = background.submit(_serve_picture, launcher, request)
+        if serial:
+            wait([picture])
+        baseline = obtain_baseline(str(launcher.model), request, launcher.device, cache)
+        checks = []
+        try:
+            checks += _stage_checks(launcher, baseline)
+        except OUR_FAILURES as error:
+            checks.append(_failure("single stages", error))
+        try:
+            checks += _picture_checks(picture.result(), request, baseline)
+        except OUR_FAILURES as error:
+            checks.append(_failure("final image", error))
+    return checks
+
+
+def _serve_picture(launcher: Launcher, request: Request) -> Pixels:
+    with launcher.serve() as client:
+        return client.generate(request).pictures[0].pixels()
+
+
+def _stage_checks(launcher: Launcher, baseline: Baseline) -> list[Check]:
+    ours = probe(launcher, baseline.inputs)
+    errors = {name: relative_error(ours[name], baseline.exact[name]) for name in STAGES}
+    if baseline.bf16_errors:
+        return [bf16_check(STAGES[name], error, baseline.bf16_errors[name]) for name, error in errors.items()]
+    return [Check(STAGES[name], error, detail="relative error") for name, error in errors.items()]
+
+
+def _picture_checks(ours: Pixels, request: Request, baseline: Baseline) -> list[Check]:
+    exact = to_picture(baseline.exact["image"], request)
+    if baseline.bf16_errors:
+        return [bf16_check("final image", relative_error(ours, exact), baseline.bf16_errors["picture"])]
+    return pixel_checks(ours, exact)
+
+
+def _failure(name: str, error: Exception) -> Check:
+    print(*traceback.format_exception_only(error), sep="", file=sys.stderr)
+    return Check(name, float("inf"), detail=str(error).partition("\n")[0])
+
+
+def _print_table(checks: list[Check]) -> None:
+    print(f"{'':26}{'figure':>10}{'limit':>7}")
+    for check in checks:
+        limit = "" if check.limit is None else f"{check.limit:g}"
+        verdict = "ok" if check.passed else "MISS"
+        print(f"{check.name:26}{check.value:10.3g}{limit:>7}  {verdict:6}{check.detail}".rstrip())
+
+
+def _size(text: str) -> tuple[int, int]:
+    width, height = text.split("x")
+    return int(width), int(height)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a diffusers folder or a Hugging Face id")
+    parser.add_argument("--device", choices=DEFAULT_SIZES, default="cpu")
+    parser.add_argument("--size", type=_size, metavar="WxH", help="default: 128x128 on the CPU, 1024x1024 on a GPU")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--prompt", default=Request.prompt)
+    parser.add_argument("--negative-prompt")
+    parser.add_argument("--guidance", type=float, default=0.0)
+    parser.add_argument("--seed", type=int, default=Request.seed)
+    parser.add_argument("--generator-device", choices=["cpu", "cuda"], help="where the noise is drawn (default: cpu)")
+    parser.add_argument("--cache", type=Path, help="keep diffusers' results here, and reuse them while they apply")
+    parser.add_argument("--serial", action="store_true", help="never hold Omni and diffusers in memory together")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    args = parse_with_launcher_flags(parser, argv)
+    if args.generator_device == "cuda" and args.device != "cuda":
+        parser.error("--generator-device cuda needs --device cuda")
+    if not args.binary.is_file():
+        parser.error(f"{args.binary} is missing: run `cargo build --release`, or give --binary")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    args = _parse(argv)
+    width, height = args.size or DEFAULT_SIZES[args.device]
+    request = Request(
+        prompt=args.prompt,
+        negative_prompt=args.negative_prompt,
+        width=width,
+        height=height,
+        seed=args.seed,
+        steps=args.steps,
+        guidance=args.guidance,
+        generator_device=args.generator_device,
+    )
+    launcher = Launcher(args.model, args.device, args.flags, args.binary, args.timeout)
+    checks = compare(launcher, request, args.cache, args.serial)
+    matches = all(check.passed for check in checks)
+    _print_table(checks)
+    print("Omni matches diffusers." if matches else "Omni does not match diffusers.")
+    if args.json:
+        rows = [asdict(check) | {"passed": check.passed} for check in checks]
+        report = {"device": args.device, "request": request.body(), "matches": matches, "checks": rows}
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    return 0 if matches else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""The reference: diffusers' own pipeline, loaded by its own loader, answering the requests that Omni answers."""
+
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+
+from tests.reference.client import Pixels, Request
+from tests.reference.stages import SIGMA, StageInputs, Tensor, crop
+
+SIZE_MULTIPLE = 16
+
+
+class Reference:
+    """A checkpoint in diffusers. It computes in true f32, without TF32, until `convert_to_bf16` is called."""
+
+    def __init__(self, model: Path | str, device: str = "cpu") -> None:
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = False
+        diffusers.utils.logging.disable_progress_bar()
+        transformers.utils.logging.disable_progress_bar()
+        self.device = device
+        self.pipe = diffusers.ZImagePipeline.from_pretrained(str(model), dtype=torch.float32, device_map=device)
+        self.pipe.set_progress_bar_config(disable=True)
+
+    def convert_to_bf16(self) -> None:
+        """Become what loading in bf16 gives. `Module.to` would also round the encoder's RoPE frequencies."""
+        for part in (self.pipe.text_encoder, self.pipe.transformer, self.pipe.vae):
+            for parameter in part.parameters():
+                parameter.data = parameter.data.bfloat16()
+
+    def pictures(self, request: Request) -> list[Pixels]:
+        """Draw a request's pictures one at a time, picture i from seed + i."""
+        images = (self._generate(request, request.seed + i, "pil") for i in range(request.n))
+        return [crop(np.array(image), request) for image in images]
+
+    @torch.no_grad()
+    def embed(self, prompt: str) -> Tensor:
+        """Return the prompt's embedding as [tokens, width]."""
+        positive, _ = self.pipe.encode_prompt(prompt, do_classifier_free_guidance=False)
+        return _to_host(positive[0])
+
+    def stage_inputs(self, request: Request) -> StageInputs:
+        """Denoise the request's first picture, and take realistic inputs for each stage from it."""
+        clean = _to_host(self._generate(request, request.seed, "latent"))
+        noise = np.random.default_rng(0).standard_normal(clean.shape, dtype=np.float32)
+        noisy = ((1 - SIGMA) * clean + SIGMA * noise).astype(np.float32)
+        return StageInputs(request.prompt, self.embed(request.prompt), noisy, clean)
+
+    @torch.no_grad()
+    def stages(self, inputs: StageInputs) -> dict[str, Tensor]:
+        """Run each stage alone, with the casts that the pipeline makes."""
+        transformer, vae = self.pipe.transformer, self.pipe.vae
+        embedding, noisy, clean = (
+            torch.tensor(values, device=self.device).to(transformer.dtype)
+            for values in (inputs.embedding, inputs.noisy, inputs.clean)
+        )
+        time = 1 - torch.tensor([SIGMA], device=self.device)
+        velocity = -transformer([noisy.unsqueeze(1)], time, [embedding]).sample[0].squeeze(1)
+        image = vae.decode(clean[None] / vae.config.scaling_factor + vae.config.shift_factor).sample[0]
+        return {"embedding": self.embed(inputs.prompt), "velocity": _to_host(velocity), "image": _to_host(image)}
+
+    def _generate(self, request: Request, seed: int, output_type: str) -> Any:  # noqa: ANN401 (follows output_type)
+        if request.steps is None or request.guidance is None:
+            raise ValueError("state the steps and the guidance: diffusers' defaults are not Omni's")
+        return self.pipe(
+            request.prompt,
+            negative_prompt=request.negative_prompt,
+            width=request.width + -request.width % SIZE_MULTIPLE,
+            height=request.height + -request.height % SIZE_MULTIPLE,
+            num_inference_steps=request.steps,
+            guidance_scale=request.guidance,
+            generator=torch.Generator(request.generator_device or "cpu").manual_seed(seed),
+            output_type=output_type,
+            **request.cfg_options(),
+        ).images[0]
+
+
+def _to_host(tensor: torch.Tensor) -> Tensor:
+    return tensor.float().contiguous().cpu().numpy()

@@ -1,0 +1,53 @@
+"""The tensors on which single stages are compared, named and shaped as `omni-launch probe` has them."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+from tests.reference.client import Pixels, Request
+from tests.reference.launcher import Launcher
+
+Tensor = NDArray[np.float32]
+
+STAGES = {"embedding": "text embedding", "velocity": "one DiT pass", "image": "VAE"}
+SIGMA = 0.7
+"""The noise level of the single DiT pass. bf16 cannot hold it, so a timestep that was rounded shows."""
+
+
+@dataclass(frozen=True)
+class StageInputs:
+    """What each stage is given, so that none inherits the error of the one before."""
+
+    prompt: str
+    embedding: Tensor  # [tokens, width]
+    noisy: Tensor  # [channels, height / 8, width / 8], at SIGMA
+    clean: Tensor  # the same shape, as the sampler leaves it
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the tensors by name."""
+        return {"embedding": self.embedding, "noisy": self.noisy, "clean": self.clean}
+
+
+def probe(launcher: Launcher, inputs: StageInputs) -> dict[str, Tensor]:
+    """Return Omni's result for each of `STAGES`."""
+    with tempfile.TemporaryDirectory(prefix="omni-probe-") as folder:
+        given, made = Path(folder, "in.safetensors"), Path(folder, "out.safetensors")
+        save_file(inputs.tensors(), given, metadata={"prompt": inputs.prompt, "sigma": str(SIGMA)})
+        launcher.probe(given, made)
+        return load_file(made)
+
+
+def to_picture(image: Tensor, request: Request) -> Pixels:
+    """Turn the VAE's [3, height, width] output into the picture that the request gets."""
+    levels = ((image / 2 + 0.5).clip(0, 1) * 255).round().astype(np.uint8)
+    return crop(levels.transpose(1, 2, 0), request)
+
+
+def crop(pixels: Pixels, request: Request) -> Pixels:
+    """Cut the requested size from the centre of a picture, rounding the offsets down."""
+    top, left = (pixels.shape[0] - request.height) // 2, (pixels.shape[1] - request.width) // 2
+    return pixels[top : top + request.height, left : left + request.width]

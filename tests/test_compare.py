@@ -1,0 +1,66 @@
+"""The comparison command, its cache and its rules."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from diffusers import ZImagePipeline
+
+from tests.reference.baseline import obtain_baseline
+from tests.reference.checkpoint import Recipe
+from tests.reference.client import Request
+from tests.reference.compare import main
+from tests.reference.matching import bf16_check, pixel_checks
+from tests.reference.pipeline import Reference
+from tests.reference.stages import STAGES
+
+SMALL = Request(width=32, height=32, steps=1, guidance=0.0)
+
+
+def test_the_command_finds_a_match_in_every_stage(turbo_folder, tmp_path):
+    report = tmp_path / "report.json"
+    assert main([str(turbo_folder), "--size", "75x48", "--steps", "3", "--guidance", "2", "--json", str(report)]) == 0
+    figures = {check["name"]: check["value"] for check in json.loads(report.read_text())["checks"]}
+    assert all(figures[stage] < 1e-4 for stage in STAGES.values()), figures
+
+
+def test_the_command_fails_when_omni_does(turbo_folder, capsys):
+    assert main([str(turbo_folder), "--size", "16x16", "--steps", "1", "--", "--no-such-flag"]) == 1
+    assert "does not match" in capsys.readouterr().out
+
+
+def test_the_cache_is_used_only_for_the_same_comparison(turbo_folder, checkpoint_for, tmp_path):
+    cache = tmp_path / "cache.safetensors"
+    first = obtain_baseline(str(turbo_folder), SMALL, "cpu", cache).exact["image"]
+    written = cache.stat().st_mtime_ns
+    assert np.array_equal(obtain_baseline(str(turbo_folder), SMALL, "cpu", cache).exact["image"], first)
+    assert cache.stat().st_mtime_ns == written
+
+    other_model = str(checkpoint_for(Recipe("z-image", tiny=True)))
+    second = obtain_baseline(other_model, SMALL, "cpu", cache).exact["image"]
+    assert not np.array_equal(second, first)
+    third = obtain_baseline(other_model, Request(width=16, height=16, steps=1, guidance=0.0), "cpu", cache)
+    assert third.exact["image"].shape == (3, 16, 16)
+
+
+def test_converting_to_bf16_equals_loading_in_bf16(turbo_folder):
+    reference = Reference(turbo_folder)
+    reference.convert_to_bf16()
+    [converted] = reference.pictures(SMALL)
+    reference.pipe = ZImagePipeline.from_pretrained(turbo_folder, dtype=torch.bfloat16)
+    [loaded] = reference.pictures(SMALL)
+    assert np.array_equal(converted, loaded)
+
+
+@pytest.mark.parametrize(("count", "levels", "matches"), [(15, 1, True), (16, 1, False), (1, 2, False)])
+def test_the_pixel_rule(count, levels, matches):
+    exact = np.full((10, 10, 3), 100, np.uint8)
+    ours = exact.copy()
+    ours.flat[:count] -= levels
+    assert all(check.passed for check in pixel_checks(ours, exact)) == matches
+
+
+@pytest.mark.parametrize(("our_error", "matches"), [(3.0, True), (3.1, False), (float("nan"), False)])
+def test_the_bf16_rule(our_error, matches):
+    assert bf16_check("stage", our_error, their_error=2.0).passed == matches
