@@ -1,0 +1,1 @@
+"""Measures Omni beside diffusers. Run `python -m bench --help`."""

@@ -1,0 +1,48 @@
+"""The work that is timed."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, cycle, product
+
+from tests.reference.client import Request
+
+COLOURS = ("red", "green", "blue", "yellow", "white", "black", "orange", "purple", "brown", "grey")
+THINGS = ("kettle", "cat", "dog", "fox", "bird", "boat", "house", "tree", "flower", "lamp")
+PLACES = ("wooden table", "stone table", "glass table", "wooden chair", "stone bridge")
+LIGHTS = ("soft morning", "soft evening", "warm morning", "warm evening", "cold morning", "cold evening")
+
+
+@dataclass(frozen=True)
+class Case:
+    """Square pictures without guidance, `concurrency` of them asked for at once."""
+
+    side: int
+    steps: int
+    concurrency: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        """Read SIDE:STEPS or SIDE:STEPSxCONCURRENCY."""
+        match = re.fullmatch(r"([1-9]\d*):([1-9]\d*)(?:x([1-9]\d*))?", text)
+        if not match:
+            raise ValueError(text)
+        return cls(int(match[1]), int(match[2]), int(match[3] or 1))
+
+    def __str__(self) -> str:
+        return f"{self.side}:{self.steps}" + (f"x{self.concurrency}" if self.concurrency > 1 else "")
+
+
+class Requests:
+    """Makes requests that no cache can answer: each has a new seed and a new prompt, as long as the peer's."""
+
+    def __init__(self) -> None:
+        self._seeds = count()
+        self._prompts: Iterator[str] = cycle(
+            f"a {colour} {thing} on a {place} in {light} light"
+            for light, place, thing, colour in product(LIGHTS, PLACES, THINGS, COLOURS)
+        )
+
+    def one(self, case: Case) -> Request:
+        """Return the next request of a case's size and steps."""
+        return Request(next(self._prompts), case.side, case.side, next(self._seeds), case.steps, guidance=0.0)

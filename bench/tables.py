@@ -1,0 +1,48 @@
+"""Lays the results out as Markdown tables."""
+
+from bench.omni import Kernel, Measurement
+
+STAGES = ("queue", "encode", "denoise", "decode", "compress")
+
+
+def timing_table(ours: Measurement) -> str:
+    """Show the start-up, and each case's time, memory and stages."""
+    rows = [["case", "seconds", "range", "peak GiB", *(f"{stage} ms" for stage in STAGES)]]
+    for case, timing in ours.cases.items():
+        spread = f"{min(timing.runs):.3f}-{max(timing.runs):.3f}"
+        stages = [f"{timing.stage_seconds[stage] * 1e3:.1f}" for stage in STAGES]
+        rows.append([case, f"{timing.seconds:.3f}", spread, f"{timing.peak_gib:.2f}", *stages])
+    return (
+        f"Omni on {ours.hardware}\n"
+        f"From launch: ready in {ours.ready_seconds:.1f} s, first image in {ours.first_image_seconds:.1f} s.\n"
+        f"Memory is {ours.memory_source}, at its peak since the launch.\n\n{_table(rows)}"
+    )
+
+
+def kernel_table(case: str, kernels: list[Kernel]) -> str:
+    """Show where the GPU's time goes in one image."""
+    total = sum(kernel.seconds for kernel in kernels)
+    rows = [[f"kernels of {case}", "calls", "ms", "share", "TFLOP/s"]]
+    for kernel in [*kernels, Kernel("all", sum(k.calls for k in kernels), total, sum(k.flops for k in kernels))]:
+        share = f"{kernel.seconds / total:.1%}" if total else ""
+        rate = f"{kernel.flops / kernel.seconds / 1e12:.0f}" if kernel.flops and kernel.seconds else ""
+        rows.append([kernel.name, str(kernel.calls), f"{kernel.seconds * 1e3:.2f}", share, rate])
+    return _table(rows)
+
+
+def peer_table(ours: Measurement, peer: dict[str, dict[str, float]]) -> str:
+    """Show our seconds beside those of each variant of the peer. A ratio under 1 means that Omni is faster."""
+    rows = [["case", "peer", "peer seconds", "Omni seconds", "ratio"]]
+    for case, timing in ours.cases.items():
+        for variant, seconds in peer.items():
+            figures = (seconds[case], timing.seconds, timing.seconds / seconds[case])
+            rows.append([case, variant, *(f"{figure:.3f}" for figure in figures)])
+    return _table(rows)
+
+
+def _table(rows: list[list[str]]) -> str:
+    """The first row is the heading. The first column is aligned left and the others right."""
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = [[name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in rows]
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
