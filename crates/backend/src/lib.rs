@@ -1,0 +1,191 @@
+//! The operations that models are written in.
+//!
+//! A model is written once, over [`Backend`]. Its operations are coarse on purpose: each is one library call or one
+//! fused kernel on a GPU, so the forward pass that reads like the paper is also the fast one.
+//!
+//! Every tensor is a matrix with a token or a pixel in each row. Operations never change their inputs, and on a GPU
+//! they only enqueue work; the few that wait say so.
+
+mod error;
+mod operands;
+mod packing;
+mod tensor;
+mod weight;
+
+use std::fmt;
+
+pub use error::{Error, Result};
+pub use operands::{
+    Attention, Branch, Conv, FeatureMap, Gate, GroupNorm, Linear, Norm, NormKind, Patches, QkNormRope, RopePairs,
+};
+pub use packing::Packing;
+pub use tensor::{Precision, Tensor};
+pub use weight::{Dtype, Element, Part, Weight};
+
+/// A device, and the operations that it runs.
+pub trait Backend: 'static {
+    /// A matrix in the device's memory.
+    type Tensor: Tensor;
+
+    /// What the device is and how much it can hold.
+    fn device(&self) -> Result<Device>;
+
+    /// Converts `weights` to the model precision and copies them in. `progress` hears how many more values arrived.
+    fn load(&self, weights: &[Weight<'_>], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<Self::Tensor>>;
+
+    /// Copies in a row-major matrix with `cols` columns.
+    fn upload(&self, values: &[f32], cols: usize, precision: Precision) -> Result<Self::Tensor>;
+
+    /// Copies `x` out, row by row. Waits for the device.
+    fn download(&self, x: &Self::Tensor) -> Result<Vec<f32>>;
+
+    /// Lays the rows of `parts` end to end.
+    fn concat(&self, parts: &[Self::Tensor], precision: Precision) -> Result<Self::Tensor>;
+
+    /// `x Wᵀ + b`.
+    fn linear(&self, x: &Self::Tensor, layer: &Linear<Self::Tensor>) -> Result<Self::Tensor>;
+
+    /// `silu(x Gᵀ) * (x Uᵀ)`, where `gate_up` holds the rows of G and then those of U.
+    fn swiglu(&self, x: &Self::Tensor, gate_up: &Self::Tensor) -> Result<Self::Tensor>;
+
+    /// `x * sigmoid(x)`.
+    fn silu(&self, x: &Self::Tensor) -> Result<Self::Tensor>;
+
+    /// `norm(x) * (1 + scale)`, where `scale` has a row for each sequence of `packing`.
+    fn norm(
+        &self,
+        x: &Self::Tensor,
+        norm: &Norm<Self::Tensor>,
+        scale: Option<&Self::Tensor>,
+        packing: &Packing,
+    ) -> Result<Self::Tensor>;
+
+    /// The residual stream `x` with `branch` added.
+    fn add(&self, x: &Self::Tensor, branch: &Branch<Self::Tensor>, packing: &Packing) -> Result<Self::Tensor>;
+
+    /// [`add`](Self::add) and then [`norm`](Self::norm) in one pass over memory. Returns the results of both.
+    fn add_norm(
+        &self,
+        x: &Self::Tensor,
+        branch: &Branch<Self::Tensor>,
+        norm: &Norm<Self::Tensor>,
+        scale: Option<&Self::Tensor>,
+        packing: &Packing,
+    ) -> Result<(Self::Tensor, Self::Tensor)> {
+        let sum = self.add(x, branch, packing)?;
+        let normed = self.norm(&sum, norm, scale, packing)?;
+        Ok((sum, normed))
+    }
+
+    /// Normalises and rotates each query and key head of `qkv`, whose columns are `[queries | keys | values]`.
+    ///
+    /// `qkv` must be the only view of its memory, so that the values need not be copied.
+    fn qk_norm_rope(&self, qkv: Self::Tensor, op: &QkNormRope<'_, Self::Tensor>) -> Result<Self::Tensor>;
+
+    /// Scaled dot-product attention within each sequence.
+    fn attention(&self, op: &Attention<'_, Self::Tensor>) -> Result<Self::Tensor>;
+
+    /// Guidance in f32: `positive + scale * (positive - negative)`, then shrunk if need be so that its L2 norm is at
+    /// most `max_ratio` times that of `positive`.
+    fn guide(
+        &self,
+        positive: &Self::Tensor,
+        negative: &Self::Tensor,
+        scale: f32,
+        max_ratio: Option<f32>,
+    ) -> Result<Self::Tensor>;
+
+    /// `x + factor * y` in f32.
+    fn add_scaled(&self, x: &Self::Tensor, y: &Self::Tensor, factor: f32) -> Result<Self::Tensor>;
+
+    /// Spreads f32 tokens back into pixels, as `x * scale + shift` in the model precision.
+    fn unpatchify(
+        &self,
+        x: &Self::Tensor,
+        patches: Patches,
+        scale: f32,
+        shift: f32,
+    ) -> Result<FeatureMap<Self::Tensor>>;
+
+    /// A convolution with stride 1 and the zero padding that keeps the size, plus `residual`.
+    fn conv(
+        &self,
+        x: &FeatureMap<Self::Tensor>,
+        conv: &Conv<Self::Tensor>,
+        residual: Option<&Self::Tensor>,
+    ) -> Result<FeatureMap<Self::Tensor>>;
+
+    /// Repeats every pixel twice in both directions.
+    fn upsample(&self, x: &FeatureMap<Self::Tensor>) -> Result<FeatureMap<Self::Tensor>>;
+
+    /// Sums `x` and `x²` over each group of channels, and divides by the size of a group in an image of `pixels`
+    /// pixels: one f32 row of `(mean, mean square)` pairs. The moments of an image's parts add up to the whole's.
+    fn group_moments(&self, x: &Self::Tensor, groups: usize, pixels: usize) -> Result<Self::Tensor>;
+
+    /// Group normalisation with the given [`moments`](Self::group_moments).
+    fn group_norm(
+        &self,
+        x: &Self::Tensor,
+        moments: &Self::Tensor,
+        norm: &GroupNorm<Self::Tensor>,
+    ) -> Result<Self::Tensor>;
+
+    /// Rounds the first three columns from -1..1 to RGB bytes. Waits for the device.
+    ///
+    /// # Errors
+    /// [`Error::NotFinite`] if any of them is NaN or infinite.
+    fn pixels(&self, x: &Self::Tensor) -> Result<Vec<u8>>;
+
+    /// Marks the work enqueued so far.
+    fn fence(&self) -> Result<Fence>;
+
+    /// The time of each kind of operation since the last call, if the backend is recording it. Waits for the device.
+    fn take_profile(&self) -> Result<Vec<OpTime>>;
+}
+
+/// Facts about a device.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// For messages.
+    pub name: String,
+    /// Bytes that could be allocated now, where the system tells.
+    pub free_bytes: Option<usize>,
+    /// Bytes that a value takes in the model precision.
+    pub value_bytes: usize,
+    /// The threads that a GPU runs at once, which shape torch's CUDA noise.
+    pub resident_threads: Option<usize>,
+}
+
+/// A point in a device's queue of work, which any thread can wait for.
+pub struct Fence(Box<dyn FnOnce() -> Result<()> + Send>);
+
+impl Fence {
+    /// A fence that is passed when `wait` returns.
+    pub fn new(wait: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
+        Self(Box::new(wait))
+    }
+
+    /// Blocks until the work before the fence is done.
+    pub fn wait(self) -> Result<()> {
+        (self.0)()
+    }
+}
+
+impl fmt::Debug for Fence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Fence")
+    }
+}
+
+/// The device time of one kind of operation.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct OpTime {
+    /// The operation and its shape.
+    pub name: String,
+    /// How often it ran.
+    pub calls: u64,
+    /// The total over all calls.
+    pub seconds: f64,
+    /// The total over all calls; zero for an operation that only moves memory.
+    pub flops: f64,
+}

@@ -1,0 +1,172 @@
+//! The parameters of the operations, generic over the tensor type `T`.
+
+use crate::{Packing, Tensor};
+
+/// An affine map.
+#[derive(Clone, Debug)]
+pub struct Linear<T> {
+    /// `[outputs, inputs]`.
+    pub weight: T,
+    /// `[outputs, 1]`.
+    pub bias: Option<T>,
+}
+
+/// A normalisation of each row.
+#[derive(Clone, Debug)]
+pub struct Norm<T> {
+    /// Whether the mean is removed first.
+    pub kind: NormKind,
+    /// `[1, width]`, multiplied in afterwards.
+    pub weight: Option<T>,
+    /// Added to the variance.
+    pub eps: f32,
+}
+
+/// The two row normalisations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    /// Divides by the root mean square.
+    Rms,
+    /// Subtracts the mean, then divides by the standard deviation.
+    Layer,
+}
+
+/// What a sublayer adds to the residual stream: `gate * norm(output)`.
+#[derive(Clone, Debug)]
+pub struct Branch<T> {
+    /// The sublayer's result.
+    pub output: T,
+    /// The second half of a sandwich norm.
+    pub norm: Option<Norm<T>>,
+    /// The weight that the timestep gives the branch.
+    pub gate: Option<Gate<T>>,
+}
+
+impl<T> Branch<T> {
+    /// A branch that is added as it is.
+    pub fn plain(output: T) -> Self {
+        Self { output, norm: None, gate: None }
+    }
+}
+
+/// A factor for each feature of each sequence.
+#[derive(Clone, Debug)]
+pub struct Gate<T> {
+    /// `[sequences, width]`.
+    pub values: T,
+    /// Whether the factor is `tanh(values)`.
+    pub tanh: bool,
+}
+
+/// Per-head RMS normalisation and rotary position embedding.
+#[derive(Debug)]
+pub struct QkNormRope<'a, T> {
+    /// Query heads.
+    pub heads: usize,
+    /// Key heads, and value heads.
+    pub kv_heads: usize,
+    /// `[2, head size]`: the queries' weights, then the keys'. `None` skips the normalisation.
+    pub weights: Option<&'a T>,
+    /// Added to the mean square.
+    pub eps: f32,
+    /// `[rows, head size]` in f32: the cosine and sine of each pair's angle, side by side.
+    pub rotations: &'a T,
+    /// Which features rotate together.
+    pub pairs: RopePairs,
+}
+
+/// The two conventions for pairing a head's features.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RopePairs {
+    /// `(2k, 2k + 1)`, as DiTs do.
+    Adjacent,
+    /// `(k, k + size / 2)`, as language models do.
+    Halves,
+}
+
+/// The operands of attention. Heads lie side by side in the columns.
+#[derive(Debug)]
+pub struct Attention<'a, T> {
+    /// `[rows, heads * head size]`.
+    pub q: T,
+    /// `[rows, key heads * head size]`. With fewer heads than `q`, each serves a run of query heads.
+    pub k: T,
+    /// Shaped like `k`.
+    pub v: T,
+    /// The features in a head.
+    pub head_size: usize,
+    /// A query sees the keys of its own sequence only.
+    pub packing: &'a Packing,
+    /// Whether a query sees no key after its own row.
+    pub causal: bool,
+}
+
+impl<'a, T: Tensor> Attention<'a, T> {
+    /// Attention over a matrix whose columns are `[queries | keys | values]`, with `heads` query heads.
+    pub fn over(qkv: &T, heads: usize, head_size: usize, packing: &'a Packing, causal: bool) -> Self {
+        let keys = heads * head_size;
+        let values = keys + (qkv.cols() - keys) / 2;
+        let [q, k, v] = [0..keys, keys..values, values..qkv.cols()].map(|cols| qkv.slice_cols(cols));
+        Self { q, k, v, head_size, packing, causal }
+    }
+}
+
+/// An image with its channels last.
+#[derive(Clone, Debug)]
+pub struct FeatureMap<T> {
+    /// `[height * width, channels]`.
+    pub values: T,
+    /// In pixels.
+    pub height: usize,
+    /// In pixels.
+    pub width: usize,
+}
+
+impl<T> FeatureMap<T> {
+    /// A map of the same size that holds `values`.
+    pub fn with(&self, values: T) -> Self {
+        Self { values, height: self.height, width: self.width }
+    }
+}
+
+/// A grid of square patches, one token each. A token's values run (row, column, channel), with the channel fastest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Patches {
+    /// Patches from top to bottom.
+    pub rows: usize,
+    /// Patches from left to right.
+    pub cols: usize,
+    /// A patch's side, in pixels.
+    pub side: usize,
+}
+
+impl Patches {
+    /// The number of tokens.
+    pub fn count(self) -> usize {
+        self.rows * self.cols
+    }
+}
+
+/// A square convolution.
+#[derive(Clone, Debug)]
+pub struct Conv<T> {
+    /// `[outputs, side * side * inputs]`, with the input channel fastest.
+    pub weight: T,
+    /// `[outputs, 1]`.
+    pub bias: T,
+    /// The kernel's side, which is odd.
+    pub side: usize,
+}
+
+/// Normalisation over groups of channels and all pixels.
+#[derive(Clone, Debug)]
+pub struct GroupNorm<T> {
+    /// `[1, channels]`.
+    pub weight: T,
+    /// `[1, channels]`.
+    pub bias: T,
+    /// Added to the variance.
+    pub eps: f32,
+    /// Whether SiLU follows.
+    pub silu: bool,
+}

@@ -1,0 +1,39 @@
+//! The table that says where each sequence of a packed batch starts.
+
+use std::ops::Range;
+
+/// Sequences that lie end to end in the rows of one matrix, with no padding between them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Packing {
+    /// Each sequence's first row, and then the row count.
+    starts: Vec<usize>,
+}
+
+impl Packing {
+    /// The most sequences that one operation takes. Kernels get the table by value, so it never needs uploading.
+    pub const MAX_SEQUENCES: usize = 64;
+
+    /// Sequences with these lengths, in order.
+    pub fn new(lengths: impl IntoIterator<Item = usize>) -> Self {
+        let ends = lengths.into_iter().scan(0, |end, length| {
+            *end += length;
+            Some(*end)
+        });
+        Self { starts: std::iter::once(0).chain(ends).collect() }
+    }
+
+    /// The rows of each sequence.
+    pub fn sequences(&self) -> impl ExactSizeIterator<Item = Range<usize>> + '_ {
+        self.starts.windows(2).map(|pair| pair[0]..pair[1])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sequences_lie_end_to_end() {
+        assert_eq!(Packing::new([3, 0, 5]).sequences().collect::<Vec<_>>(), [0..3, 3..3, 3..8]);
+    }
+}

@@ -1,0 +1,27 @@
+//! What a model may know about a matrix on a device.
+
+use std::ops::Range;
+
+/// A matrix on a device. Clones and slices are views: they share memory and cost nothing.
+pub trait Tensor: Clone + 'static {
+    /// Tokens or pixels.
+    fn rows(&self) -> usize;
+
+    /// Features or channels.
+    fn cols(&self) -> usize;
+
+    /// A view of some rows, perhaps none. Panics if they are out of range, as slicing does.
+    fn slice_rows(&self, rows: Range<usize>) -> Self;
+
+    /// A view of some columns. Panics if they are out of range, as slicing does.
+    fn slice_cols(&self, cols: Range<usize>) -> Self;
+}
+
+/// How a tensor's values are stored. Arithmetic is in f32 either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Precision {
+    /// That of weights and activations: bf16 on a GPU, f32 on the CPU.
+    Model,
+    /// f32 everywhere, for latents and rotary tables.
+    Full,
+}

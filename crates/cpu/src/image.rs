@@ -1,0 +1,89 @@
+//! Operations on feature maps.
+
+use omni_backend::{Conv, FeatureMap, GroupNorm, Patches, Result, Tensor};
+use rayon::prelude::*;
+
+use crate::matrix::{self, Matrix};
+use crate::rows;
+
+/// Pixels whose neighbourhoods are gathered for one matrix product: few enough to stay in cache.
+const PIXEL_BLOCK: usize = 512;
+
+pub(crate) fn unpatchify(x: &Matrix, patches: Patches, scale: f32, shift: f32) -> Result<FeatureMap<Matrix>> {
+    let Patches { rows, cols, side } = patches;
+    let (height, width, channels) = (rows * side, cols * side, x.cols() / (side * side));
+    let tokens = x.view();
+    let values = Matrix::from_rows(height * width, channels, |pixel, out| {
+        let (y, x) = (pixel / width, pixel % width);
+        let source = &tokens.row(y / side * cols + x / side)[(y % side * side + x % side) * channels..];
+        out.iter_mut().zip(source).for_each(|(out, value)| *out = value * scale + shift);
+    })?;
+    Ok(FeatureMap { values, height, width })
+}
+
+/// The convolution without its bias.
+pub(crate) fn convolve(x: &FeatureMap<Matrix>, conv: &Conv<Matrix>) -> Result<Matrix> {
+    let (inputs, outputs, reach) = (x.values.cols(), conv.weight.rows(), conv.side / 2);
+    let input = x.values.view();
+    let mut out = matrix::zeros(x.values.rows() * outputs)?;
+    out.par_chunks_mut(PIXEL_BLOCK * outputs).enumerate().try_for_each(|(block, out)| {
+        let neighbourhoods = Matrix::from_rows(out.len() / outputs, conv.weight.cols(), |index, taps| {
+            let pixel = block * PIXEL_BLOCK + index;
+            let (top, left) = ((pixel / x.width).wrapping_sub(reach), (pixel % x.width).wrapping_sub(reach));
+            for (dy, taps) in taps.chunks_exact_mut(conv.side * inputs).enumerate() {
+                for (dx, tap) in taps.chunks_exact_mut(inputs).enumerate() {
+                    let (row, col) = (top.wrapping_add(dy), left.wrapping_add(dx));
+                    if row < x.height && col < x.width {
+                        tap.copy_from_slice(input.row(row * x.width + col));
+                    }
+                }
+            }
+        })?;
+        let product = neighbourhoods.times_transposed(&conv.weight)?;
+        out.chunks_exact_mut(outputs).zip(product.view().iter()).for_each(|(out, row)| out.copy_from_slice(row));
+        Ok(())
+    })?;
+    Matrix::new(out, outputs)
+}
+
+pub(crate) fn upsample(x: &FeatureMap<Matrix>) -> Result<FeatureMap<Matrix>> {
+    let (height, width) = (2 * x.height, 2 * x.width);
+    let input = x.values.view();
+    let values = Matrix::from_rows(height * width, x.values.cols(), |pixel, out| {
+        out.copy_from_slice(input.row(pixel / width / 2 * x.width + pixel % width / 2));
+    })?;
+    Ok(FeatureMap { values, height, width })
+}
+
+pub(crate) fn group_moments(x: &Matrix, groups: usize, pixels: usize) -> Result<Matrix> {
+    let (mut sums, mut squares) = (vec![0.0; x.cols()], vec![0.0; x.cols()]);
+    for row in x.view().iter() {
+        for ((sum, square), &value) in sums.iter_mut().zip(&mut squares).zip(row) {
+            *sum += f64::from(value);
+            *square += f64::from(value).powi(2);
+        }
+    }
+    let size = x.cols() / groups;
+    let mean = |totals: &[f64]| (totals.iter().sum::<f64>() / (pixels * size) as f64) as f32;
+    let moments = sums.chunks(size).zip(squares.chunks(size)).flat_map(|(sums, squares)| [mean(sums), mean(squares)]);
+    Matrix::new(moments.collect(), 2 * groups)
+}
+
+pub(crate) fn group_norm(x: &Matrix, moments: &Matrix, norm: &GroupNorm<Matrix>) -> Result<Matrix> {
+    let (moments, weight, bias) = (moments.view(), norm.weight.view(), norm.bias.view());
+    let moments = moments.row(0).as_chunks().0;
+    let affine = |channel: usize| {
+        let [mean, square]: [f32; 2] = moments[channel * moments.len() / x.cols()];
+        let variance = mean.mul_add(-mean, square).max(0.0);
+        let scale = weight.row(0)[channel] / (variance + norm.eps).sqrt();
+        (scale, bias.row(0)[channel] - mean * scale)
+    };
+    let affine: Vec<(f32, f32)> = (0..x.cols()).map(affine).collect();
+    let input = x.view();
+    Matrix::from_rows(x.rows(), x.cols(), |pixel, out| {
+        for ((out, x), (scale, shift)) in out.iter_mut().zip(input.row(pixel)).zip(&affine) {
+            let normed = x * scale + shift;
+            *out = if norm.silu { rows::silu(normed) } else { normed };
+        }
+    })
+}

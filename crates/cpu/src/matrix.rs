@@ -1,0 +1,110 @@
+//! An f32 matrix in a candle tensor, with direct access to its rows.
+
+use std::ops::Range;
+
+use candle_core::{CpuStorage, Device, Storage, StorageRef};
+use omni_backend::{Error, Result, Tensor};
+use rayon::prelude::*;
+
+/// Values below which a piece of work is not worth handing to another thread.
+const GRAIN: usize = 1 << 14;
+
+/// A matrix whose rows are each contiguous, though they may lie apart.
+#[derive(Clone, Debug)]
+pub struct Matrix(candle_core::Tensor);
+
+impl Matrix {
+    pub(crate) fn new(values: Vec<f32>, cols: usize) -> Result<Self> {
+        let rows = values.len() / cols;
+        candle_core::Tensor::from_vec(values, (rows, cols), &Device::Cpu).map(Self).map_err(failed)
+    }
+
+    /// Fills each row in parallel, given its index.
+    pub(crate) fn from_rows(rows: usize, cols: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Self> {
+        let mut values = zeros(rows * cols)?;
+        let pieces = values.par_chunks_exact_mut(cols).with_min_len(GRAIN.div_ceil(cols));
+        pieces.enumerate().for_each(|(index, row)| fill(index, row));
+        Self::new(values, cols)
+    }
+
+    /// Combines the values of two matrices of one shape.
+    pub(crate) fn zip(&self, other: &Self, combine: impl Fn(f32, f32) -> f32 + Sync) -> Result<Self> {
+        assert_eq!(self.0.dims(), other.0.dims(), "the operands differ in shape");
+        let (left, right) = (self.view(), other.view());
+        Self::from_rows(self.rows(), self.cols(), |row, out| {
+            for ((out, &a), &b) in out.iter_mut().zip(left.row(row)).zip(right.row(row)) {
+                *out = combine(a, b);
+            }
+        })
+    }
+
+    /// `self otherᵀ`.
+    pub(crate) fn times_transposed(&self, other: &Self) -> Result<Self> {
+        if self.rows() == 0 {
+            return Self::new(Vec::new(), other.rows());
+        }
+        let product = || self.0.contiguous()?.matmul(&other.0.contiguous()?.t()?);
+        product().map(Self).map_err(failed)
+    }
+
+    pub(crate) fn transposed(&self) -> Result<Self> {
+        self.0.t().and_then(|t| t.force_contiguous()).map(Self).map_err(failed)
+    }
+
+    /// The same values, with rows that touch.
+    pub(crate) fn contiguous(&self) -> Result<Self> {
+        self.0.contiguous().map(Self).map_err(failed)
+    }
+
+    pub(crate) fn view(&self) -> View<'_> {
+        let (storage, layout) = self.0.storage_and_layout();
+        View { storage, start: layout.start_offset(), stride: layout.stride()[0], rows: self.rows(), cols: self.cols() }
+    }
+}
+
+impl Tensor for Matrix {
+    fn rows(&self) -> usize {
+        self.0.dims()[0]
+    }
+
+    fn cols(&self) -> usize {
+        self.0.dims()[1]
+    }
+
+    fn slice_rows(&self, rows: Range<usize>) -> Self {
+        Self(self.0.narrow(0, rows.start, rows.len()).expect("rows out of range"))
+    }
+
+    fn slice_cols(&self, cols: Range<usize>) -> Self {
+        Self(self.0.narrow(1, cols.start, cols.len()).expect("columns out of range"))
+    }
+}
+
+/// A matrix's values, borrowed.
+pub(crate) struct View<'a> {
+    storage: StorageRef<'a>,
+    start: usize,
+    stride: usize,
+    rows: usize,
+    cols: usize,
+}
+
+impl View<'_> {
+    pub(crate) fn row(&self, index: usize) -> &[f32] {
+        let Storage::Cpu(CpuStorage::F32(values)) = &*self.storage else { unreachable!("a matrix holds f32") };
+        &values[self.start + index * self.stride..][..self.cols]
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &[f32]> {
+        (0..self.rows).map(|index| self.row(index))
+    }
+}
+
+/// A buffer whose size a request decides: a refusal is an error, not an abort.
+pub(crate) fn zeros(len: usize) -> Result<Vec<f32>> {
+    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory { bytes: len * size_of::<f32>() })
+}
+
+fn failed(error: candle_core::Error) -> Error {
+    Error::Unsupported(format!("a CPU operation failed: {error}"))
+}

@@ -1,0 +1,162 @@
+//! The backend's state and its start-up. The operations themselves are in [`crate::ops`].
+
+use std::cell::{LazyCell, RefCell};
+use std::fmt::Arguments;
+use std::rc::Rc;
+use std::thread;
+
+use cudarc::driver::result;
+use omni_backend::{Error, Precision, Result};
+
+use crate::blas::{Blas, WORKSPACE_BYTES};
+use crate::cudnn::{Cudnn, Graph};
+use crate::diagnose::{driver_version, load_libraries};
+use crate::gpu::Gpu;
+use crate::kernels::{Argument, Grid, Kernels};
+use crate::memory::{Arena, Block, Staging};
+use crate::profile::Profile;
+use crate::status::Status;
+use crate::tensor::{GpuTensor, value_bytes};
+
+/// Enough for the rotary table and the noise of a 2048x2048 image to be sent without a wait.
+const STAGING_BYTES: usize = 16 << 20;
+
+/// How to open a GPU.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Which of the visible GPUs.
+    pub ordinal: usize,
+    /// Whether to time every operation.
+    pub profile: bool,
+    /// Gives every tensor an allocation of its own, filled with NaN, so that compute-sanitizer sees an overrun and a
+    /// test sees a value that was never written. Slow.
+    pub isolate_tensors: bool,
+}
+
+/// One GPU. It stays on the thread that made it.
+pub struct Cuda {
+    kernels: Starting<Kernels>,
+    blas: Starting<Blas>,
+    cudnn: Starting<Cudnn>,
+    pub(crate) blas_workspace: GpuTensor,
+    pub(crate) staging: RefCell<Staging>,
+    pub(crate) profile: Option<Profile>,
+    arena: Rc<Arena>,
+    isolate_tensors: bool,
+    pub(crate) gpu: Gpu,
+}
+
+impl Cuda {
+    /// Checks the driver and the libraries, and opens the GPU. Compiling the kernels and starting the libraries go on in
+    /// the background, while the weights load.
+    pub fn new(options: Options) -> Result<Self> {
+        let driver = driver_version()?;
+        let (gpu, libraries) = thread::scope(|scope| {
+            let libraries = scope.spawn(load_libraries);
+            (Gpu::open(options.ordinal), libraries.join().expect("loading libraries does not panic"))
+        });
+        let (gpu, libraries) = (gpu?, libraries?);
+        tracing::info!("{}; {driver}, {libraries}", gpu.describe()?);
+        let workspace = Rc::new(Block::separate(&gpu, WORKSPACE_BYTES)?);
+        Ok(Self {
+            kernels: Starting::new(&gpu, Kernels::load),
+            blas: Starting::new(&gpu, Blas::new),
+            cudnn: Starting::new(&gpu, start_cudnn),
+            blas_workspace: GpuTensor::new(workspace, 0, [1, WORKSPACE_BYTES / 4], Precision::Full),
+            staging: RefCell::new(Staging::new(gpu.stream.clone(), STAGING_BYTES)?),
+            profile: options.profile.then(Profile::default),
+            arena: Arena::new(&gpu)?,
+            isolate_tensors: options.isolate_tensors,
+            gpu,
+        })
+    }
+
+    /// The memory that has been set aside for activations. It grows only when work needs more than any before it.
+    pub fn activation_bytes(&self) -> usize {
+        self.arena.mapped()
+    }
+
+    /// A dense tensor with undefined contents.
+    pub(crate) fn empty(&self, rows: usize, cols: usize, precision: Precision) -> Result<GpuTensor> {
+        let bytes = rows * cols * value_bytes(precision);
+        if !self.isolate_tensors {
+            return Ok(GpuTensor::new(Rc::new(self.arena.allocate(bytes)?), 0, [rows, cols], precision));
+        }
+        let block = Block::separate(&self.gpu, bytes)?;
+        // SAFETY: the block has that many bytes.
+        unsafe { result::memset_d8_async(block.address, 0xff, bytes, self.gpu.raw_stream()) }
+            .or_fail("filling a tensor")?;
+        Ok(GpuTensor::new(Rc::new(block), 0, [rows, cols], precision))
+    }
+
+    /// Runs `enqueue`, under `name` if operations are being timed.
+    pub(crate) fn timed(&self, name: Arguments<'_>, flops: usize, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        match &self.profile {
+            Some(profile) => profile.time(&self.gpu, name.to_string(), flops, enqueue),
+            None => enqueue(),
+        }
+    }
+
+    /// Enqueues a kernel that only moves memory.
+    ///
+    /// # Safety
+    /// `arguments` and `grid` must be what the kernel's source asks for.
+    pub(crate) unsafe fn launch(&self, name: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
+        let kernels = self.kernels()?;
+        // SAFETY: passed on to the caller.
+        self.timed(format_args!("{name}"), 0, || unsafe { kernels.launch(name, grid, arguments) })
+    }
+
+    pub(crate) fn kernels(&self) -> Result<&Kernels> {
+        self.kernels.get()
+    }
+
+    pub(crate) fn blas(&self) -> Result<&Blas> {
+        self.blas.get()
+    }
+
+    /// Enqueues a cuDNN operation.
+    ///
+    /// # Safety
+    /// `addresses` must be the operands that `graph` lists, in its order and with its shapes.
+    pub(crate) unsafe fn run_cudnn(&self, graph: Graph, addresses: &[u64]) -> Result<()> {
+        let cudnn = self.cudnn.get()?;
+        let plan = cudnn.plan(graph)?;
+        let workspace = self.empty(1, plan.workspace_bytes.div_ceil(4), Precision::Full)?;
+        // SAFETY: the caller vouches for the operands, and the workspace is large enough.
+        unsafe { cudnn.run(&plan, addresses, workspace.address) }
+    }
+}
+
+/// cuDNN loads its engines when the first plan of each kind is made, which takes a second or more.
+fn start_cudnn(gpu: &Gpu) -> Result<Cudnn> {
+    let cudnn = Cudnn::new(gpu)?;
+    cudnn.plan(Graph::Attention { length: 1024, heads: 1, head_size: 128, strides: [128; 4] })?;
+    cudnn.plan(Graph::Convolution { height: 128, width: 128, inputs: 128, outputs: 128, side: 3 })?;
+    Ok(cudnn)
+}
+
+type Outcome<T> = std::result::Result<T, String>;
+
+/// Something that is being made on another thread. Its first use waits for it.
+struct Starting<T>(LazyCell<Outcome<T>, Box<dyn FnOnce() -> Outcome<T>>>);
+
+impl<T: Send + 'static> Starting<T> {
+    fn new(gpu: &Gpu, make: fn(&Gpu) -> Result<T>) -> Self {
+        let gpu = gpu.clone();
+        let maker = thread::spawn(move || gpu.bind().and_then(|()| make(&gpu)).map_err(|error| error.to_string()));
+        let lacking = |_| Err("a CUDA library lacks a function that we need: run `omni-launch doctor`".into());
+        Self(LazyCell::new(Box::new(move || maker.join().unwrap_or_else(lacking))))
+    }
+
+    fn get(&self) -> Result<&T> {
+        self.0.as_ref().map_err(|message| Error::Device(message.clone()))
+    }
+}
+
+impl<T> Drop for Starting<T> {
+    /// A process that exits while a library is still starting can crash in its destructors.
+    fn drop(&mut self) {
+        LazyCell::force(&self.0);
+    }
+}

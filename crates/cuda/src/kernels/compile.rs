@@ -1,0 +1,137 @@
+//! Compiling the embedded sources with NVRTC, each file on a thread of its own, through a cache on disk.
+
+use std::ffi::{CStr, CString};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
+use std::path::Path;
+use std::{fs, thread};
+
+use cudarc::nvrtc::{result, sys};
+use include_dir::{Dir, File, include_dir};
+use omni_backend::Result;
+
+use crate::diagnose::nvrtc_version;
+use crate::status::{Status, failure};
+
+static SOURCES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../../kernels");
+
+/// The machine code of every kernel for a GPU of this compute capability.
+pub(super) fn cubins(capability: (i32, i32)) -> Result<Vec<Vec<u8>>> {
+    let cache = omni_core::cache_folder().map(|cache| cache.join("kernels"));
+    let (version, options) = (nvrtc_version()?, options(capability));
+    let cubin = |unit: &File<'_>| {
+        let mut hasher = DefaultHasher::new();
+        (&version, &options, unit.contents()).hash(&mut hasher);
+        files("cuh").for_each(|header| header.contents().hash(&mut hasher));
+        let path = cache.as_ref().map(|cache| cache.join(format!("{:016x}.cubin", hasher.finish())));
+        if let Some(cached) = path.as_deref().and_then(recall) {
+            return Ok(cached);
+        }
+        let cubin = compile(unit, &options)?;
+        if let Some(Err(error)) = path.map(|path| remember(&path, &cubin)) {
+            tracing::debug!("a compiled kernel was not cached: {error}");
+        }
+        Ok(cubin)
+    };
+    thread::scope(|scope| {
+        let jobs: Vec<_> = files("cu").map(|unit| scope.spawn(|| cubin(unit))).collect();
+        jobs.into_iter().map(|job| job.join().expect("compiling does not panic")).collect()
+    })
+}
+
+fn files(extension: &str) -> impl Iterator<Item = &'static File<'static>> {
+    SOURCES.files().filter(move |file| file.path().extension().is_some_and(|own| own == extension))
+}
+
+fn options((major, minor): (i32, i32)) -> [String; 3] {
+    [
+        format!("--gpu-architecture=sm_{major}{minor}"),
+        "--std=c++20".into(),
+        "--device-as-default-execution-space".into(),
+    ]
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 8] {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(bytes);
+    hasher.finish().to_le_bytes()
+}
+
+/// A cached file ends with its checksum: the driver trusts the lengths in a cubin, so a damaged one could crash it.
+fn recall(path: &Path) -> Option<Vec<u8>> {
+    let bytes = fs::read(path).ok()?;
+    let (cubin, sum) = bytes.split_last_chunk()?;
+    (checksum(cubin) == *sum).then(|| cubin.to_vec())
+}
+
+fn remember(path: &Path, cubin: &[u8]) -> io::Result<()> {
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(folder)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(&[cubin, &checksum(cubin)].concat())?;
+    draft.persist(path)?;
+    Ok(())
+}
+
+fn compile(unit: &File<'_>, options: &[String]) -> Result<Vec<u8>> {
+    let c_string = |bytes: &[u8]| CString::new(bytes).expect("sources hold no NUL");
+    let name_and_text =
+        |file: &File<'_>| (c_string(file.path().as_os_str().as_encoded_bytes()), c_string(file.contents()));
+    let (name, source) = name_and_text(unit);
+    let headers: Vec<_> = files("cuh").map(name_and_text).collect();
+    let (names, texts): (Vec<_>, Vec<_>) = headers.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
+    let doing = &format!("compiling {}", unit.path().display());
+    // SAFETY: the strings outlive the program, which is destroyed once, and the buffer has the size that NVRTC gave.
+    unsafe {
+        let (mut program, count) = (std::ptr::null_mut(), headers.len() as i32);
+        let created = sys::nvrtcCreateProgram(
+            &mut program,
+            source.as_ptr(),
+            name.as_ptr(),
+            count,
+            texts.as_ptr(),
+            names.as_ptr(),
+        );
+        created.result().or_fail(doing)?;
+        let fetch = || {
+            if result::compile_program(program, options).is_err() {
+                let log = result::get_program_log(program).or_fail(doing)?;
+                return Err(failure("NVRTC", doing, CStr::from_ptr(log.as_ptr()).to_string_lossy().trim()));
+            }
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program, &mut size).result().or_fail(doing)?;
+            let mut cubin = vec![0u8; size];
+            sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result().or_fail(doing)?;
+            Ok(cubin)
+        };
+        let cubin = fetch();
+        result::destroy_program(program).or_fail(doing)?;
+        cubin
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn every_kernel_compiles_for_every_generation() {
+        for capability in [(8, 0), (8, 9), (9, 0), (12, 0)] {
+            for unit in files("cu") {
+                let cubin = compile(unit, &options(capability)).unwrap_or_else(|error| panic!("{error}"));
+                assert!(cubin.starts_with(b"\x7fELF"));
+            }
+        }
+    }
+
+    #[test]
+    fn a_damaged_cache_entry_is_not_used() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("kernels/one.cubin");
+        remember(&path, b"machine code").unwrap();
+        assert_eq!(recall(&path).unwrap(), b"machine code");
+        fs::write(&path, &fs::read(&path).unwrap()[1..]).unwrap();
+        assert_eq!(recall(&path), None);
+    }
+}

@@ -1,0 +1,106 @@
+//! Our own kernels: compiled for the GPU at hand, loaded, and launched by name.
+
+mod compile;
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_void};
+
+use cudarc::driver::{result, sys};
+use omni_backend::Result;
+
+use crate::gpu::Gpu;
+use crate::status::Status;
+
+/// A value that a kernel takes. Its layout must be that of the kernel's parameter.
+pub(crate) trait Argument {
+    fn pointer(&self) -> *mut c_void {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+}
+
+impl Argument for i32 {}
+impl Argument for f32 {}
+impl Argument for crate::tensor::View {}
+impl Argument for crate::tensor::Starts {}
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub blocks: [usize; 3],
+    pub threads: [usize; 2],
+    pub shared_bytes: usize,
+}
+
+impl Grid {
+    pub fn new(blocks: usize, threads: usize) -> Self {
+        Self { blocks: [blocks, 1, 1], threads: [threads, 1], shared_bytes: 0 }
+    }
+
+    /// At least `threads` threads in all.
+    pub fn covering(threads: usize) -> Self {
+        Self::new(threads.div_ceil(256), 256)
+    }
+}
+
+pub(crate) struct Kernels {
+    gpu: Gpu,
+    modules: Vec<sys::CUmodule>,
+    functions: HashMap<String, sys::CUfunction>,
+}
+
+// SAFETY: modules and functions belong to the context, not to a thread.
+unsafe impl Send for Kernels {}
+
+impl Kernels {
+    pub fn load(gpu: &Gpu) -> Result<Self> {
+        let mut kernels = Self { gpu: gpu.clone(), modules: Vec::new(), functions: HashMap::new() };
+        compile::cubins(gpu.capability)?.iter().try_for_each(|cubin| kernels.add(cubin))?;
+        Ok(kernels)
+    }
+
+    fn add(&mut self, cubin: &[u8]) -> Result<()> {
+        let doing = "loading the kernels";
+        // SAFETY: `cubin` is NVRTC's output, the list has room for every function, and names live as long as the module.
+        unsafe {
+            let (module, mut count) = (result::module::load_data(cubin.as_ptr().cast()).or_fail(doing)?, 0);
+            self.modules.push(module);
+            sys::cuModuleGetFunctionCount(&mut count, module).or_fail(doing)?;
+            let mut functions = vec![std::ptr::null_mut(); count as usize];
+            sys::cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, module).or_fail(doing)?;
+            for function in functions {
+                let mut name = std::ptr::null();
+                sys::cuFuncLoad(function).or_fail(doing)?;
+                sys::cuFuncGetName(&mut name, function).or_fail(doing)?;
+                self.functions.insert(CStr::from_ptr(name).to_string_lossy().into_owned(), function);
+            }
+        }
+        Ok(())
+    }
+
+    /// Enqueues the kernel `name`, unless the grid is empty.
+    ///
+    /// # Safety
+    /// `arguments` and `grid` must be what the kernel's source asks for.
+    pub unsafe fn launch(&self, name: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
+        if grid.blocks.contains(&0) {
+            return Ok(());
+        }
+        let mut pointers: Vec<_> = arguments.iter().map(|argument| argument.pointer()).collect();
+        let ([x, y, z], [width, height]) = (grid.blocks.map(|n| n as u32), grid.threads.map(|n| n as u32));
+        let (function, shared, stream) = (self.functions[name], grid.shared_bytes as u32, self.gpu.raw_stream());
+        // SAFETY: the caller vouches for the arguments, which are copied before the call returns.
+        let launched =
+            unsafe { result::launch_kernel(function, (x, y, z), (width, height, 1), shared, stream, &mut pointers) };
+        launched.or_else(|error| Err(error).or_fail(&format!("launching the kernel `{name}`")))
+    }
+}
+
+impl Drop for Kernels {
+    fn drop(&mut self) {
+        let _ = self.gpu.stream.synchronize();
+        for &module in &self.modules {
+            // SAFETY: no kernel is running. A failure means that the context is lost anyway.
+            let _ = unsafe { result::module::unload(module) };
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! The bf16 backend for NVIDIA GPUs, from Ampere on.
+//!
+//! Nothing is linked at build time. The driver, cuBLASLt and cuDNN are loaded when a [`Cuda`] is made, and the kernels
+//! in `kernels/` are compiled by NVRTC for the GPU at hand. All work goes to one stream, in order, which is what lets
+//! a tensor's memory be reused the moment the tensor is dropped.
+
+#![allow(unsafe_code)]
+
+mod backend;
+mod blas;
+mod cudnn;
+mod diagnose;
+mod gpu;
+mod kernels;
+mod libraries;
+mod memory;
+mod ops;
+mod profile;
+mod status;
+mod tensor;
+
+pub use backend::{Cuda, Options};
+pub use diagnose::{Finding, diagnose};
+pub use gpu::gpu_present;
+pub use libraries::Libraries;
+pub use tensor::GpuTensor;

@@ -1,0 +1,133 @@
+//! The memory that activations live in.
+//!
+//! The arena is one range of addresses as long as the GPU's memory, backed by real memory only up to the most that was
+//! ever in use. Making a tensor is a look-up in a free list; the driver is called only when a request needs more than
+//! any before it. Because it is one range, freed pieces always merge, and varied sizes cannot make it creep upwards.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use cudarc::driver::{result, sys};
+use omni_backend::{Error, Result};
+
+use super::ALIGNMENT;
+use super::free_list::FreeList;
+use crate::gpu::Gpu;
+use crate::status::Status;
+
+/// The arena grows by multiples of this, which every GPU's page size divides.
+const GROWTH: usize = 32 << 20;
+
+pub(crate) struct Arena {
+    gpu: Gpu,
+    base: u64,
+    reserved: usize,
+    mapped: Cell<usize>,
+    free: RefCell<FreeList>,
+}
+
+impl Arena {
+    pub fn new(gpu: &Gpu) -> Result<Rc<Self>> {
+        let (reserved, mut base) = (gpu.memory()?.1.next_multiple_of(GROWTH), 0);
+        // SAFETY: this only reserves addresses, and writes the first to a live integer.
+        unsafe { sys::cuMemAddressReserve(&mut base, reserved, GROWTH, 0, 0) }.or_fail("reserving addresses")?;
+        Ok(Rc::new(Self { gpu: gpu.clone(), base, reserved, mapped: Cell::new(0), free: RefCell::default() }))
+    }
+
+    /// The bytes that are backed by memory.
+    pub fn mapped(&self) -> usize {
+        self.mapped.get()
+    }
+
+    pub fn allocate(self: &Rc<Self>, bytes: usize) -> Result<Block> {
+        let (bytes, mut free) = (bytes.max(1).next_multiple_of(ALIGNMENT), self.free.borrow_mut());
+        let offset = loop {
+            if let Some(offset) = free.take(bytes) {
+                break offset;
+            }
+            let end = self.mapped();
+            let more = (bytes - free.free_before(end)).next_multiple_of(GROWTH);
+            self.grow(more)?;
+            free.give(end, more);
+        };
+        Ok(Block { address: self.base + offset as u64, bytes, owner: Owner::Arena(self.clone()) })
+    }
+
+    fn grow(&self, bytes: usize) -> Result<()> {
+        if self.mapped() + bytes > self.reserved {
+            return Err(Error::OutOfMemory { bytes });
+        }
+        let (end, mut handle) = (self.base + self.mapped() as u64, 0);
+        let location = sys::CUmemLocation {
+            type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+            id: self.gpu.context.ordinal() as i32,
+        };
+        let access =
+            sys::CUmemAccessDesc { location, flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
+        // SAFETY: zero is the default of every property. The range lies in our reservation and is not mapped yet, and
+        // the mapping keeps the memory alive once the handle is released.
+        unsafe {
+            let type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+            let properties = sys::CUmemAllocationProp { type_, location, ..std::mem::zeroed() };
+            allocated(sys::cuMemCreate(&mut handle, bytes, &properties, 0).result(), bytes)?;
+            sys::cuMemMap(end, bytes, 0, handle, 0).or_fail("mapping memory")?;
+            sys::cuMemRelease(handle).or_fail("mapping memory")?;
+            sys::cuMemSetAccess(end, bytes, &access, 1).or_fail("mapping memory")?;
+        }
+        self.mapped.set(self.mapped() + bytes);
+        Ok(())
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        // A failure here means that the context is lost, and its memory with it.
+        let _ = self.gpu.stream.synchronize();
+        // SAFETY: every block holds the arena, so none is left, and the stream has finished with them.
+        unsafe {
+            sys::cuMemUnmap(self.base, self.mapped());
+            sys::cuMemAddressFree(self.base, self.reserved);
+        }
+    }
+}
+
+fn allocated<T>(outcome: std::result::Result<T, result::DriverError>, bytes: usize) -> Result<T> {
+    match outcome {
+        Err(result::DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Err(Error::OutOfMemory { bytes }),
+        outcome => outcome.or_fail("allocating memory"),
+    }
+}
+
+/// Some GPU memory, freed when dropped. Work that is already on the stream may go on using it.
+pub(crate) struct Block {
+    pub address: u64,
+    pub bytes: usize,
+    owner: Owner,
+}
+
+enum Owner {
+    Arena(Rc<Arena>),
+    Driver(Gpu),
+}
+
+impl Block {
+    /// An allocation of its own, outside any arena.
+    pub fn separate(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        // SAFETY: the memory is only handed to the GPU, never read by the host.
+        let address = allocated(unsafe { result::malloc_sync(bytes.max(1)) }, bytes)?;
+        Ok(Self { address, bytes, owner: Owner::Driver(gpu.clone()) })
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        match &self.owner {
+            Owner::Arena(arena) => arena.free.borrow_mut().give((self.address - arena.base) as usize, self.bytes),
+            Owner::Driver(gpu) => {
+                let _ = gpu.stream.synchronize();
+                // SAFETY: the stream has finished with the memory. A failure means that the context is lost anyway.
+                let _ = unsafe { result::free_sync(self.address) };
+            }
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! GPU memory, and the ways that values get into it.
+
+mod arena;
+mod free_list;
+mod staging;
+mod weights;
+
+pub(crate) use arena::{Arena, Block};
+pub(crate) use staging::Staging;
+pub(crate) use weights::load_weights;
+
+/// What cuBLASLt and cuDNN like every operand to be aligned to, in bytes.
+const ALIGNMENT: usize = 256;

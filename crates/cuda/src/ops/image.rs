@@ -1,0 +1,103 @@
+//! Operations on feature maps: cuDNN's convolutions, `kernels/group_norm.cu` and `kernels/resample.cu`.
+
+use omni_backend::{Conv, Error, FeatureMap, GroupNorm, Patches, Precision, Result, Tensor};
+
+use super::elementwise::eight_each;
+use crate::cudnn::Graph;
+use crate::kernels::{Argument, Grid};
+use crate::tensor::View;
+use crate::{Cuda, GpuTensor};
+
+type Map = FeatureMap<GpuTensor>;
+
+pub(super) fn unpatchify(cuda: &Cuda, x: &GpuTensor, patches: Patches, scale: f32, shift: f32) -> Result<Map> {
+    let Patches { rows, cols, side } = patches;
+    assert!(x.rows() == patches.count() && x.cols().is_multiple_of(side * side), "the patches do not fit");
+    let (height, width) = (rows * side, cols * side);
+    let values = cuda.empty(height * width, x.cols() / (side * side), Precision::Model)?;
+    let arguments: [&dyn Argument; 6] = [&values.view()?, &x.view()?, &(cols as i32), &(side as i32), &scale, &shift];
+    // SAFETY: the two hold the same values.
+    unsafe { cuda.launch("unpatchify", eight_each(x), &arguments) }?;
+    Ok(FeatureMap { values, height, width })
+}
+
+pub(super) fn upsample(cuda: &Cuda, x: &Map) -> Result<Map> {
+    let (height, width, channels) = (2 * x.height, 2 * x.width, x.values.cols());
+    let values = cuda.empty(height * width, channels, Precision::Model)?;
+    let arguments: [&dyn Argument; 3] =
+        [&values.view()?, &x.values.bf16(x.height * x.width, channels)?, &(x.width as i32)];
+    // SAFETY: the output has four pixels for each of the input's.
+    unsafe { cuda.launch("upsample", eight_each(&x.values), &arguments) }?;
+    Ok(FeatureMap { values, height, width })
+}
+
+pub(super) fn conv(cuda: &Cuda, x: &Map, conv: &Conv<GpuTensor>, residual: Option<&GpuTensor>) -> Result<Map> {
+    let (height, width, side) = (x.height, x.width, conv.side);
+    let (pixels, inputs, outputs) = (height * width, x.values.cols(), conv.weight.rows());
+    x.values.bf16(pixels, inputs)?;
+    conv.weight.bf16(outputs, side * side * inputs)?;
+    assert_eq!(x.values.stride, inputs, "a convolution reads a dense map");
+    let out = cuda.empty(pixels, outputs, Precision::Model)?;
+    let graph = Graph::Convolution { height, width, inputs, outputs, side };
+    let name = format_args!("conv {side}x{side} {width}x{height} x {inputs} -> {outputs}");
+    cuda.timed(name, 2 * pixels * outputs * conv.weight.cols(), || {
+        // SAFETY: the shapes were checked above.
+        unsafe { cuda.run_cudnn(graph, &[x.values.address, conv.weight.address, out.address]) }
+    })?;
+    let (bias, residual) = (conv.bias.as_row().bf16(1, outputs)?, View::optional(residual, pixels, outputs)?);
+    // SAFETY: the shapes were checked above.
+    unsafe { cuda.launch("add_bias", eight_each(&out), &[&out.view()?, &bias, &residual]) }?;
+    Ok(x.with(out))
+}
+
+/// Blocks of about 256 threads, each on eight channels, and just enough of them to fill the GPU.
+fn over_pixels(cuda: &Cuda, x: &GpuTensor) -> Result<Grid> {
+    let channels = x.cols();
+    if channels > 2048 {
+        let problem = format!("the VAE has {channels} channels, and the GPU takes 2048 at most: pass `--device cpu`");
+        return Err(Error::Unsupported(problem));
+    }
+    x.bf16(x.rows(), channels)?;
+    let threads = [channels / 8, 2048 / channels];
+    Ok(Grid { threads, ..Grid::new(x.rows().div_ceil(threads[1]).clamp(1, 4 * cuda.gpu.multiprocessors), 0) })
+}
+
+pub(super) fn group_moments(cuda: &Cuda, x: &GpuTensor, groups: usize, pixels: usize) -> Result<GpuTensor> {
+    assert!(x.cols().is_multiple_of(groups), "the groups do not divide the channels");
+    let grid = Grid { shared_bytes: 64 * 256, ..over_pixels(cuda, x)? };
+    let partials = cuda.empty(grid.blocks[0], 2 * groups, Precision::Full)?;
+    let moments = cuda.empty(1, 2 * groups, Precision::Full)?;
+    let (sums, count) = (partials.unaligned_view(), (pixels * x.cols() / groups) as f32);
+    // SAFETY: `partials` has a row for each block of the first launch, and a column for each block of the second.
+    unsafe {
+        cuda.launch("group_sums", grid, &[&sums, &x.view()?])?;
+        cuda.launch("group_moments", Grid::new(2 * groups, 256), &[&moments.unaligned_view(), &sums, &count])?;
+    }
+    Ok(moments)
+}
+
+pub(super) fn group_norm(
+    cuda: &Cuda,
+    x: &GpuTensor,
+    moments: &GpuTensor,
+    norm: &GroupNorm<GpuTensor>,
+) -> Result<GpuTensor> {
+    let channels = x.cols();
+    assert!(
+        moments.precision == Precision::Full && channels.is_multiple_of(moments.cols() / 2),
+        "the moments do not fit"
+    );
+    let out = cuda.empty(x.rows(), channels, Precision::Model)?;
+    let arguments: [&dyn Argument; 7] = [
+        &out.view()?,
+        &x.view()?,
+        &moments.unaligned_view(),
+        &norm.weight.bf16(1, channels)?,
+        &norm.bias.bf16(1, channels)?,
+        &norm.eps,
+        &i32::from(norm.silu),
+    ];
+    // SAFETY: every shape was checked above.
+    unsafe { cuda.launch("group_norm", over_pixels(cuda, x)?, &arguments) }?;
+    Ok(out)
+}

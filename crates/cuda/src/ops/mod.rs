@@ -1,0 +1,152 @@
+//! The [`Backend`] operations on a GPU. Each checks its operands' shapes, makes its output and enqueues its work.
+
+mod attention;
+mod elementwise;
+mod image;
+mod linear;
+mod norm;
+mod transfer;
+
+use omni_backend::{
+    Attention, Backend, Branch, Conv, Device, FeatureMap, Fence, GroupNorm, Linear, Norm, OpTime, Packing, Patches,
+    Precision, QkNormRope, Result, Tensor, Weight,
+};
+
+use crate::memory::load_weights;
+use crate::status::Status;
+use crate::tensor::value_bytes;
+use crate::{Cuda, GpuTensor};
+
+impl Backend for Cuda {
+    type Tensor = GpuTensor;
+
+    fn device(&self) -> Result<Device> {
+        Ok(Device {
+            name: format!("GPU {} ({})", self.gpu.context.ordinal(), self.gpu.name),
+            free_bytes: Some(self.gpu.memory()?.0),
+            value_bytes: value_bytes(Precision::Model),
+            resident_threads: Some(self.gpu.resident_threads),
+        })
+    }
+
+    fn load(&self, weights: &[Weight<'_>], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<GpuTensor>> {
+        load_weights(&self.gpu, weights, progress)
+    }
+
+    fn upload(&self, values: &[f32], cols: usize, precision: Precision) -> Result<GpuTensor> {
+        transfer::upload(self, values, cols, precision)
+    }
+
+    fn download(&self, x: &GpuTensor) -> Result<Vec<f32>> {
+        transfer::download(self, x)
+    }
+
+    fn concat(&self, parts: &[GpuTensor], precision: Precision) -> Result<GpuTensor> {
+        elementwise::concat(self, parts, precision)
+    }
+
+    fn linear(&self, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
+        linear::linear(self, x, &layer.weight, layer.bias.as_ref())
+    }
+
+    fn swiglu(&self, x: &GpuTensor, gate_up: &GpuTensor) -> Result<GpuTensor> {
+        let (both, width) = (linear::linear(self, x, gate_up, None)?, gate_up.rows() / 2);
+        elementwise::gated_silu(self, &both.slice_cols(0..width), Some(&both.slice_cols(width..2 * width)))
+    }
+
+    fn silu(&self, x: &GpuTensor) -> Result<GpuTensor> {
+        elementwise::gated_silu(self, x, None)
+    }
+
+    fn norm(
+        &self,
+        x: &GpuTensor,
+        norm: &Norm<GpuTensor>,
+        scale: Option<&GpuTensor>,
+        packing: &Packing,
+    ) -> Result<GpuTensor> {
+        let normed = self.empty(x.rows(), x.cols(), Precision::Model)?;
+        norm::add_norm(self, x, None, Some((&normed, norm, scale)), packing)?;
+        Ok(normed)
+    }
+
+    fn add(&self, x: &GpuTensor, branch: &Branch<GpuTensor>, packing: &Packing) -> Result<GpuTensor> {
+        let sum = self.empty(x.rows(), x.cols(), Precision::Model)?;
+        norm::add_norm(self, x, Some((&sum, branch)), None, packing)?;
+        Ok(sum)
+    }
+
+    fn add_norm(
+        &self,
+        x: &GpuTensor,
+        branch: &Branch<GpuTensor>,
+        norm: &Norm<GpuTensor>,
+        scale: Option<&GpuTensor>,
+        packing: &Packing,
+    ) -> Result<(GpuTensor, GpuTensor)> {
+        let like_x = || self.empty(x.rows(), x.cols(), Precision::Model);
+        let (sum, normed) = (like_x()?, like_x()?);
+        norm::add_norm(self, x, Some((&sum, branch)), Some((&normed, norm, scale)), packing)?;
+        Ok((sum, normed))
+    }
+
+    fn qk_norm_rope(&self, qkv: GpuTensor, op: &QkNormRope<'_, GpuTensor>) -> Result<GpuTensor> {
+        norm::qk_norm_rope(self, qkv, op)
+    }
+
+    fn attention(&self, op: &Attention<'_, GpuTensor>) -> Result<GpuTensor> {
+        attention::attend(self, op)
+    }
+
+    fn guide(
+        &self,
+        positive: &GpuTensor,
+        negative: &GpuTensor,
+        scale: f32,
+        max_ratio: Option<f32>,
+    ) -> Result<GpuTensor> {
+        elementwise::guide(self, positive, negative, scale, max_ratio)
+    }
+
+    fn add_scaled(&self, x: &GpuTensor, y: &GpuTensor, factor: f32) -> Result<GpuTensor> {
+        elementwise::add_scaled(self, x, y, factor)
+    }
+
+    fn unpatchify(&self, x: &GpuTensor, patches: Patches, scale: f32, shift: f32) -> Result<FeatureMap<GpuTensor>> {
+        image::unpatchify(self, x, patches, scale, shift)
+    }
+
+    fn conv(
+        &self,
+        x: &FeatureMap<GpuTensor>,
+        conv: &Conv<GpuTensor>,
+        residual: Option<&GpuTensor>,
+    ) -> Result<FeatureMap<GpuTensor>> {
+        image::conv(self, x, conv, residual)
+    }
+
+    fn upsample(&self, x: &FeatureMap<GpuTensor>) -> Result<FeatureMap<GpuTensor>> {
+        image::upsample(self, x)
+    }
+
+    fn group_moments(&self, x: &GpuTensor, groups: usize, pixels: usize) -> Result<GpuTensor> {
+        image::group_moments(self, x, groups, pixels)
+    }
+
+    fn group_norm(&self, x: &GpuTensor, moments: &GpuTensor, norm: &GroupNorm<GpuTensor>) -> Result<GpuTensor> {
+        image::group_norm(self, x, moments, norm)
+    }
+
+    fn pixels(&self, x: &GpuTensor) -> Result<Vec<u8>> {
+        transfer::pixels(self, x)
+    }
+
+    fn fence(&self) -> Result<Fence> {
+        let event = self.gpu.mark()?;
+        Ok(Fence::new(move || event.synchronize().or_fail("running the model")))
+    }
+
+    fn take_profile(&self) -> Result<Vec<OpTime>> {
+        self.profile.as_ref().map_or(Ok(Vec::new()), |profile| profile.take())
+    }
+}

@@ -1,0 +1,60 @@
+//! Copies between the host and the GPU.
+
+use cudarc::driver::result;
+use half::bf16;
+use omni_backend::{Element, Error, Precision, Result, Tensor};
+
+use crate::kernels::Grid;
+use crate::status::Status;
+use crate::{Cuda, GpuTensor};
+
+pub(super) fn upload(cuda: &Cuda, values: &[f32], cols: usize, precision: Precision) -> Result<GpuTensor> {
+    fn send<E: Element + bytemuck::Pod>(cuda: &Cuda, values: &[f32], mut address: u64) -> Result<()> {
+        let mut staging = cuda.staging.borrow_mut();
+        for piece in values.chunks(staging.capacity() / size_of::<E>()) {
+            let convert = |out: &mut [E]| out.iter_mut().zip(piece).for_each(|(out, &value)| *out = E::from_f32(value));
+            // SAFETY: the tensor below has room for all the values.
+            unsafe { staging.send(address, piece.len(), convert) }?;
+            address += (piece.len() * size_of::<E>()) as u64;
+        }
+        Ok(())
+    }
+    assert!(values.len().is_multiple_of(cols), "the last row is short");
+    let out = cuda.empty(values.len() / cols, cols, precision)?;
+    match precision {
+        Precision::Model => send::<bf16>(cuda, values, out.address)?,
+        Precision::Full => send::<f32>(cuda, values, out.address)?,
+    }
+    Ok(out)
+}
+
+pub(super) fn download(cuda: &Cuda, x: &GpuTensor) -> Result<Vec<f32>> {
+    let span = match x.precision {
+        Precision::Model => fetch::<bf16>(cuda, x)?.into_iter().map(f32::from_bf16).collect(),
+        Precision::Full => fetch::<f32>(cuda, x)?,
+    };
+    Ok(span.chunks(x.stride).flat_map(|row| &row[..x.cols()]).copied().collect())
+}
+
+pub(super) fn pixels(cuda: &Cuda, x: &GpuTensor) -> Result<Vec<u8>> {
+    const FLAG: usize = 4;
+    let bytes = FLAG + 3 * x.rows();
+    let out = cuda.empty(1, bytes.div_ceil(4), Precision::Full)?;
+    // SAFETY: `out` has room for the flag and the pixels, and there is a thread for each pixel.
+    unsafe {
+        result::memset_d8_async(out.address, 0, FLAG, cuda.gpu.raw_stream()).or_fail("clearing a flag")?;
+        cuda.launch("pixels", Grid::covering(x.rows()), &[&out.unaligned_view(), &x.bf16(x.rows(), x.cols())?])?;
+    }
+    let mut rgb = fetch::<u8>(cuda, &out)?;
+    rgb.truncate(bytes);
+    if rgb.drain(..FLAG).any(|flag| flag != 0) { Err(Error::NotFinite) } else { Ok(rgb) }
+}
+
+/// Waits for everything from the first value of `x` to its last.
+fn fetch<E: bytemuck::Pod>(cuda: &Cuda, x: &GpuTensor) -> Result<Vec<E>> {
+    let mut values = bytemuck::zeroed_vec(x.span() / size_of::<E>());
+    // SAFETY: the span lies within the tensor's memory, and the copy ends before `values` can be used or dropped.
+    unsafe { result::memcpy_dtoh_async(&mut values, x.address, cuda.gpu.raw_stream()) }.or_fail("running the model")?;
+    cuda.gpu.stream.synchronize().or_fail("running the model")?;
+    Ok(values)
+}

@@ -1,0 +1,86 @@
+//! Running one piece of code on both backends, and comparing the results.
+
+use half::bf16;
+use omni_backend::{Backend, Precision};
+use omni_cuda::{Cuda, Options};
+use rand::prelude::*;
+
+/// How far a value may be off: `relative` times its own size, plus `floor` times the output's root mean square.
+#[derive(Clone, Copy)]
+pub struct Tolerance {
+    relative: f32,
+    floor: f32,
+}
+
+/// For copies.
+pub const EXACT: Tolerance = Tolerance { relative: 0.0, floor: 0.0 };
+/// For f32 results, where only the order of the sums differs.
+pub const FULL: Tolerance = Tolerance { relative: 1e-5, floor: 1e-5 };
+/// For f32 arithmetic that is rounded to bf16 at the end, which moves a value by up to 2^-8 of itself. The floor allows
+/// for the fast tanh, whose error of 2^-11 does not shrink when two terms cancel.
+pub const ROUNDED_ONCE: Tolerance = Tolerance { relative: 1.0 / 256.0, floor: 1.0 / 512.0 };
+/// Where intermediate values are rounded to bf16 too, such as attention's weights: up to three roundings.
+pub const ROUNDED_THRICE: Tolerance = Tolerance { relative: 3.0 / 256.0, floor: 3.0 / 256.0 };
+
+pub fn gpu() -> Cuda {
+    Cuda::new(Options { isolate_tensors: true, ..Options::default() }).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// The same random tensors for each backend.
+pub struct Inputs<'a, B> {
+    backend: &'a B,
+    rng: StdRng,
+}
+
+impl<'a, B: Backend> Inputs<'a, B> {
+    pub fn new(backend: &'a B) -> Self {
+        Self { backend, rng: StdRng::seed_from_u64(0) }
+    }
+
+    /// Uniform from `low` to `high`.
+    pub fn between(&mut self, rows: usize, cols: usize, [low, high]: [f32; 2], precision: Precision) -> B::Tensor {
+        let values = (0..rows * cols).map(|_| bf16::from_f32(self.rng.random_range(low..high)).to_f32());
+        self.backend.upload(&values.collect::<Vec<_>>(), cols, precision).unwrap()
+    }
+
+    /// Lopsided, so that a mean that should have been removed shows.
+    pub fn model(&mut self, rows: usize, cols: usize) -> B::Tensor {
+        self.between(rows, cols, [-1.5, 2.0], Precision::Model)
+    }
+
+    pub fn full(&mut self, rows: usize, cols: usize) -> B::Tensor {
+        self.between(rows, cols, [-1.5, 2.0], Precision::Full)
+    }
+
+    /// A weight that keeps its input's scale.
+    pub fn weight(&mut self, outputs: usize, inputs: usize) -> B::Tensor {
+        let reach = (3.0 / inputs as f32).sqrt();
+        self.between(outputs, inputs, [-reach, reach], Precision::Model)
+    }
+}
+
+#[track_caller]
+pub fn assert_close(gpu: &[f32], cpu: &[f32], tolerance: Tolerance, case: &str) {
+    assert_eq!(gpu.len(), cpu.len(), "{case}");
+    let rms = (cpu.iter().map(|&x| f64::from(x * x)).sum::<f64>() / cpu.len() as f64).sqrt() as f32;
+    assert!(rms > 0.0, "{case}: the reference is empty, zero or NaN");
+    let close = |(gpu, cpu): (&f32, &f32)| (gpu - cpu).abs() <= tolerance.relative * cpu.abs() + tolerance.floor * rms;
+    if let Some(first) = gpu.iter().zip(cpu).position(|pair| !close(pair)) {
+        let (count, all) = (gpu.iter().zip(cpu).filter(|&pair| !close(pair)).count(), cpu.len());
+        panic!("{case}: {count} of {all} differ, first at {first}: {} against {} (rms {rms})", gpu[first], cpu[first]);
+    }
+}
+
+/// Evaluates the body with each backend and its inputs, and compares the tensors that it gives.
+macro_rules! twins {
+    ($gpu:expr, $tolerance:expr, $case:expr, |$backend:ident, $inputs:ident| $body:expr) => {{
+        let found = twins!(@run $gpu, |$backend, $inputs| $body);
+        let expected = twins!(@run &omni_cpu::Cpu, |$backend, $inputs| $body);
+        crate::harness::assert_close(&found, &expected, $tolerance, &format!("{:?}", $case));
+    }};
+    (@run $on:expr, |$backend:ident, $inputs:ident| $body:expr) => {{
+        let $backend = $on;
+        let mut $inputs = crate::harness::Inputs::new($backend);
+        $backend.download(&$body).unwrap()
+    }};
+}

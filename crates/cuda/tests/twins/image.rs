@@ -1,0 +1,74 @@
+//! The VAE's operations.
+
+use omni_backend::{Backend, Conv, Error, FeatureMap, GroupNorm, Patches, Precision, Tensor};
+use omni_cpu::Cpu;
+
+use crate::harness::{EXACT, FULL, Inputs, ROUNDED_ONCE, ROUNDED_THRICE, gpu};
+
+#[test]
+#[ignore = "needs a GPU"]
+fn unpatchify_and_upsample() {
+    let gpu = &gpu();
+    for case @ (height, width) in [(1, 1), (5, 7), (33, 2)] {
+        twins!(gpu, ROUNDED_ONCE, case, |b, random| {
+            let patches = Patches { rows: height, cols: width, side: 2 };
+            b.unpatchify(&random.full(height * width, 64), patches, 2.7, 0.1).unwrap().values
+        });
+        twins!(gpu, EXACT, case, |b, random| {
+            b.upsample(&FeatureMap { values: random.model(height * width, 24), height, width }).unwrap().values
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn conv() {
+    let gpu = &gpu();
+    for case @ (height, width, inputs, outputs, side, residual) in [
+        (2, 2, 16, 32, 3, false),
+        (10, 14, 8, 8, 3, true),
+        (37, 21, 128, 8, 3, false),
+        (37, 21, 256, 128, 1, false),
+        (18, 70, 128, 256, 3, true),
+    ] {
+        twins!(gpu, ROUNDED_THRICE, case, |b, random| {
+            let x = FeatureMap { values: random.model(height * width, inputs), height, width };
+            let conv =
+                Conv { weight: random.weight(outputs, side * side * inputs), bias: random.model(outputs, 1), side };
+            let residual = residual.then(|| random.model(height * width, outputs));
+            b.conv(&x, &conv, residual.as_ref()).unwrap().values
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn group_norm() {
+    let gpu = &gpu();
+    for case @ (pixels, channels, groups, silu) in
+        [(4, 8, 2, true), (35, 24, 4, false), (9001, 128, 32, true), (1033, 512, 32, true)]
+    {
+        twins!(gpu, FULL, case, |b, random| b
+            .group_moments(&random.model(pixels, channels), groups, 2 * pixels)
+            .unwrap());
+        twins!(gpu, ROUNDED_ONCE, case, |b, random| {
+            let x = random.model(pixels, channels);
+            let norm =
+                GroupNorm { weight: random.model(1, channels), bias: random.model(1, channels), eps: 0.01, silu };
+            b.group_norm(&x, &b.group_moments(&x, groups, x.rows()).unwrap(), &norm).unwrap()
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn pixels_are_rounded_alike_and_must_be_finite() {
+    let gpu = &gpu();
+    let expected = Cpu.pixels(&Inputs::new(&Cpu).model(1033, 8)).unwrap();
+    assert_eq!(gpu.pixels(&Inputs::new(gpu).model(1033, 8)).unwrap(), expected);
+    for bad in [f32::NAN, f32::INFINITY] {
+        let mut values = [0.0; 16];
+        values[10] = bad;
+        assert!(matches!(gpu.pixels(&gpu.upload(&values, 8, Precision::Model).unwrap()), Err(Error::NotFinite)));
+    }
+}

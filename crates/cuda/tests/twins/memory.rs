@@ -1,0 +1,44 @@
+//! Getting values onto the GPU, and the memory that they take.
+
+use omni_backend::{Backend, Dtype, Error, Linear, Part, Precision, Weight};
+use omni_cuda::{Cuda, Options};
+
+use crate::harness::{Inputs, gpu};
+
+/// Whole numbers that bf16 holds exactly, with a period that divides no size here.
+fn pattern(len: usize) -> Vec<f32> {
+    (0..len).map(|index| (index % 251) as f32).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn weights_arrive_whole_in_many_pieces() {
+    let (gpu, values) = (gpu(), pattern(5000 * 1032));
+    let part = |rows| Part::matrix(bytemuck::cast_slice(&values), Dtype::F32, rows, 1032);
+    let loaded = gpu.load(&[Weight::stack(vec![part(1)]), Weight::stack(vec![part(5000), part(3)])], &|_| ()).unwrap();
+    assert!(gpu.download(&loaded[0]).unwrap() == values[..1032]);
+    assert!(gpu.download(&loaded[1]).unwrap() == [&values[..], &values[..3 * 1032]].concat());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_upload_may_be_larger_than_the_staging_buffer() {
+    let (gpu, values) = (gpu(), pattern(13_000_000));
+    assert!(gpu.download(&gpu.upload(&values, 1000, Precision::Full).unwrap()).unwrap() == values);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn memory_is_reused_and_running_out_is_survived() {
+    let gpu = Cuda::new(Options::default()).unwrap();
+    let mut random = Inputs::new(&gpu);
+    let (x, layer) = (random.model(4096, 8), Linear { weight: random.weight(4096, 8), bias: None });
+    let work = || gpu.download(&gpu.silu(&gpu.linear(&x, &layer).unwrap()).unwrap()).unwrap();
+    let (first, held) = (work(), gpu.activation_bytes());
+
+    let tall = random.model(1 << 20, 8);
+    assert!(matches!(gpu.linear(&tall, &Linear { weight: tall.clone(), bias: None }), Err(Error::OutOfMemory { .. })));
+    drop(tall);
+    assert!(work() == first);
+    assert!(held >= 64 << 20 && gpu.activation_bytes() == held);
+}

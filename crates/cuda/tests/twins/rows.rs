@@ -1,0 +1,119 @@
+//! GEMMs and the operations between them.
+
+use omni_backend::{
+    Backend, Branch, Error, Gate, Linear, Norm, NormKind, Packing, Precision, QkNormRope, RopePairs, Tensor,
+};
+
+use crate::harness::{EXACT, FULL, ROUNDED_ONCE, ROUNDED_THRICE, gpu};
+
+#[test]
+#[ignore = "needs a GPU"]
+fn linear() {
+    let gpu = &gpu();
+    for case @ (rows, inputs, outputs, bias) in
+        [(1, 8, 8, true), (1, 256, 4104, true), (33, 3840, 64, true), (257, 72, 200, false), (1033, 1032, 776, false)]
+    {
+        twins!(gpu, ROUNDED_ONCE, case, |b, random| {
+            let x = random.model(rows + 1, inputs + 8).slice_rows(1..rows + 1).slice_cols(8..inputs + 8);
+            let layer = Linear { weight: random.weight(outputs, inputs), bias: bias.then(|| random.model(outputs, 1)) };
+            b.linear(&x, &layer).unwrap()
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn swiglu_and_silu() {
+    let gpu = &gpu();
+    for case @ (rows, inputs, outputs) in [(1, 8, 8), (37, 200, 520), (1033, 1032, 776)] {
+        twins!(gpu, ROUNDED_THRICE, case, |b, random| {
+            b.swiglu(&random.model(rows, inputs), &random.weight(2 * outputs, inputs)).unwrap()
+        });
+        twins!(gpu, ROUNDED_ONCE, case, |b, random| {
+            b.silu(&random.between(rows, outputs, [-120.0, 120.0], Precision::Model)).unwrap()
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn add_and_norm_in_every_combination() {
+    let gpu = &gpu();
+    let kinds = [NormKind::Rms, NormKind::Layer];
+    for (width, options) in
+        [8, 200, 3840, 4104].into_iter().flat_map(|width| (0..12).map(move |options| (width, options)))
+    {
+        let (kind, dressed, result) = (kinds[options % 2], options / 2 % 2 == 1, options / 4);
+        let packing = &Packing::new([3, 0, 1, 9]);
+        twins!(gpu, ROUNDED_ONCE, (width, kind, dressed, result), |b, random| {
+            let (x, output, modulation) =
+                (random.model(13, width), random.model(13, width), random.model(4, 2 * width));
+            let mut norm = || Norm { kind, weight: dressed.then(|| random.model(1, width)), eps: 0.01 };
+            let (before, after) = (norm(), norm());
+            let gate = Gate { values: modulation.slice_cols(0..width), tanh: kind == NormKind::Rms };
+            let branch = Branch { output, norm: dressed.then_some(after), gate: dressed.then_some(gate) };
+            let scale = dressed.then(|| modulation.slice_cols(width..2 * width));
+            match result {
+                0 => b.norm(&x, &before, scale.as_ref(), packing).unwrap(),
+                1 => b.add(&x, &branch, packing).unwrap(),
+                _ => {
+                    let (sum, normed) = b.add_norm(&x, &branch, &before, scale.as_ref(), packing).unwrap();
+                    b.concat(&[sum, normed], Precision::Model).unwrap()
+                }
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn qk_norm_rope() {
+    let gpu = &gpu();
+    for (heads, kv_heads, size, normed) in
+        [(3, 3, 32, true), (4, 2, 64, false), (30, 30, 128, true), (70, 7, 128, true)]
+    {
+        for pairs in [RopePairs::Adjacent, RopePairs::Halves] {
+            twins!(gpu, ROUNDED_ONCE, (heads, size, pairs), |b, random| {
+                let (weights, rotations) = (normed.then(|| random.model(2, size)), &random.full(7, size));
+                let op = QkNormRope { heads, kv_heads, weights: weights.as_ref(), eps: 0.01, rotations, pairs };
+                b.qk_norm_rope(random.model(7, (heads + 2 * kv_heads) * size), &op).unwrap()
+            });
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sampler_arithmetic() {
+    let gpu = &gpu();
+    for rows in [1, 1033] {
+        for max_ratio in [None, Some(1.0), Some(100.0)] {
+            twins!(gpu, FULL, (rows, max_ratio), |b, random| {
+                b.guide(&random.model(rows, 64), &random.model(rows, 64), 4.0, max_ratio).unwrap()
+            });
+        }
+        twins!(gpu, FULL, rows, |b, random| b
+            .add_scaled(&random.full(rows, 64), &random.model(rows, 64), -0.3)
+            .unwrap());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn concat_converts_and_gathers_views() {
+    let gpu = &gpu();
+    for precision in [Precision::Model, Precision::Full] {
+        twins!(gpu, EXACT, precision, |b, random| {
+            let wide = random.model(40, 72).slice_cols(8..32);
+            b.concat(&[random.full(3, 24), wide.slice_rows(5..5), wide.slice_rows(5..38)], precision).unwrap()
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_width_that_the_kernels_cannot_take_is_refused() {
+    let gpu = gpu();
+    let x = gpu.upload(&[1.0; 12], 12, Precision::Model).unwrap();
+    assert!(matches!(gpu.silu(&x), Err(Error::Unsupported(message)) if message.contains("12 wide")));
+}

@@ -1,0 +1,180 @@
+//! The decoder of diffusers' `AutoencoderKL`, which FLUX and Z-Image share.
+
+use omni_backend::{Attention, Backend, Branch, Conv, FeatureMap, GroupNorm, Linear, Packing, Patches, Tensor};
+use serde::Deserialize;
+
+use crate::Result;
+use crate::checkpoint::{Config, Weights, require};
+
+/// Tensor cores want a multiple of this many channels, so the last convolution computes a few that are ignored.
+const CHANNEL_ALIGNMENT: usize = 8;
+
+/// `vae/config.json`.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct VaeConfig {
+    #[serde(rename = "_class_name")]
+    class: String,
+    act_fn: String,
+    block_out_channels: Vec<usize>,
+    up_block_types: Vec<String>,
+    layers_per_block: usize,
+    pub latent_channels: usize,
+    out_channels: usize,
+    norm_num_groups: usize,
+    mid_block_add_attention: bool,
+    use_post_quant_conv: bool,
+    /// The side of the pictures that the model was made for.
+    pub sample_size: u32,
+    scaling_factor: f32,
+    shift_factor: f32,
+}
+
+impl VaeConfig {
+    /// Image pixels along the side of a latent pixel.
+    pub fn upscale(&self) -> usize {
+        1 << (self.block_out_channels.len() - 1)
+    }
+}
+
+impl Config for VaeConfig {
+    fn check(&self) -> std::result::Result<(), String> {
+        let grouped = |&channels: &usize| channels > 0 && channels.is_multiple_of(self.norm_num_groups);
+        require(self.class == "AutoencoderKL", "the class must be AutoencoderKL")?;
+        require(self.act_fn == "silu", "`act_fn` must be silu")?;
+        require(self.out_channels == 3, "`out_channels` must be 3")?;
+        require(self.sample_size >= 16, "`sample_size` must be at least 16")?;
+        require(
+            self.up_block_types.iter().all(|kind| kind == "UpDecoderBlock2D"),
+            "up blocks must be UpDecoderBlock2D",
+        )?;
+        require((1..=8).contains(&self.block_out_channels.len()), "`block_out_channels` must have 1 to 8 entries")?;
+        require(self.block_out_channels.iter().all(grouped), "`norm_num_groups` must divide `block_out_channels`")
+    }
+}
+
+pub(crate) struct Vae<T> {
+    scaling_factor: f32,
+    shift_factor: f32,
+    layers: Vec<Layer<T>>,
+}
+
+enum Layer<T> {
+    Conv(Conv<T>),
+    Norm(Grouped<T>),
+    Resnet { norm1: Grouped<T>, conv1: Conv<T>, norm2: Grouped<T>, conv2: Conv<T>, shortcut: Option<Conv<T>> },
+    Attention { norm: Grouped<T>, qkv: Linear<T>, out: Linear<T> },
+    Upsample,
+}
+
+struct Grouped<T> {
+    groups: usize,
+    norm: GroupNorm<T>,
+}
+
+impl<T> Vae<T> {
+    pub fn new(config: &VaeConfig, weights: &Weights<'_, '_, T>) -> Result<Self> {
+        let (latent, groups, levels) = (config.latent_channels, config.norm_num_groups, &config.block_out_channels);
+        let (decoder, mut width) = (weights.at("decoder"), levels[levels.len() - 1]);
+        let mut layers = Vec::new();
+        if config.use_post_quant_conv {
+            layers.push(Layer::Conv(conv(&weights.at("post_quant_conv"), latent, latent, 1)?));
+        }
+        layers.push(Layer::Conv(conv(&decoder.at("conv_in"), width, latent, 3)?));
+        layers.push(Layer::resnet(&decoder.at("mid_block.resnets.0"), width, width, groups)?);
+        if config.mid_block_add_attention {
+            layers.push(Layer::attention(&decoder.at("mid_block.attentions.0"), width, groups)?);
+        }
+        layers.push(Layer::resnet(&decoder.at("mid_block.resnets.1"), width, width, groups)?);
+        for (level, &channels) in levels.iter().rev().enumerate() {
+            let block = decoder.at("up_blocks").at(level);
+            for index in 0..=config.layers_per_block {
+                layers.push(Layer::resnet(&block.at("resnets").at(index), channels, width, groups)?);
+                width = channels;
+            }
+            if level + 1 < levels.len() {
+                layers.extend([Layer::Upsample, Layer::Conv(conv(&block.at("upsamplers.0.conv"), width, width, 3)?)]);
+            }
+        }
+        layers.push(Layer::Norm(Grouped::new(&decoder.at("conv_norm_out"), width, groups, true)?));
+        layers.push(Layer::Conv(conv(&decoder.at("conv_out"), config.out_channels, width, 3)?));
+        Ok(Self { scaling_factor: config.scaling_factor, shift_factor: config.shift_factor, layers })
+    }
+}
+
+impl<T: Tensor> Vae<T> {
+    /// The picture of `latents`, which are in patches and scaled as the DiT has them.
+    pub fn decode<B: Backend<Tensor = T>>(&self, backend: &B, latents: &T, patches: Patches) -> Result<FeatureMap<T>> {
+        let x = backend.unpatchify(latents, patches, self.scaling_factor.recip(), self.shift_factor)?;
+        self.layers.iter().try_fold(x, |x, layer| layer.forward(backend, x))
+    }
+}
+
+impl<T> Layer<T> {
+    fn resnet(weights: &Weights<'_, '_, T>, outputs: usize, inputs: usize, groups: usize) -> Result<Self> {
+        Ok(Self::Resnet {
+            norm1: Grouped::new(&weights.at("norm1"), inputs, groups, true)?,
+            conv1: conv(&weights.at("conv1"), outputs, inputs, 3)?,
+            norm2: Grouped::new(&weights.at("norm2"), outputs, groups, true)?,
+            conv2: conv(&weights.at("conv2"), outputs, outputs, 3)?,
+            shortcut: (inputs != outputs)
+                .then(|| conv(&weights.at("conv_shortcut"), outputs, inputs, 1))
+                .transpose()?,
+        })
+    }
+
+    fn attention(weights: &Weights<'_, '_, T>, width: usize, groups: usize) -> Result<Self> {
+        Ok(Self::Attention {
+            norm: Grouped::new(&weights.at("group_norm"), width, groups, false)?,
+            qkv: weights.merged(&["to_q", "to_k", "to_v"].map(|name| (name, width)), width, true)?,
+            out: weights.linear("to_out.0", width, width, true)?,
+        })
+    }
+}
+
+impl<T: Tensor> Layer<T> {
+    fn forward<B: Backend<Tensor = T>>(&self, backend: &B, x: FeatureMap<T>) -> Result<FeatureMap<T>> {
+        Ok(match self {
+            Self::Conv(conv) => backend.conv(&x, conv, None)?,
+            Self::Norm(norm) => norm.forward(backend, &x)?,
+            Self::Upsample => backend.upsample(&x)?,
+            Self::Resnet { norm1, conv1, norm2, conv2, shortcut } => {
+                // Each map is freed as soon as it is spent: these are the largest tensors of a request.
+                let mut hidden = backend.conv(&norm1.forward(backend, &x)?, conv1, None)?;
+                hidden = norm2.forward(backend, &hidden)?;
+                let skip = match shortcut {
+                    Some(shortcut) => backend.conv(&{ x }, shortcut, None)?,
+                    None => x,
+                };
+                backend.conv(&hidden, conv2, Some(&skip.values))?
+            }
+            Self::Attention { norm, qkv, out } => {
+                let all_pixels = Packing::new([x.values.rows()]);
+                let qkv = backend.linear(&norm.forward(backend, &x)?.values, qkv)?;
+                let mixed = backend.attention(&Attention::over(&qkv, 1, x.values.cols(), &all_pixels, false))?;
+                x.with(backend.add(&x.values, &Branch::plain(backend.linear(&mixed, out)?), &all_pixels)?)
+            }
+        })
+    }
+}
+
+impl<T> Grouped<T> {
+    fn new(weights: &Weights<'_, '_, T>, channels: usize, groups: usize, silu: bool) -> Result<Self> {
+        let (weight, bias) = (weights.vector("weight", channels)?, weights.vector("bias", channels)?);
+        Ok(Self { groups, norm: GroupNorm { weight, bias, eps: 1e-6, silu } })
+    }
+}
+
+impl<T: Tensor> Grouped<T> {
+    fn forward<B: Backend<Tensor = T>>(&self, backend: &B, x: &FeatureMap<T>) -> Result<FeatureMap<T>> {
+        let moments = backend.group_moments(&x.values, self.groups, x.values.rows())?;
+        Ok(x.with(backend.group_norm(&x.values, &moments, &self.norm)?))
+    }
+}
+
+fn conv<T>(weights: &Weights<'_, '_, T>, outputs: usize, inputs: usize, side: usize) -> Result<Conv<T>> {
+    let weight = weights.part("weight", &[outputs, inputs, side, side])?.channels_last(side * side);
+    let bias = weights.part("bias", &[outputs])?.column();
+    let filler = if outputs == 3 { CHANNEL_ALIGNMENT - outputs } else { 0 };
+    let [weight, bias] = [weight, bias].map(|part| weights.stack([part, part.repeated(filler)]));
+    Ok(Conv { weight, bias, side })
+}

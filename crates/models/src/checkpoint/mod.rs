@@ -1,0 +1,36 @@
+//! A diffusers folder: its configs, its safetensors shards, and the way a network asks for its weights.
+
+mod config;
+mod shards;
+mod weights;
+
+use std::path::{Path, PathBuf};
+
+pub(crate) use config::{Config, read_config, require};
+pub(crate) use shards::Stored;
+pub(crate) use weights::{Components, Weights};
+
+use crate::Result;
+use shards::Shards;
+
+/// The remedy for a file that is absent or damaged.
+pub(crate) const FETCH_AGAIN: &str = "download or copy the checkpoint again";
+
+/// A checkpoint whose shards are mapped into memory but not yet read.
+pub(crate) struct Checkpoint {
+    pub folder: PathBuf,
+    text_encoder: Shards,
+    transformer: Shards,
+    vae: Shards,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self> {
+        Ok(Self {
+            folder: folder.to_owned(),
+            text_encoder: Shards::open(&folder.join("text_encoder"), "model")?,
+            transformer: Shards::open(&folder.join("transformer"), "diffusion_pytorch_model")?,
+            vae: Shards::open(&folder.join("vae"), "diffusion_pytorch_model")?,
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! One component's safetensors files, mapped into memory.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use omni_backend::{Dtype, Part};
+use safetensors::{SafeTensorError, SafeTensors};
+use serde::Deserialize;
+
+use super::{Config, FETCH_AGAIN, read_config};
+use crate::{Error, Result};
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: HashMap<String, String>,
+}
+
+impl Config for Index {}
+
+struct Shard {
+    path: PathBuf,
+    bytes: Mmap,
+}
+
+/// A tensor in a shard, which it keeps mapped.
+#[derive(Clone)]
+pub(crate) struct Stored {
+    shard: Arc<Shard>,
+    range: Range<usize>,
+    shape: Vec<usize>,
+    /// The type's name, if it is not one that we read.
+    dtype: std::result::Result<Dtype, safetensors::Dtype>,
+}
+
+impl Stored {
+    /// The tensor as a matrix: a vector is one row, and further dimensions run along the rows.
+    pub fn matrix(&self) -> Part<'_> {
+        let rows = if self.shape.len() > 1 { self.shape[0] } else { 1 };
+        let cols = self.shape.iter().product::<usize>() / rows.max(1);
+        let dtype = self.dtype.expect("`Shards::get` hands out no other type");
+        Part::matrix(&self.shard.bytes[self.range.clone()], dtype, rows, cols)
+    }
+}
+
+/// The tensors of one component, by name.
+pub(crate) struct Shards {
+    folder: PathBuf,
+    tensors: HashMap<String, Stored>,
+}
+
+impl Shards {
+    /// Maps `STEM.safetensors`, or the shards that `STEM.safetensors.index.json` lists.
+    pub fn open(folder: &Path, stem: &str) -> Result<Self> {
+        let index = folder.join(format!("{stem}.safetensors.index.json"));
+        let files: BTreeSet<String> = if index.exists() {
+            read_config::<Index>(&index)?.weight_map.into_values().collect()
+        } else {
+            [format!("{stem}.safetensors")].into()
+        };
+        let mut shards = Self { folder: folder.to_owned(), tensors: HashMap::new() };
+        files.iter().try_for_each(|file| shards.map(folder.join(file)))?;
+        Ok(shards)
+    }
+
+    fn map(&mut self, path: PathBuf) -> Result<()> {
+        #[allow(unsafe_code)]
+        // SAFETY: the map is read-only. As with any mapped checkpoint, its files must not be rewritten while in use.
+        let bytes = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
+        let bytes = bytes.map_err(|e| Error::file(&path, format!("cannot open this shard: {e}; {FETCH_AGAIN}")))?;
+        let (header, metadata) = SafeTensors::read_metadata(&bytes).map_err(|error| {
+            let problem = match error {
+                _ if bytes.starts_with(b"version https://git-lfs") => {
+                    "this is a Git LFS pointer, not the weights; run `git lfs pull`".to_owned()
+                }
+                SafeTensorError::MetadataIncompleteBuffer
+                | SafeTensorError::HeaderTooSmall
+                | SafeTensorError::InvalidHeaderLength => {
+                    format!(
+                        "this shard is cut short: its {} bytes are not what its header lists; {FETCH_AGAIN}",
+                        bytes.len()
+                    )
+                }
+                error => format!("this shard is damaged ({error}); {FETCH_AGAIN}"),
+            };
+            Error::file(&path, problem)
+        })?;
+        let (shard, data) = (Arc::new(Shard { path, bytes }), size_of::<u64>() + header);
+        for (name, info) in metadata.tensors() {
+            let dtype = match info.dtype {
+                safetensors::Dtype::F32 => Ok(Dtype::F32),
+                safetensors::Dtype::F16 => Ok(Dtype::F16),
+                safetensors::Dtype::BF16 => Ok(Dtype::Bf16),
+                other => Err(other),
+            };
+            let range = data + info.data_offsets.0..data + info.data_offsets.1;
+            self.tensors.insert(name, Stored { shard: shard.clone(), range, shape: info.shape.clone(), dtype });
+        }
+        Ok(())
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// The tensor `name`, which must have `shape`.
+    pub fn get(&self, name: &str, shape: &[usize]) -> Result<&Stored> {
+        let Some(stored) = self.tensors.get(name) else {
+            return Err(Error::file(&self.folder, format!("the tensor `{name}` is missing; {FETCH_AGAIN}")));
+        };
+        let problem = match stored.dtype {
+            Err(dtype) => format!("is {dtype}; use a checkpoint in f32, f16 or bf16"),
+            Ok(_) if stored.shape != shape => format!(
+                "has shape {:?}, but config.json implies {shape:?}; use the config that belongs to these weights",
+                stored.shape
+            ),
+            Ok(_) => return Ok(stored),
+        };
+        Err(Error::file(&stored.shard.path, format!("the tensor `{name}` {problem}")))
+    }
+}

@@ -1,0 +1,78 @@
+//! What a model family provides. Everything else (jobs, noise, the Euler loop, batching) is shared.
+
+use std::path::Path;
+
+use omni_backend::{Backend, FeatureMap, Patches, Tensor};
+use omni_core::{Guidance, ModelInfo};
+
+use crate::Result;
+use crate::checkpoint::Components;
+use crate::sampling::LatentSpace;
+
+/// A family's configs, read and checked.
+pub(crate) trait Family: Sized + 'static {
+    /// The family's networks, with weights of type `T`.
+    type Networks<T>;
+    /// What the DiT needs of one prompt at one size, and can keep from step to step.
+    type Condition<T>;
+
+    /// The DiT's output times this is the velocity.
+    const VELOCITY_SIGN: f32;
+
+    fn configure(folder: &Path) -> Result<Self>;
+
+    fn info(&self) -> ModelInfo;
+
+    fn latent_space(&self) -> LatentSpace;
+
+    /// Asks for every weight in use, in the same order each time.
+    fn networks<T>(&self, weights: &Components<'_, '_, T>) -> Result<Self::Networks<T>>;
+
+    /// The text that is tokenised for `prompt`.
+    fn template(prompt: &str) -> String;
+
+    /// The noise level before each step, and then zero.
+    fn sigmas(&self, steps: usize) -> Vec<f32>;
+
+    /// The text encoder's output.
+    fn embed<B: Backend>(networks: &Self::Networks<B::Tensor>, backend: &B, tokens: &[u32]) -> Result<B::Tensor>;
+
+    /// All the DiT's work that does not depend on the step.
+    fn condition<B: Backend>(
+        networks: &Self::Networks<B::Tensor>,
+        backend: &B,
+        embedding: &B::Tensor,
+        patches: Patches,
+    ) -> Result<Self::Condition<B::Tensor>>;
+
+    /// The DiT's output for each of `passes`, from one packed forward pass.
+    fn predict<B: Backend>(
+        networks: &Self::Networks<B::Tensor>,
+        backend: &B,
+        passes: &[Pass<'_, B::Tensor, Self::Condition<B::Tensor>>],
+    ) -> Result<Vec<B::Tensor>>;
+
+    /// Merges the outputs for the prompt and for the negative prompt.
+    fn guide<B: Backend>(
+        backend: &B,
+        positive: &B::Tensor,
+        negative: &B::Tensor,
+        guidance: &Guidance,
+    ) -> Result<B::Tensor>;
+
+    /// The picture of clean latents, with RGB from -1 to 1 in its first three channels.
+    fn decode<B: Backend>(
+        networks: &Self::Networks<B::Tensor>,
+        backend: &B,
+        latents: &B::Tensor,
+        patches: Patches,
+    ) -> Result<FeatureMap<B::Tensor>>;
+}
+
+/// One sequence of a forward pass.
+pub(crate) struct Pass<'a, T: Tensor, C> {
+    /// `[patches, patch values]` in f32.
+    pub latents: &'a T,
+    pub condition: &'a C,
+    pub sigma: f32,
+}

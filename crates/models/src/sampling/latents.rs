@@ -1,0 +1,75 @@
+//! How latents are laid out.
+//!
+//! torch keeps them as `[channels, height, width]`, and noise must be drawn in that order. On a device they stay cut
+//! into patches, one token a row, from the first step to the last.
+
+use omni_backend::Patches;
+use omni_core::Size;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LatentSpace {
+    pub channels: usize,
+    /// The side of a token's patch, in latent pixels.
+    pub patch: usize,
+    /// Image pixels along the side of a latent pixel.
+    pub upscale: usize,
+}
+
+impl LatentSpace {
+    /// Image pixels along the side of a token.
+    pub fn token_side(self) -> usize {
+        self.patch * self.upscale
+    }
+
+    /// The values in a token.
+    pub fn token_width(self) -> usize {
+        self.patch * self.patch * self.channels
+    }
+
+    pub fn patches(self, size: Size) -> Patches {
+        let tokens = |pixels: u32| pixels as usize / self.token_side();
+        Patches { rows: tokens(size.height), cols: tokens(size.width), side: self.patch }
+    }
+
+    /// The size of the image that latents of this size decode to.
+    pub fn size(self, height: usize, width: usize) -> Size {
+        Size { width: (width * self.upscale) as u32, height: (height * self.upscale) as u32 }
+    }
+
+    pub fn patchify(self, planes: &[f32], patches: Patches) -> Vec<f32> {
+        let mut tokens = vec![0.0; planes.len()];
+        self.for_each_value(patches, |in_planes, in_tokens| tokens[in_tokens] = planes[in_planes]);
+        tokens
+    }
+
+    pub fn unpatchify(self, tokens: &[f32], patches: Patches) -> Vec<f32> {
+        let mut planes = vec![0.0; tokens.len()];
+        self.for_each_value(patches, |in_planes, in_tokens| planes[in_planes] = tokens[in_tokens]);
+        planes
+    }
+
+    /// Gives each value's index in both layouts.
+    fn for_each_value(self, patches: Patches, mut visit: impl FnMut(usize, usize)) {
+        let Patches { rows, cols, side } = patches;
+        let (height, width) = (rows * side, cols * side);
+        for (y, x) in (0..height).flat_map(|y| (0..width).map(move |x| (y, x))) {
+            let first = (((y / side * cols + x / side) * side + y % side) * side + x % side) * self.channels;
+            (0..self.channels).for_each(|channel| visit((channel * height + y) * width + x, first + channel));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_runs_row_column_channel() {
+        let space = LatentSpace { channels: 2, patch: 2, upscale: 8 };
+        let patches = space.patches(Size { width: 32, height: 16 });
+        let planes: Vec<f32> = (0..16u8).map(f32::from).collect();
+        let tokens = space.patchify(&planes, patches);
+        assert_eq!(tokens[8..], [2.0, 10.0, 3.0, 11.0, 6.0, 14.0, 7.0, 15.0]);
+        assert_eq!(space.unpatchify(&tokens, patches), planes);
+    }
+}

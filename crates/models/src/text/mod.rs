@@ -1,0 +1,7 @@
+//! From a prompt to its embedding.
+
+mod qwen;
+mod tokenizer;
+
+pub(crate) use qwen::{Qwen, QwenConfig};
+pub(crate) use tokenizer::Tokenizer;

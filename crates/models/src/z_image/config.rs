@@ -1,0 +1,63 @@
+//! The DiT's config, and the constants that diffusers fixes in code.
+
+use serde::Deserialize;
+
+use crate::checkpoint::{Config, require};
+
+/// Prompts are cut to this many tokens, after templating.
+pub(super) const MAX_PROMPT_TOKENS: usize = 512;
+/// The side of a token's patch, in latent pixels.
+pub(super) const PATCH: usize = 2;
+/// The caption and the image are each extended to a multiple of this with learned pad tokens, which attend like any.
+pub(super) const SEQUENCE_MULTIPLE: usize = 32;
+
+/// `transformer/config.json`. Like diffusers, we ignore `n_kv_heads`: keys have as many heads as queries.
+#[derive(Clone, Debug, Deserialize)]
+pub(super) struct DitConfig {
+    #[serde(rename = "_class_name")]
+    class: String,
+    all_patch_size: Vec<usize>,
+    all_f_patch_size: Vec<usize>,
+    pub in_channels: usize,
+    pub cap_feat_dim: usize,
+    pub dim: usize,
+    pub n_heads: usize,
+    pub n_layers: usize,
+    pub n_refiner_layers: usize,
+    pub norm_eps: f32,
+    pub qk_norm: bool,
+    pub rope_theta: f64,
+    pub t_scale: f32,
+    /// The features of a head that each axis rotates: sequence, row, column.
+    pub axes_dims: [u16; 3],
+    /// The positions along each axis.
+    pub axes_lens: [u16; 3],
+}
+
+impl DitConfig {
+    pub fn head_size(&self) -> usize {
+        self.dim / self.n_heads
+    }
+
+    pub fn feed_forward_width(&self) -> usize {
+        (self.dim as f64 / 3.0 * 8.0) as usize
+    }
+
+    /// The width of the timestep's embedding.
+    pub fn time_width(&self) -> usize {
+        self.dim.min(256)
+    }
+}
+
+impl Config for DitConfig {
+    fn check(&self) -> Result<(), String> {
+        let mut patches = self.all_patch_size.iter().zip(&self.all_f_patch_size);
+        let axes = self.axes_dims.map(usize::from);
+        require(self.class == "ZImageTransformer2DModel", "the class must be ZImageTransformer2DModel")?;
+        require(patches.any(|sizes| sizes == (&PATCH, &1)), "`all_patch_size` must have 2, with a frame patch of 1")?;
+        require(self.n_layers > 0 && self.in_channels > 0, "`n_layers` and `in_channels` must be positive")?;
+        require(self.dim > 0 && self.dim.is_multiple_of(self.n_heads), "`n_heads` must divide `dim`")?;
+        require(axes.iter().all(|axis| axis.is_multiple_of(2)), "`axes_dims` must be even")?;
+        require(axes.iter().sum::<usize>() == self.head_size(), "`axes_dims` must add up to `dim / n_heads`")
+    }
+}

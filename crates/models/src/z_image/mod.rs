@@ -1,0 +1,135 @@
+//! Z-Image and Z-Image-Turbo, after diffusers' `ZImagePipeline`: Qwen3, a single-stream DiT and the FLUX VAE.
+
+mod block;
+mod config;
+mod dit;
+mod positions;
+
+use std::path::Path;
+
+use omni_backend::{Backend, FeatureMap, Patches};
+use omni_core::{Defaults, Guidance, ModelInfo, Size};
+
+use crate::autoencoder_kl::{Vae, VaeConfig};
+use crate::checkpoint::{Components, read_config};
+use crate::family::{Family, Pass};
+use crate::sampling::{LatentSpace, Schedule};
+use crate::text::{Qwen, QwenConfig};
+use crate::{Error, Result};
+use config::{DitConfig, MAX_PROMPT_TOKENS, PATCH};
+use dit::{Condition, Dit};
+
+/// Turbo's shift. The base model's is 6, and nothing else in the two checkpoints tells them apart.
+const TURBO_SHIFT: f32 = 3.0;
+
+pub(crate) struct ZImage {
+    text: QwenConfig,
+    dit: DitConfig,
+    vae: VaeConfig,
+    schedule: Schedule,
+}
+
+pub(crate) struct Networks<T> {
+    text: Qwen<T>,
+    dit: Dit<T>,
+    vae: Vae<T>,
+}
+
+impl Family for ZImage {
+    type Networks<T> = Networks<T>;
+    type Condition<T> = Condition<T>;
+
+    /// The model's time runs from noise to picture, against sigma.
+    const VELOCITY_SIGN: f32 = -1.0;
+
+    fn configure(folder: &Path) -> Result<Self> {
+        let model = Self {
+            text: read_config(&folder.join("text_encoder/config.json"))?,
+            dit: read_config(&folder.join("transformer/config.json"))?,
+            vae: read_config(&folder.join("vae/config.json"))?,
+            schedule: read_config(&folder.join("scheduler/scheduler_config.json"))?,
+        };
+        if model.dit.cap_feat_dim != model.text.hidden_size || model.dit.in_channels != model.vae.latent_channels {
+            let problem = "the transformer's `cap_feat_dim` and `in_channels` must equal the text encoder's \
+                           `hidden_size` and the VAE's `latent_channels`; use the parts of one checkpoint";
+            return Err(Error::file(folder, problem));
+        }
+        Ok(model)
+    }
+
+    fn info(&self) -> ModelInfo {
+        let token = self.latent_space().token_side() as u32;
+        let (steps, guidance_scale) = if self.schedule.shift <= TURBO_SHIFT { (8, 0.0) } else { (50, 4.0) };
+        let size = Size { width: self.vae.sample_size, height: self.vae.sample_size };
+        let [_, rows, cols] = self.dit.axes_lens.map(u32::from);
+        ModelInfo {
+            family: "Z-Image",
+            size_multiple: token,
+            max_size: Size { width: cols * token, height: rows * token },
+            max_prompt_tokens: MAX_PROMPT_TOKENS,
+            defaults: Defaults { size, steps, guidance_scale, negative_prompt: "" },
+        }
+    }
+
+    fn latent_space(&self) -> LatentSpace {
+        LatentSpace { channels: self.dit.in_channels, patch: PATCH, upscale: self.vae.upscale() }
+    }
+
+    fn networks<T>(&self, weights: &Components<'_, '_, T>) -> Result<Networks<T>> {
+        Ok(Networks {
+            // The embedding is the second to last hidden state, so the last layer is never loaded.
+            text: Qwen::new(&self.text, &weights.text_encoder, self.text.num_hidden_layers - 1)?,
+            dit: Dit::new(&self.dit, &weights.transformer)?,
+            vae: Vae::new(&self.vae, &weights.vae)?,
+        })
+    }
+
+    /// Qwen3's chat template with thinking on, which adds no think block.
+    fn template(prompt: &str) -> String {
+        format!("<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n")
+    }
+
+    fn sigmas(&self, steps: usize) -> Vec<f32> {
+        self.schedule.sigmas(steps)
+    }
+
+    fn embed<B: Backend>(networks: &Networks<B::Tensor>, backend: &B, tokens: &[u32]) -> Result<B::Tensor> {
+        networks.text.forward(backend, tokens)
+    }
+
+    fn condition<B: Backend>(
+        networks: &Networks<B::Tensor>,
+        backend: &B,
+        embedding: &B::Tensor,
+        patches: Patches,
+    ) -> Result<Condition<B::Tensor>> {
+        networks.dit.condition(backend, embedding, patches)
+    }
+
+    fn predict<B: Backend>(
+        networks: &Networks<B::Tensor>,
+        backend: &B,
+        passes: &[Pass<'_, B::Tensor, Condition<B::Tensor>>],
+    ) -> Result<Vec<B::Tensor>> {
+        networks.dit.forward(backend, passes)
+    }
+
+    /// The scale here is the usual one minus 1.
+    fn guide<B: Backend>(
+        backend: &B,
+        positive: &B::Tensor,
+        negative: &B::Tensor,
+        guidance: &Guidance,
+    ) -> Result<B::Tensor> {
+        Ok(backend.guide(positive, negative, guidance.scale, guidance.normalization)?)
+    }
+
+    fn decode<B: Backend>(
+        networks: &Networks<B::Tensor>,
+        backend: &B,
+        latents: &B::Tensor,
+        patches: Patches,
+    ) -> Result<FeatureMap<B::Tensor>> {
+        networks.vae.decode(backend, latents, patches)
+    }
+}

@@ -1,0 +1,142 @@
+// What every kernel shares: matrix views, 16-byte loads and stores, and reductions.
+//
+// NVRTC comes without the toolkit's headers, so bf16 is handled as bits. Arithmetic is always in f32.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+using u64 = unsigned long long;
+
+#define KERNEL extern "C" __global__
+#define INLINE __device__ __forceinline__
+// An argument that is indexed where it lies in constant memory, instead of being copied to the stack.
+#define BY_VALUE const __grid_constant__
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+INLINE float negative_infinity() { return __uint_as_float(0xff800000u); }
+
+// Mirrors `View` in the cuda crate. Unless a kernel says otherwise, `cols`, `stride` and the first column are multiples
+// of 8. An operand that is left out has no `data`.
+struct Matrix {
+    void* data;
+    i64 stride;
+    int rows;
+    int cols;
+    int is_f32;
+
+    INLINE u16* bf16(i64 row, int col = 0) const { return static_cast<u16*>(data) + row * stride + col; }
+    INLINE float* f32(i64 row, int col = 0) const { return static_cast<float*>(data) + row * stride + col; }
+    // Eight bf16 values.
+    INLINE uint4& packed(i64 row, int col) const { return *reinterpret_cast<uint4*>(bf16(row, col)); }
+};
+
+// Mirrors `Starts` in the cuda crate: the first row of each sequence of a packed batch, and then the row count.
+struct Packing {
+    int count;
+    int starts[65];
+
+    INLINE int sequence_of(int row) const {
+        int sequence = 0;
+        while (sequence + 1 < count && row >= starts[sequence + 1]) ++sequence;
+        return sequence;
+    }
+};
+
+INLINE float widen(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+
+// Two values rounded to bf16, `low` first in memory.
+INLINE u32 pack(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+// The eight neighbouring values that a thread works on.
+struct Eight {
+    float at[8];
+
+    INLINE float& operator[](int i) { return at[i]; }
+    INLINE float operator[](int i) const { return at[i]; }
+};
+
+#define EACH(i) _Pragma("unroll") for (int i = 0; i < 8; ++i)
+
+INLINE Eight unpack(uint4 bits) {
+    const u32 words[4] = {bits.x, bits.y, bits.z, bits.w};
+    Eight x;
+    EACH(i) x[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    return x;
+}
+
+INLINE uint4 pack(const Eight& x) { return {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])}; }
+
+INLINE Eight load_f32(const float* values) {
+    const float4 a = reinterpret_cast<const float4*>(values)[0], b = reinterpret_cast<const float4*>(values)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+// For kernels that take either precision.
+INLINE Eight load(const Matrix& m, i64 row, int col) {
+    return m.is_f32 ? load_f32(m.f32(row, col)) : unpack(m.packed(row, col));
+}
+
+INLINE void store(const Matrix& m, i64 row, int col, const Eight& x) {
+    if (m.is_f32) {
+        reinterpret_cast<float4*>(m.f32(row, col))[0] = {x[0], x[1], x[2], x[3]};
+        reinterpret_cast<float4*>(m.f32(row, col))[1] = {x[4], x[5], x[6], x[7]};
+    } else {
+        m.packed(row, col) = pack(x);
+    }
+}
+
+// Where a thread works in a launch with one thread for every eight values of `m`.
+struct Place {
+    i64 row;
+    int col;
+    bool inside;
+};
+
+INLINE Place place_in(const Matrix& m) {
+    const u32 index = blockIdx.x * blockDim.x + threadIdx.x, per_row = m.cols / 8;
+    return {index / per_row, int(index % per_row * 8), index / per_row < u32(m.rows)};
+}
+
+INLINE float exp2_fast(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float silu(float x) { return __fdividef(x, 1.0f + exp2_fast(-LOG2_E * x)); }
+
+struct Sum {
+    INLINE float operator()(float a, float b) const { return a + b; }
+};
+
+struct Max {
+    INLINE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Combines `x` over each aligned run of `lanes` lanes, a power of two. The whole warp must call it.
+template <typename Combine>
+INLINE float reduce_lanes(float x, Combine combine, int lanes = 32) {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) {
+        if (distance < lanes) x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    }
+    return x;
+}
+
+// Combines `x` over a block of whole warps, in a fixed order. Each call in a kernel needs `scratch` of its own.
+template <typename Combine>
+INLINE float reduce_block(float x, Combine combine, float (&scratch)[32]) {
+    x = reduce_lanes(x, combine);
+    if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = scratch[0];
+    for (u32 warp = 1; warp < blockDim.x / 32; ++warp) x = combine(x, scratch[warp]);
+    return x;
+}

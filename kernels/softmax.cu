@@ -1,0 +1,34 @@
+// The softmax of each row of f32 `scores` times `scale`, in bf16, for heads too wide for a fused kernel.
+//
+// One block a row. Columns from `keys` on are padding: they are not read, and come out as zero.
+#include "matrix.cuh"
+
+KERNEL void softmax(Matrix out, Matrix scores, int keys, float scale) {
+    __shared__ float scratch[2][32];
+    const auto exponents = [&](int col) {
+        const float* row = scores.f32(blockIdx.x, col);
+        Eight x;
+        if (col + 8 <= keys) x = load_f32(row);
+        else EACH(i) x[i] = col + i < keys ? row[i] : negative_infinity();
+        EACH(i) x[i] *= scale * LOG2_E;
+        return x;
+    };
+
+    // One sweep finds both the peak and the sum, by shrinking the sum whenever the peak rises.
+    float own_peak = -3e38f, own_total = 0;
+    for (int col = threadIdx.x * 8; col < keys; col += blockDim.x * 8) {
+        const Eight x = exponents(col);
+        const float before = own_peak;
+        EACH(i) own_peak = fmaxf(own_peak, x[i]);
+        own_total *= exp2_fast(before - own_peak);
+        EACH(i) own_total += exp2_fast(x[i] - own_peak);
+    }
+    const float peak = reduce_block(own_peak, Max{}, scratch[0]);
+    const float factor = 1.0f / reduce_block(own_total * exp2_fast(own_peak - peak), Sum{}, scratch[1]);
+
+    for (int col = threadIdx.x * 8; col < keys; col += blockDim.x * 8) {
+        Eight x = exponents(col);
+        EACH(i) x[i] = exp2_fast(x[i] - peak) * factor;
+        out.packed(blockIdx.x, col) = pack(x);
+    }
+}
