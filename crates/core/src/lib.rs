@@ -1,0 +1,15 @@
+//! Plain types that every layer shares. Nothing here does I/O.
+
+mod cache;
+mod device;
+mod image;
+mod job;
+mod model;
+mod round;
+
+pub use cache::cache_folder;
+pub use device::Device;
+pub use image::{Image, Size};
+pub use job::{Generator, Guidance, Job, JobId};
+pub use model::{Defaults, ModelInfo};
+pub use round::{Report, Round};

@@ -1,0 +1,73 @@
+//! The step protocol: what the orchestrator tells a replica's ranks, and what they tell it.
+
+use std::time::Duration;
+
+use crate::{Image, Job, JobId};
+
+/// One turn of a replica's loop. Every rank gets the same rounds, and runs the fields in the order written.
+///
+/// Rounds are sent before earlier ones are reported, so one may name a job that has since failed. Ranks skip those.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Round {
+    /// Jobs to forget.
+    pub drop: Vec<JobId>,
+    /// New jobs, whose prompts are to be encoded.
+    pub encode: Vec<(JobId, Job)>,
+    /// Jobs that take their next step, all in one packed pass.
+    pub step: Vec<JobId>,
+    /// Jobs that have taken their last step. Decoding forgets them.
+    pub decode: Vec<JobId>,
+}
+
+/// News from one rank. Work is reported in order, once the device has finished it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Report {
+    /// Weights are on their way to the device.
+    Loading {
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+    /// The rank can take rounds.
+    Loaded,
+    /// A job's prompts are encoded.
+    Encoded {
+        /// The job.
+        job: JobId,
+        /// Whether the prompt was cut to the model's length.
+        prompt_truncated: bool,
+        /// The device's time.
+        took: Duration,
+    },
+    /// A pass is over.
+    Stepped {
+        /// The jobs that shared it.
+        jobs: Vec<JobId>,
+        /// The device's time.
+        took: Duration,
+    },
+    /// A job is finished.
+    Decoded {
+        /// The job.
+        job: JobId,
+        /// Its picture.
+        image: Image,
+        /// The device's time.
+        took: Duration,
+    },
+    /// Jobs failed and are forgotten. The rank carries on.
+    Failed {
+        /// The jobs.
+        jobs: Vec<JobId>,
+        /// The cause, for the user.
+        message: String,
+    },
+    /// The oldest unfinished round is over.
+    RoundDone,
+    /// The rank cannot go on. This is its last report.
+    Fatal {
+        /// The cause and the remedy, for the user.
+        message: String,
+    },
+}

@@ -1,0 +1,182 @@
+//! Rounds and reports, onto the wire and off it. What comes off it is checked here, so that it can be trusted after.
+
+use std::time::Duration;
+
+use omni_core::{Generator, Guidance, Image, Job, JobId, Report, Round, Size};
+use uuid::Uuid;
+
+use crate::worker::{self as wire, from_worker::Kind};
+
+/// A message that the protocol does not allow.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("malformed message: {0}")]
+pub struct Malformed(&'static str);
+
+impl From<Round> for wire::Round {
+    fn from(round: Round) -> Self {
+        Self {
+            drop: numbers(round.drop),
+            encode: round.encode.into_iter().map(Into::into).collect(),
+            step: numbers(round.step),
+            decode: numbers(round.decode),
+        }
+    }
+}
+
+impl TryFrom<wire::Round> for Round {
+    type Error = Malformed;
+
+    fn try_from(round: wire::Round) -> Result<Self, Malformed> {
+        Ok(Self {
+            drop: ids(round.drop),
+            encode: round.encode.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            step: ids(round.step),
+            decode: ids(round.decode),
+        })
+    }
+}
+
+impl From<(JobId, Job)> for wire::Job {
+    fn from((id, job): (JobId, Job)) -> Self {
+        let generator = match job.generator {
+            Generator::Cpu => wire::Generator::Cpu,
+            Generator::Cuda => wire::Generator::Cuda,
+        };
+        Self {
+            id: id.0,
+            request: job.request.into(),
+            prompt: job.prompt,
+            width: job.size.width,
+            height: job.size.height,
+            steps: job.steps,
+            guidance: job.guidance.map(|Guidance { scale, negative_prompt, truncation, normalization }| {
+                wire::Guidance { scale, negative_prompt, truncation, normalization }
+            }),
+            seed: job.seed,
+            generator: generator.into(),
+        }
+    }
+}
+
+impl TryFrom<wire::Job> for (JobId, Job) {
+    type Error = Malformed;
+
+    fn try_from(job: wire::Job) -> Result<Self, Malformed> {
+        let generator = match job.generator.try_into() {
+            Ok(wire::Generator::Cpu) => Generator::Cpu,
+            Ok(wire::Generator::Cuda) => Generator::Cuda,
+            Err(_) => return Err(Malformed("an unknown generator")),
+        };
+        let plain = Job {
+            request: Uuid::from_slice(&job.request).map_err(|_| Malformed("a request id that is not a UUID"))?,
+            prompt: job.prompt,
+            size: Size { width: job.width, height: job.height },
+            steps: job.steps,
+            guidance: job.guidance.map(|wire::Guidance { scale, negative_prompt, truncation, normalization }| {
+                Guidance { scale, negative_prompt, truncation, normalization }
+            }),
+            seed: job.seed,
+            generator,
+        };
+        Ok((JobId(job.id), plain))
+    }
+}
+
+impl From<Report> for wire::FromWorker {
+    fn from(report: Report) -> Self {
+        let nanos = |took: Duration| took.as_nanos() as u64;
+        let kind = match report {
+            Report::Loading { done, total } => Kind::Loading(wire::Loading { done, total }),
+            Report::Loaded => Kind::Loaded(wire::Loaded {}),
+            Report::Encoded { job, prompt_truncated, took } => {
+                Kind::Encoded(wire::Encoded { job: job.0, prompt_truncated, nanos: nanos(took) })
+            }
+            Report::Stepped { jobs, took } => Kind::Stepped(wire::Stepped { jobs: numbers(jobs), nanos: nanos(took) }),
+            Report::Decoded { job, image: Image { size: Size { width, height }, rgb }, took } => {
+                Kind::Decoded(wire::Decoded { job: job.0, width, height, rgb: rgb.into(), nanos: nanos(took) })
+            }
+            Report::Failed { jobs, message } => Kind::Failed(wire::Failed { jobs: numbers(jobs), message }),
+            Report::RoundDone => Kind::RoundDone(wire::RoundDone {}),
+            Report::Fatal { message } => Kind::Fatal(wire::Fatal { message }),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<wire::FromWorker> for Report {
+    type Error = Malformed;
+
+    fn try_from(message: wire::FromWorker) -> Result<Self, Malformed> {
+        Ok(match message.kind.ok_or(Malformed("an empty report"))? {
+            Kind::Hello(_) => return Err(Malformed("a second hello")),
+            Kind::Loading(wire::Loading { done, total }) => Self::Loading { done, total },
+            Kind::Loaded(_) => Self::Loaded,
+            Kind::Encoded(wire::Encoded { job, prompt_truncated, nanos }) => {
+                Self::Encoded { job: JobId(job), prompt_truncated, took: Duration::from_nanos(nanos) }
+            }
+            Kind::Stepped(wire::Stepped { jobs, nanos }) => {
+                Self::Stepped { jobs: ids(jobs), took: Duration::from_nanos(nanos) }
+            }
+            Kind::Decoded(wire::Decoded { job, width, height, rgb, nanos }) => {
+                let size = Size { width, height };
+                if size.pixels().checked_mul(3) != Some(rgb.len() as u64) {
+                    return Err(Malformed("an image whose bytes do not match its size"));
+                }
+                let image = Image { size, rgb: rgb.into() };
+                Self::Decoded { job: JobId(job), image, took: Duration::from_nanos(nanos) }
+            }
+            Kind::Failed(wire::Failed { jobs, message }) => Self::Failed { jobs: ids(jobs), message },
+            Kind::RoundDone(_) => Self::RoundDone,
+            Kind::Fatal(wire::Fatal { message }) => Self::Fatal { message },
+        })
+    }
+}
+
+fn numbers(ids: Vec<JobId>) -> Vec<u64> {
+    ids.into_iter().map(|id| id.0).collect()
+}
+
+fn ids(numbers: Vec<u64>) -> Vec<JobId> {
+    numbers.into_iter().map(JobId).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_round_survives_the_wire() {
+        let job = Job {
+            request: Uuid::new_v4(),
+            prompt: "可爱的卡通橘猫".into(),
+            size: Size { width: 48, height: 32 },
+            steps: 9,
+            guidance: Some(Guidance {
+                scale: 4.0,
+                negative_prompt: "blurry".into(),
+                truncation: 0.7,
+                normalization: Some(1.5),
+            }),
+            seed: u64::MAX,
+            generator: Generator::Cuda,
+        };
+        let round = Round {
+            drop: vec![JobId(1)],
+            encode: vec![(JobId(3), job)],
+            step: vec![JobId(2), JobId(3)],
+            decode: vec![JobId(2)],
+        };
+        assert_eq!(wire::Round::from(round.clone()).try_into(), Ok(round));
+    }
+
+    #[test]
+    fn an_image_must_fill_its_size() {
+        let decoded = |bytes| Report::Decoded {
+            job: JobId(1),
+            image: Image { size: Size { width: 2, height: 3 }, rgb: vec![7; bytes] },
+            took: Duration::from_micros(5),
+        };
+        assert_eq!(wire::FromWorker::from(decoded(18)).try_into(), Ok(decoded(18)));
+        assert!(Report::try_from(wire::FromWorker::from(decoded(17))).is_err());
+    }
+}
