@@ -1,0 +1,39 @@
+//! One rank: a process that holds a model on a device and runs the orchestrator's rounds.
+//!
+//! Three threads form a pipeline, so that the device never waits for the network, nor the network for the device:
+//!
+//! ```text
+//! link --rounds--> engine --fences--> reporter --reports--> link
+//! ```
+//!
+//! A worker decides nothing and keeps nothing worth saving. It may be killed at any moment.
+
+mod engine;
+mod link;
+mod reporter;
+mod spec;
+
+pub use link::run;
+pub use spec::{ModelSpec, WorkerSpec};
+
+/// Why a worker cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The checkpoint or the pipeline failed.
+    #[error(transparent)]
+    Model(#[from] omni_models::Error),
+    /// The device failed.
+    #[error(transparent)]
+    Backend(#[from] omni_backend::Error),
+    /// The profile cannot be saved.
+    #[error("cannot write the profile {}: {cause}; give --profile a writable path", path.display())]
+    Profile {
+        /// The file.
+        path: std::path::PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// The orchestrator is out of reach, or turned this rank away.
+    #[error("cannot talk to the orchestrator: {0}")]
+    Link(String),
+}
