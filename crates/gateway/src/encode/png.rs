@@ -1,0 +1,113 @@
+//! PNG, compressed on all cores.
+//!
+//! The image is cut into strips of rows, each filtered and deflated by itself. A strip ends with a sync flush, which
+//! leaves its output on a byte boundary without ending the stream, so the outputs join into one zlib stream, as in
+//! pigz. Strips depend only on the image's size, so the file is the same on any machine.
+
+use std::io;
+
+use omni_core::Image;
+use rayon::prelude::*;
+use zlib_rs::adler32::{adler32, adler32_combine};
+use zlib_rs::{Deflate, DeflateConfig, DeflateFlush, Strategy};
+
+/// Large enough that a strip's Huffman tables cost nothing, small enough to spread a megapixel over 32 cores.
+const STRIP_BYTES: usize = 96 << 10;
+/// Deflate, with a 32 KiB window.
+const ZLIB_HEADER: [u8; 2] = [0x78, 0x01];
+/// An empty block that is marked as the last.
+const FINAL_BLOCK: [u8; 2] = [0x03, 0x00];
+const FILTER_PAETH: u8 = 4;
+
+struct Strip {
+    deflated: Vec<u8>,
+    /// The checksum and length of the filtered rows.
+    adler: u32,
+    length: u64,
+}
+
+pub fn write(file: &mut Vec<u8>, image: &Image) -> Result<(), png::EncodingError> {
+    let stride = 3 * image.size.width as usize;
+    let strip_bytes = STRIP_BYTES.next_multiple_of(stride);
+    let blank = vec![0; stride];
+    let strips = image.rgb.par_chunks(strip_bytes).enumerate().map(|(index, rows)| {
+        let above = if index == 0 { &blank } else { &image.rgb[index * strip_bytes - stride..][..stride] };
+        deflate(&filter(above, rows))
+    });
+    let strips = strips.collect::<io::Result<Vec<_>>>()?;
+    let adler = strips.iter().fold(1, |adler, strip| adler32_combine(adler, strip.adler, strip.length));
+
+    file.reserve(strips.iter().map(|strip| strip.deflated.len() + 12).sum::<usize>() + 128);
+    let mut encoder = png::Encoder::new(file, image.size.width, image.size.height);
+    encoder.set_color(png::ColorType::Rgb);
+    let mut writer = encoder.write_header()?;
+    writer.write_chunk(png::chunk::IDAT, &ZLIB_HEADER)?;
+    for strip in &strips {
+        writer.write_chunk(png::chunk::IDAT, &strip.deflated)?;
+    }
+    writer.write_chunk(png::chunk::IDAT, &[&FINAL_BLOCK[..], &adler.to_be_bytes()].concat())?;
+    writer.finish()
+}
+
+/// Replaces each byte with its difference from Paeth's prediction, and starts each row with the filter's number.
+fn filter<'a>(mut above: &'a [u8], rows: &'a [u8]) -> Vec<u8> {
+    let mut filtered = Vec::with_capacity(rows.len() + rows.len() / above.len());
+    for row in rows.chunks(above.len()) {
+        filtered.push(FILTER_PAETH);
+        filtered.extend(row[..3].iter().zip(above).map(|(byte, up)| byte.wrapping_sub(*up)));
+        let neighbours = row.iter().zip(&above[3..]).zip(above).map(|((left, up), corner)| paeth(*left, *up, *corner));
+        filtered.extend(row[3..].iter().zip(neighbours).map(|(byte, predicted)| byte.wrapping_sub(predicted)));
+        above = row;
+    }
+    filtered
+}
+
+/// Whichever neighbour is nearest to `left + up - corner`.
+fn paeth(left: u8, up: u8, corner: u8) -> u8 {
+    let (across, down) = (i16::from(up) - i16::from(corner), i16::from(left) - i16::from(corner));
+    let (to_left, to_up, to_corner) = (across.abs(), down.abs(), (across + down).abs());
+    let other = if to_up <= to_corner { up } else { corner };
+    if to_left <= to_up.min(to_corner) { left } else { other }
+}
+
+fn deflate(filtered: &[u8]) -> io::Result<Strip> {
+    // Filtered pictures have runs, but few longer-range matches that would repay the search. Negative bits: no header.
+    let config = DeflateConfig { level: 1, window_bits: -15, strategy: Strategy::Rle, ..DeflateConfig::default() };
+    let mut stream = Deflate::new_with_config(config);
+    let mut deflated = vec![0; zlib_rs::compress_bound(filtered.len()) + 64];
+    let status = stream.compress(filtered, &mut deflated, DeflateFlush::SyncFlush);
+    status.map_err(|error| io::Error::other(error.as_str()))?;
+    if stream.total_out() as usize == deflated.len() {
+        return Err(io::Error::other("a strip outgrew its buffer"));
+    }
+    deflated.truncate(stream.total_out() as usize);
+    Ok(Strip { deflated, adler: adler32(1, filtered), length: filtered.len() as u64 })
+}
+
+#[cfg(test)]
+mod tests {
+    use omni_core::Size;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_strict_decoder_reads_back_every_pixel() {
+        let mut rng = rand::rngs::StdRng::seed_from_u64(0);
+        // Less than a strip, exactly two, several and a part, and rows longer than a strip.
+        for (width, height) in [(16, 16), (1024, 64), (333, 517), (40_000, 3)] {
+            for brightest in [0, 3, 255] {
+                let rgb = (0..3 * width * height).map(|_| rng.random_range(0..=brightest)).collect();
+                let image = Image { size: Size { width, height }, rgb };
+                let mut file = Vec::new();
+                write(&mut file, &image).unwrap();
+
+                let mut decoder = png::Decoder::new(io::Cursor::new(file));
+                decoder.ignore_checksums(false);
+                let mut decoded = vec![0; image.rgb.len()];
+                decoder.read_info().unwrap().next_frame(&mut decoded).unwrap();
+                assert!(decoded == image.rgb, "{width}x{height}, bytes up to {brightest}");
+            }
+        }
+    }
+}
