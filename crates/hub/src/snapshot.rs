@@ -1,0 +1,127 @@
+//! Brings a repository's snapshot up to date: the index, then the configs, then the weights.
+//!
+//! All files come from one commit, and a branch is pointed at it only once they are all here. An interrupted update
+//! therefore leaves the last whole snapshot to fall back on.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{fs, panic, thread};
+
+use serde_json::{Map, Value};
+
+use crate::cache::Cache;
+use crate::client::{Client, Remote};
+use crate::environment::Environment;
+use crate::selection::{MODEL_INDEX, select};
+use crate::{Error, Query};
+
+const CONNECTIONS: usize = 8;
+
+pub fn fetch(query: &Query, environment: &Environment) -> Result<PathBuf, Error> {
+    let cache = Cache::new(&environment.cache, query.model);
+    let cached = cache.find(query.revision).filter(|snapshot| snapshot.join(MODEL_INDEX).exists());
+    if environment.offline {
+        return cached.ok_or_else(|| Error::Offline(query.model.into()));
+    }
+    let client = Client::new(environment, query.model);
+    match (update(query, &client, &cache), cached) {
+        (Err(error @ (Error::Network { .. } | Error::Denied { .. })), Some(snapshot)) => {
+            tracing::warn!("using the cached copy of {}: {error}", query.model);
+            Ok(snapshot)
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+fn update(query: &Query, client: &Client, cache: &Cache) -> Result<PathBuf, Error> {
+    let listing = client.list(query.revision)?;
+    if !listing.files.iter().any(|name| name == MODEL_INDEX) {
+        let name = query.model;
+        return Err(Error::Unsupported(format!("`{name}` has no {MODEL_INDEX}; name a model in diffusers' layout")));
+    }
+    let snapshot = Snapshot { client, cache, commit: &listing.commit };
+    let folder = cache.snapshot(&listing.commit);
+
+    snapshot.download(&snapshot.missing(&[MODEL_INDEX])?, &|_, _| ())?;
+    let index = folder.join(MODEL_INDEX);
+    (query.check)(&index).map_err(Error::Unsupported)?;
+
+    let selection = select(&listing.files, &components(&index)?);
+    snapshot.download(&snapshot.missing(&selection.configs)?, &|_, _| ())?;
+    let weights = snapshot.missing(&selection.weights)?;
+    if !weights.is_empty() {
+        let gigabytes = weights.iter().map(|file| file.size).sum::<u64>() as f64 / 1e9;
+        tracing::info!("downloading {gigabytes:.1} GB of weights into {}", folder.display());
+        snapshot.download(&weights, query.progress)?;
+    }
+    cache.remember(query.revision, &listing.commit)?;
+    Ok(folder)
+}
+
+/// The index's keys whose values are `[library, class]`.
+fn components(index: &Path) -> Result<Vec<String>, Error> {
+    let read = || Ok(serde_json::from_slice::<Map<String, Value>>(&fs::read(index)?)?);
+    let entries = read().map_err(Error::disk(index))?;
+    Ok(entries.into_iter().filter(|(_, value)| value[0].is_string()).map(|(name, _)| name).collect())
+}
+
+struct Snapshot<'a> {
+    client: &'a Client<'a>,
+    cache: &'a Cache,
+    commit: &'a str,
+}
+
+impl Snapshot<'_> {
+    fn missing(&self, names: &[&str]) -> Result<Vec<Remote>, Error> {
+        let folder = self.cache.snapshot(self.commit);
+        let absent: Vec<_> = names.iter().filter(|name| !folder.join(name).exists()).collect();
+        in_parallel(&absent, |name| self.client.describe(self.commit, name))
+    }
+
+    fn download(&self, files: &[Remote], progress: &(dyn Fn(u64, u64) + Sync)) -> Result<(), Error> {
+        let total = files.iter().map(|file| file.size).sum();
+        let lengths: Vec<_> = files.iter().map(|file| (file, AtomicU64::new(0))).collect();
+        in_parallel(&lengths, |(remote, length)| {
+            let reached = |bytes| {
+                length.store(bytes, Ordering::Relaxed);
+                progress(lengths.iter().map(|(_, length)| length.load(Ordering::Relaxed)).sum(), total);
+            };
+            let complete = |file: &mut _, path: &_| self.client.download(remote, file, path, &reached);
+            self.cache.add(self.commit, &remote.name, &remote.etag, complete).map(|()| reached(remote.size))
+        })?;
+        Ok(())
+    }
+}
+
+/// Maps `items` on up to [`CONNECTIONS`] threads, keeping their order.
+fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R, Error> + Sync) -> Result<Vec<R>, Error> {
+    thread::scope(|scope| {
+        let shares = items.chunks(items.len().div_ceil(CONNECTIONS).max(1));
+        let threads: Vec<_> =
+            shares.map(|share| scope.spawn(|| share.iter().map(&work).collect::<Result<Vec<_>, _>>())).collect();
+        let mut results = Vec::new();
+        for thread in threads {
+            results.extend(thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?);
+        }
+        Ok(results)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "downloads from huggingface.co"]
+    fn a_file_arrives_from_the_real_hub() {
+        let (folder, repository) = (tempfile::tempdir().unwrap(), "sentence-transformers/all-MiniLM-L6-v2");
+        let environment = Environment { token: None, ..Environment::read(|name| std::env::var(name).ok()) };
+        let (client, cache) = (Client::new(&environment, repository), Cache::new(folder.path(), repository));
+        let commit = client.list("main").unwrap().commit;
+        let snapshot = Snapshot { client: &client, cache: &cache, commit: &commit };
+        snapshot.download(&snapshot.missing(&["config.json"]).unwrap(), &|_, _| ()).unwrap();
+
+        let config = fs::read(cache.snapshot(&commit).join("config.json")).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&config).unwrap()["model_type"], "bert");
+    }
+}
