@@ -1,0 +1,150 @@
+//! Every command and setting. A flag defined here is also an `OMNI_*` variable and a key of the configuration file.
+
+use std::path::PathBuf;
+
+use clap::builder::NonEmptyStringValueParser;
+use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
+
+/// A server for text-to-image diffusion transformers.
+#[derive(Debug, Parser)]
+#[command(name = "omni-launch", version, args_override_self = true)]
+#[command(after_help = "Without a command, `serve` is meant: `omni-launch` alone serves the built-in demo model.")]
+pub enum Command {
+    /// Serve a model over HTTP
+    Serve(Serve),
+    /// Draw a picture, without a server
+    Generate(Generate),
+    /// Show the GPUs and libraries found, and how to get what is missing
+    Doctor(Doctor),
+    /// Run a model's stages on tensors from a file, to compare them with a reference
+    Probe(Probe),
+    #[command(hide = true)]
+    Worker,
+}
+
+/// The flags of the commands that start workers.
+#[derive(Debug, Args)]
+pub struct Engine {
+    /// A diffusers folder, a Hugging Face id, or `demo`
+    #[arg(long, default_value = omni_hub::DEMO)]
+    pub model: String,
+    /// The branch, tag or commit of a Hugging Face model
+    #[arg(long, default_value = "main", value_parser = NonEmptyStringValueParser::new())]
+    pub revision: String,
+    /// Where to run the model
+    #[arg(long, value_enum, default_value_t)]
+    pub device: DeviceChoice,
+    /// The largest area of one image
+    #[arg(long, value_name = "PIXELS", default_value_t = 4096 * 4096)]
+    #[arg(value_parser = value_parser!(u64).range(16 * 16..=16384 * 16384))]
+    pub max_generated_image_size: u64,
+    /// How long loading and warming up may take, not counting the download
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
+    pub init_timeout: u32,
+    /// After each image, replace this file with the time that each operation took
+    #[arg(long, value_name = "FILE")]
+    pub profile: Option<PathBuf>,
+    /// A TOML or YAML file of settings. OMNI_* variables beat it, and flags beat both
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub enum DeviceChoice {
+    #[default]
+    Auto,
+    Cuda,
+    Cpu,
+}
+
+#[derive(Debug, Args)]
+pub struct Serve {
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    pub positional_model: Option<String>,
+    /// The address to listen on; 0.0.0.0 for all
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port to listen on; 0 picks a free one
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+    /// The names that clients may call the model by [default: MODEL]
+    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
+    pub served_model_name: Vec<String>,
+    /// Demand one of these keys for /v1
+    #[arg(long, value_name = "KEY", num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub api_key: Vec<String>,
+    /// Refuse requests while this many images wait to start
+    #[arg(long, value_name = "IMAGES", default_value_t = 256, value_parser = value_parser!(u32).range(1..))]
+    pub max_queue: u32,
+    /// How long requests may take to finish after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    pub shutdown_timeout: u32,
+    #[command(flatten)]
+    pub engine: Engine,
+}
+
+#[derive(Debug, Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Generate {
+    /// What to draw
+    pub prompt: String,
+    /// A .png, .jpg or .webp file. Several images are numbered: out-0.png, out-1.png
+    #[arg(short, long, value_name = "FILE", default_value = "out.png")]
+    pub output: PathBuf,
+    /// How many images to draw
+    #[arg(short, long)]
+    pub n: Option<i64>,
+    /// WIDTHxHEIGHT [default: the model's]
+    #[arg(long)]
+    pub size: Option<String>,
+    /// Denoising steps [default: the model's]
+    #[arg(long, visible_alias = "steps", value_name = "STEPS")]
+    pub num_inference_steps: Option<i64>,
+    /// The strength of guidance; 0 is none [default: the model's]
+    #[arg(long, value_name = "SCALE")]
+    pub guidance_scale: Option<f32>,
+    /// What guidance steers away from
+    #[arg(long, value_name = "PROMPT")]
+    pub negative_prompt: Option<String>,
+    /// Stop guiding once 1 - sigma exceeds this
+    #[arg(long, value_name = "FRACTION")]
+    pub cfg_truncation: Option<f64>,
+    /// Cap the guided velocity's norm at this multiple of the unguided one's
+    #[arg(long, value_name = "FACTOR")]
+    pub cfg_normalization: Option<f32>,
+    /// The first image's seed [default: random]
+    #[arg(long)]
+    pub seed: Option<i128>,
+    /// Which of torch's generators the noise follows [default: cpu]
+    #[arg(long, value_name = "DEVICE", value_parser = ["cpu", "cuda"])]
+    pub generator_device: Option<String>,
+    #[command(flatten)]
+    pub engine: Engine,
+}
+
+#[derive(Debug, Args)]
+pub struct Doctor {
+    /// Print only the LD_LIBRARY_PATH that workers are given
+    #[arg(long)]
+    pub library_path: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Probe {
+    /// A diffusers folder, a Hugging Face id, or `demo`
+    pub model: String,
+    /// The branch, tag or commit of a Hugging Face model
+    #[arg(long, default_value = "main")]
+    pub revision: String,
+    /// Where to run the model
+    #[arg(long, value_enum, default_value_t)]
+    pub device: DeviceChoice,
+    /// A safetensors file of the stages' inputs
+    #[arg(long, value_name = "FILE")]
+    pub input: PathBuf,
+    /// The safetensors file to write their outputs to
+    #[arg(long, value_name = "FILE")]
+    pub output: PathBuf,
+}

@@ -1,0 +1,167 @@
+//! The flags of `vllm serve --omni` that Omni does not act on, so that a command line can be brought over as it is.
+//!
+//! One that cannot change the pictures, or who may ask for them, is accepted with a notice. Any other is refused by
+//! name, unless its value asks for what Omni does anyway.
+
+use anyhow::{Result, bail};
+use clap::{Arg, ArgAction, ArgMatches};
+
+/// Long flags that vLLM spells with one dash.
+pub const SINGLE_DASH: [&str; 5] = ["-tp", "-dp", "-pp", "-dac", "-q"];
+
+/// Flags, each as its name followed by its aliases.
+type Names = &'static [&'static str];
+
+const IGNORED_SWITCHES: Names = &[
+    "omni",
+    "enforce-eager",
+    "trust-remote-code",
+    "disable-log-stats",
+    "log-stats",
+    "step-execution",
+    "vae-use-slicing",
+    "ulysses-a2a-permute",
+    "no-ulysses-a2a-permute",
+    "diffusion-compile-dynamic",
+    "no-diffusion-compile-dynamic",
+    "disable-multithread-weight-load",
+    "enable-cache-dit-summary",
+    "enable-diffusion-pipeline-profiler",
+    "enable-sleep-mode",
+];
+
+const IGNORED_OPTIONS: Names = &[
+    "gpu-memory-utilization",
+    "max-num-seqs",
+    "max-model-len",
+    "request-batch-max-wait-ms",
+    "stage-init-timeout",
+    "num-weight-load-threads",
+    "diffusion-attention-backend",
+    "diffusion-attention-config dac",
+    "diffusion-compile-granularity",
+    "ulysses-mode",
+    "vae-parallel-mode",
+    "api-server-count",
+    "uvicorn-log-level",
+    "log-file",
+];
+
+struct Refusal {
+    switches: Names,
+    options: Names,
+    /// The options' values that ask for nothing.
+    harmless: Names,
+    reason: &'static str,
+}
+
+const REFUSALS: &[Refusal] = &[
+    Refusal {
+        switches: &["use-hsdp"],
+        options: &[
+            "ulysses-degree usp",
+            "ring-degree ring",
+            "allgather-degree",
+            "cfg-parallel-size",
+            "tensor-parallel-size tp",
+            "data-parallel-size dp",
+            "pipeline-parallel-size pp",
+            "vae-patch-parallel-size",
+            "text-encoder-tp-size",
+            "hsdp-shard-size",
+            "hsdp-replicate-size",
+            "num-gpus",
+            "nnodes",
+        ],
+        harmless: &["1"],
+        reason: "a model runs on one device",
+    },
+    Refusal {
+        switches: &["force-cutlass-fp8"],
+        options: &["quantization q", "diffusion-quantization-config"],
+        harmless: &["none"],
+        reason: "weights are not quantised",
+    },
+    Refusal {
+        switches: &[],
+        options: &["dtype"],
+        harmless: &["auto", "bf16", "bfloat16"],
+        reason: "a GPU computes in bf16 and the CPU in f32",
+    },
+    Refusal {
+        switches: &[],
+        options: &["load-format", "diffusion-load-format", "model-class-name"],
+        harmless: &["auto", "default", "safetensors"],
+        reason: "a model is loaded as its diffusers folder describes it",
+    },
+    Refusal {
+        switches: &[],
+        options: &["cache-backend", "cache-config"],
+        harmless: &["none"],
+        reason: "every step is computed in full",
+    },
+    Refusal {
+        switches: &[],
+        options: &["lora-path", "lora-backend", "lora-scale"],
+        harmless: &[],
+        reason: "adapters must be merged into the checkpoint",
+    },
+    Refusal {
+        switches: &["enable-cpu-offload", "enable-layerwise-offload", "enable-distributed-layerwise-offload"],
+        options: &["diffusion-offload-config"],
+        harmless: &[],
+        reason: "the whole model stays on the device",
+    },
+    Refusal { switches: &["vae-use-tiling"], options: &[], harmless: &[], reason: "images are decoded whole" },
+    Refusal {
+        switches: &[],
+        options: &["flow-shift", "default-sampling-params", "deploy-config", "stage-overrides"],
+        harmless: &[],
+        reason: "sampling follows the checkpoint and the request",
+    },
+    Refusal {
+        switches: &[],
+        options: &["ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs", "allowed-origins"],
+        harmless: &[],
+        reason: "TLS and CORS are left to a proxy",
+    },
+];
+
+/// The flags, hidden from `--help`. A switch may be given `=true` or `=false`, which is how a file sets it.
+pub fn args() -> impl Iterator<Item = Arg> {
+    let arg = |names: &&'static str| {
+        Arg::new(name(names)).long(name(names)).aliases(names.split(' ').skip(1)).action(ArgAction::Set).hide(true)
+    };
+    let switches = IGNORED_SWITCHES.iter().chain(REFUSALS.iter().flat_map(|refusal| refusal.switches)).map(arg);
+    let options = IGNORED_OPTIONS.iter().chain(REFUSALS.iter().flat_map(|refusal| refusal.options)).map(arg);
+    let switches = switches.map(|arg| arg.num_args(0..=1).require_equals(true).default_missing_value("true"));
+    switches.chain(options.map(|arg| arg.allow_negative_numbers(true)))
+}
+
+/// Refuses or notes those of the flags that were given.
+pub fn review(matches: &ArgMatches) -> Result<()> {
+    let value = |names| matches.get_one::<String>(name(names)).map(|value| value.to_lowercase());
+    for Refusal { switches, options, harmless, reason } in REFUSALS {
+        for (flags, harmless) in [(switches, &["false", "0"][..]), (options, harmless)] {
+            let asks_for_more = |names: &&&'static str| value(names).is_some_and(|value| !harmless.contains(&&*value));
+            if let Some(names) = flags.iter().find(asks_for_more) {
+                bail!("{} is not supported as given: {reason}; remove it", spellings(names));
+            }
+        }
+    }
+    let ignored = IGNORED_SWITCHES.iter().chain(IGNORED_OPTIONS).filter(|names| value(names).is_some());
+    let ignored: Vec<_> = ignored.map(|names| spellings(names)).collect();
+    if !ignored.is_empty() {
+        tracing::info!("ignoring what has no meaning here: {}", ignored.join(", "));
+    }
+    Ok(())
+}
+
+fn name(names: &'static str) -> &'static str {
+    names.split_once(' ').map_or(names, |(name, _)| name)
+}
+
+fn spellings(names: &str) -> String {
+    let spell = |name| Some(format!("-{name}")).filter(|short| SINGLE_DASH.contains(&&**short));
+    names.split(' ').map(|name| spell(name).unwrap_or_else(|| format!("--{name}"))).collect::<Vec<_>>().join("/")
+}

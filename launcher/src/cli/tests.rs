@@ -1,0 +1,92 @@
+use std::fs;
+
+use super::*;
+
+/// Parses `line` with these variables (less their prefix) and, if `file` has a name, that configuration file.
+fn parse(line: &str, variables: &[(&str, &str)], file: (&str, &str)) -> Result<Command, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut environment: Vec<_> =
+        variables.iter().map(|(name, value)| layers::Setting::variable(name, value)).collect();
+    if !file.0.is_empty() {
+        let path = folder.path().join(file.0);
+        fs::write(&path, file.1).unwrap();
+        environment.push(layers::Setting::variable("CONFIG", path.to_str().unwrap()));
+    }
+    parse_from(line.split_whitespace().map(Into::into).collect(), environment).map_err(|error| format!("{error:#}"))
+}
+
+fn serve(line: &str, variables: &[(&str, &str)], file: (&str, &str)) -> Serve {
+    match parse(line, variables, file).unwrap() {
+        Command::Serve(serve) => serve,
+        other => panic!("{other:?}"),
+    }
+}
+
+const NO_FILE: (&str, &str) = ("", "");
+
+#[test]
+fn serving_the_demo_is_the_default() {
+    assert_eq!(serve("", &[], NO_FILE).engine.model, "demo");
+    for line in ["owner/name", "serve owner/name", "--port 0 owner/name", "--model owner/name"] {
+        assert_eq!(serve(line, &[("MODEL", "other")], NO_FILE).engine.model, "owner/name", "{line}");
+    }
+}
+
+#[test]
+fn flags_beat_variables_which_beat_the_file() {
+    let file = ("omni.toml", "port = 1\nmax_queue = 1\ninit-timeout = 1\nserved_model_name = ['a', 'b']\nseed = 7");
+    let serve = serve("my_model --port 3", &[("PORT", "2"), ("MAX_QUEUE", "2"), ("LAUNCH", "/bin/omni")], file);
+    assert_eq!((serve.port, serve.max_queue, serve.engine.init_timeout), (3, 2, 1));
+    assert_eq!((serve.served_model_name, serve.engine.model), (vec!["a".into(), "b".into()], "my_model".into()));
+}
+
+#[test]
+fn a_list_replaces_the_one_beneath_it() {
+    assert_eq!(serve("--api_key new newer", &[("API_KEY", "old")], NO_FILE).api_key, ["new", "newer"]);
+}
+
+#[test]
+fn files_from_windows_and_empty_files_are_read() {
+    for file in
+        [("a.toml", "\u{feff}port = 5\r\nrevision = '007'\r\n"), ("a.YML", "\u{feff}port: 5\r\nrevision: '007'\r\n")]
+    {
+        let serve = serve("", &[], file);
+        assert_eq!((serve.port, serve.engine.revision.as_str()), (5, "007"));
+    }
+    assert_eq!(serve("", &[], ("a.yaml", "# port: 5\n")).port, 8000);
+}
+
+#[test]
+fn generate_takes_settings_and_negative_seeds() {
+    let command = parse("generate a_cat --seed -5", &[("STEPS", "3"), ("PORT", "1")], NO_FILE).unwrap();
+    let Command::Generate(args) = command else { panic!("{command:?}") };
+    assert_eq!((args.prompt.as_str(), args.seed, args.num_inference_steps), ("a_cat", Some(-5), Some(3)));
+}
+
+#[test]
+fn a_command_line_for_vllm_is_accepted() {
+    let line = "serve --omni a/b --gpu_memory_utilization 0.9 --enforce-eager -tp 1 --usp=1 --dtype bfloat16";
+    assert_eq!(serve(line, &[], ("a.yaml", "vae-use-tiling: false\nomni: true")).engine.model, "a/b");
+}
+
+#[test]
+fn a_mistake_is_named_with_its_remedy() {
+    let cases = [
+        (parse("--prot 1", &[], NO_FILE), "'--port'"),
+        (parse("", &[], ("a.toml", "max_qeue = 1")), "the nearest is `max_queue`"),
+        (parse("", &[], ("a.toml", "port = 70000")), "`port` in "),
+        (parse("", &[], ("a.toml", "port =")), "line 1"),
+        (parse("", &[], ("a.ini", "")), "*.toml"),
+        (parse("--config /missing.toml", &[], NO_FILE), "/missing.toml"),
+        (parse("", &[("DEVICE", "tpu")], NO_FILE), "OMNI_DEVICE: invalid value 'tpu'"),
+        (parse("-tp 2", &[], NO_FILE), "--tensor-parallel-size/-tp is not supported"),
+        (parse("generate cat", &[("USP", "2")], NO_FILE), "--usp is not supported"),
+        (parse("--dtype f16", &[], NO_FILE), "--dtype"),
+        (parse("-q fp8", &[], NO_FILE), "--quantization"),
+        (parse("--load-format dummy", &[], NO_FILE), "--load-format"),
+        (parse("--vae-use-tiling", &[], NO_FILE), "--vae-use-tiling"),
+    ];
+    for (outcome, expected) in cases {
+        assert!(outcome.as_ref().is_err_and(|message| message.contains(expected)), "{expected}: {outcome:?}");
+    }
+}

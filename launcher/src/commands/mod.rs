@@ -1,0 +1,7 @@
+//! One module a command.
+
+pub mod doctor;
+pub mod generate;
+pub mod probe;
+pub mod serve;
+pub mod worker;

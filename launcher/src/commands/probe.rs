@@ -1,0 +1,21 @@
+//! `probe`: a model's stages, one at a time, for the scripts that compare them with diffusers.
+
+use anyhow::Result;
+use omni_worker::ModelSpec;
+
+use crate::cli::Probe;
+use crate::model::Checkpoint;
+use crate::{device, terminal};
+
+pub fn run(args: &Probe) -> Result<()> {
+    let device = args.device.resolve();
+    if let Some(path) = device::library_path(device)? {
+        device::restart_with(&path)?;
+    }
+    let Checkpoint { folder, .. } = Checkpoint::find(&args.model, &args.revision)?;
+    let bar = terminal::bytes_bar("Loading");
+    let spec = ModelSpec { folder, device, ordinal: 0, profile: None };
+    let mut pipeline = spec.load(&|done, total| terminal::advance(&bar, done, total))?;
+    drop(bar);
+    Ok(omni_models::probe(pipeline.as_mut(), &args.input, &args.output)?)
+}

@@ -1,0 +1,44 @@
+//! `omni-launch`: reads the settings, finds the model, starts the workers and puts the gateway in front of them.
+//!
+//! Standard output carries only results. Logs go to standard error, and so does the one line that any failure ends in.
+
+mod cli;
+mod commands;
+mod device;
+mod model;
+mod terminal;
+mod workers;
+
+use std::process::ExitCode;
+
+use crate::cli::Command;
+
+fn main() -> ExitCode {
+    terminal::start_logging();
+    match cli::parse().and_then(run) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::print_error(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Serve(args) => block_on(4, commands::serve::run(args)),
+        Command::Generate(args) => block_on(1, commands::generate::run(args)),
+        Command::Doctor(args) => commands::doctor::run(&args),
+        Command::Probe(args) => commands::probe::run(&args),
+        Command::Worker => block_on(1, commands::worker::run()),
+    }
+}
+
+/// Runs a command on this thread, with a few more for I/O; heavy work has threads of its own. A download that is
+/// still under way does not hold up the exit.
+fn block_on(threads: usize, command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,0 +1,67 @@
+//! Standard error: log lines, progress bars and the final error. Bars appear only on a terminal, beneath the logs.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use tracing_subscriber::EnvFilter;
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Logs at the levels in `RUST_LOG`, or at `info`.
+pub fn start_logging() {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info"));
+    let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_ansi(colour).with_writer(|| Log).init();
+}
+
+/// Prints an error and its causes as one line.
+pub fn print_error(error: &anyhow::Error) {
+    let line = format!("error: {error:#}").split_whitespace().collect::<Vec<_>>().join(" ") + "\n";
+    Log.write_all(line.as_bytes()).ok();
+}
+
+/// A bar that counts bytes. It is drawn from its first update until it is dropped.
+pub fn bytes_bar(label: &'static str) -> ProgressBar {
+    bar(label, None, "{prefix:>11} {wide_bar:.cyan/blue} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left")
+}
+
+/// A function to call after each denoising step. Its bar is drawn from the first call until it is dropped.
+pub fn step_counter(steps: u64) -> impl Fn() + Clone {
+    let bar = bar("Denoising", Some(steps), "{prefix:>11} {wide_bar:.cyan/blue} {pos}/{len} steps, {eta} left");
+    move || {
+        bar.inc(1);
+        // The wait for the first step includes the loading, which says nothing about the rest.
+        if bar.position() == 1 {
+            bar.reset_eta();
+        }
+    }
+}
+
+/// Moves a bar whose length was not known when it was made.
+pub fn advance(bar: &ProgressBar, done: u64, total: u64) {
+    bar.update(|state| {
+        state.set_len(total);
+        state.set_pos(done);
+    });
+}
+
+fn bar(label: &'static str, length: Option<u64>, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the template is valid").progress_chars("━╸━");
+    let bar = ProgressBar::with_draw_target(length, ProgressDrawTarget::hidden());
+    BARS.add(bar.with_style(style).with_prefix(label).with_finish(ProgressFinish::AndClear))
+}
+
+/// Writes above the bars. A reader that has gone away is no reason to stop serving.
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        BARS.suspend(|| io::stderr().write_all(line).ok());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
