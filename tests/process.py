@@ -1,0 +1,154 @@
+"""`omni-launch` as a process, for tests of what `Launcher.serve` hides: start-up, signals, exits and raw HTTP."""
+
+import http.client
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from tests.reference.launcher import BINARY, LISTENING
+
+TIMEOUT = 60
+IMAGES = "/v1/images/generations"
+BASE = {"prompt": "a red kettle on a table", "size": "32x32", "seed": 7, "num_inference_steps": 2}
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Response:
+    """An HTTP reply of any status."""
+
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    def json(self) -> dict[str, Any]:
+        """Parse the body."""
+        return json.loads(self.body)
+
+
+def send(
+    port: int, method: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
+) -> http.client.HTTPConnection:
+    """Send a request, leaving its reply to `receive`. Closing the connection abandons it."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)
+    connection.request(method, path, body, headers or {})
+    return connection
+
+
+def receive(connection: http.client.HTTPConnection) -> Response:
+    """Wait for the reply to `send`."""
+    with closing(connection):
+        response = connection.getresponse()
+        return Response(response.status, response.headers, response.read())
+
+
+def get(port: int, path: str) -> Response:
+    """Fetch a path."""
+    return receive(send(port, "GET", path))
+
+
+def order(port: int, **fields: object) -> http.client.HTTPConnection:
+    """Ask for `BASE` with these fields changed, without waiting."""
+    return send(port, "POST", IMAGES, json.dumps(BASE | fields).encode())
+
+
+def draw(port: int, **fields: object) -> Response:
+    """Ask for `BASE` with these fields changed."""
+    return receive(order(port, **fields))
+
+
+def eventually(condition: Callable[[], T], seconds: float = TIMEOUT) -> T:
+    """Return the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.005)
+    return value
+
+
+def is_gone(process: psutil.Process) -> bool:
+    """Tell whether a process has exited, even if nothing has reaped it."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@dataclass(frozen=True)
+class Process:
+    """A running or finished `omni-launch`."""
+
+    popen: subprocess.Popen[bytes]
+    logs: Path
+
+    @property
+    def stdout(self) -> str:
+        """All that it has printed so far."""
+        return (self.logs / "stdout").read_text()
+
+    @property
+    def stderr(self) -> str:
+        """All that it has logged so far."""
+        return (self.logs / "stderr").read_text()
+
+    @cached_property
+    def port(self) -> int:
+        """The port, once it is bound."""
+        return int(eventually(lambda: LISTENING.fullmatch(self.stdout))[1])
+
+    @cached_property
+    def worker(self) -> psutil.Process:
+        """The worker, once it is spawned."""
+        return eventually(psutil.Process(self.popen.pid).children)[0]
+
+    def await_health(self) -> None:
+        """Wait until it serves."""
+        eventually(lambda: get(self.port, "/health").status == 200)
+
+    def succeeds(self) -> None:
+        """Wait for a clean exit."""
+        assert self.popen.wait(TIMEOUT) == 0, self.stderr
+
+    def error(self) -> str:
+        """Wait for a failure, and return its one message, which must be the last line."""
+        assert self.popen.wait(TIMEOUT) == 1, self.stderr
+        lines = self.stderr.splitlines()
+        assert [line for line in lines if line.startswith("error: ")] == lines[-1:], self.stderr
+        return lines[-1]
+
+
+@contextmanager
+def launch(*words: object, terminal: int | None = None, **variables: object) -> Iterator[Process]:
+    """Run `omni-launch` on the CPU, with `terminal` as its standard error if given, and kill it afterwards."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("OMNI_", "HF_", "HUGGING"))}
+    settings = {"OMNI_DEVICE": "cpu", "OMNI_PORT": 0, "RUST_LOG": "info"} | variables
+    with tempfile.TemporaryDirectory(prefix="omni-log-") as folder:
+        logs = Path(folder)
+        with (logs / "stdout").open("wb") as out, (logs / "stderr").open("wb") as err:
+            popen = subprocess.Popen(
+                [BINARY.absolute(), *map(str, words)],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=terminal or err,
+                env=inherited | {name: str(value) for name, value in settings.items()},
+                process_group=0,
+            )
+        process = Process(popen, logs)
+        try:
+            yield process
+        finally:
+            popen.kill()
+            popen.wait(TIMEOUT)
+            if worker := vars(process).get("worker"):
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()

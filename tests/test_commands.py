@@ -1,0 +1,107 @@
+"""The commands other than `serve`, and what all of them print."""
+
+import json
+import os
+import pty
+import select
+import termios
+from contextlib import suppress
+
+import pytest
+from PIL import Image
+
+from tests.process import BASE, TIMEOUT, draw, launch
+
+SAMPLING = ["--size", BASE["size"], "--steps", BASE["num_inference_steps"], "--seed", BASE["seed"]]
+
+
+def generate(model, output, *flags, **options):
+    return launch("generate", BASE["prompt"], "--model", model, "-o", output, *SAMPLING, *flags, **options)
+
+
+def test_generate_draws_what_the_server_draws(turbo_folder, tmp_path):
+    output = tmp_path / "kettle.png"
+    flags = ["--guidance_scale", 3, "--negative-prompt", "blurry", "--cfg-normalization", 1]
+    with generate(turbo_folder, output, *flags) as process:
+        process.succeeds()
+        assert process.stdout == f"Saved {output} (seed 7)\n"
+        assert "\x1b" not in process.stderr
+    with launch(turbo_folder) as server:
+        fields = {"guidance_scale": 3, "negative_prompt": "blurry", "extra_params": {"cfg_normalization": True}}
+        assert draw(server.port, response_format="file", **fields).body == output.read_bytes()
+
+
+def test_several_images_are_numbered(turbo_folder, tmp_path):
+    with generate(turbo_folder, tmp_path / "a.jpg", "-n", 2) as process:
+        process.succeeds()
+    assert {path.name: Image.open(path).format for path in tmp_path.iterdir()} == {"a-0.jpg": "JPEG", "a-1.jpg": "JPEG"}
+
+
+def test_the_profile_is_written_before_the_image_is_delivered(turbo_folder, tmp_path):
+    profile = tmp_path / "profile.json"
+    with launch(turbo_folder, "--profile", profile) as server:
+        server.await_health()
+        profile.unlink()
+        assert draw(server.port).status == 200
+        assert isinstance(json.loads(profile.read_text()), list)
+
+
+def test_a_terminal_gets_progress_bars(turbo_folder, tmp_path):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    shown = b""
+    flags = ["--size", "128x128", "--steps", 50]
+    with generate(turbo_folder, tmp_path / "a.png", *flags, terminal=terminal, TERM="xterm") as process:
+        os.close(terminal)
+        with suppress(OSError):  # the last writer has gone
+            while select.select([screen], [], [], TIMEOUT)[0] and (chunk := os.read(screen, 4096)):
+                shown += chunk
+        process.succeeds()
+    os.close(screen)
+    assert b"Denoising" in shown
+    assert b"/50 steps" in shown
+
+
+def test_the_demo_is_unpacked_once_and_repaired(tmp_path):
+    def run():
+        with generate("demo", tmp_path / "a.png", XDG_CACHE_HOME=tmp_path) as process:
+            process.succeeds()
+        [folder] = (tmp_path / "omni").iterdir()
+        return folder / "model_index.json", folder / "vae" / "config.json"
+
+    kept, removed = run()
+    written = kept.stat().st_mtime_ns
+    removed.unlink()
+    run()
+    assert kept.stat().st_mtime_ns == written
+
+
+def test_the_demo_needs_no_cache(tmp_path):
+    (tmp_path / "file").touch()
+    with generate("demo", tmp_path / "a.png", XDG_CACHE_HOME=tmp_path / "file", TMPDIR=tmp_path) as process:
+        process.succeeds()
+
+
+def test_doctor_without_a_gpu():
+    with launch("doctor", CUDA_VISIBLE_DEVICES="") as process:
+        process.succeeds()
+        assert "will run on the CPU" in process.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["./no-such-folder"], "no folder `./no-such-folder`"),
+        (["--prot", 1], "--port"),
+        (["--usp", 2], "--usp"),
+        (["generate"], "<PROMPT>"),
+        (["generate", " "], "`prompt`"),
+        (["generate", "a cat", "-o", "cat.gif"], ".webp"),
+        (["generate", "a cat", "-o", "/no/such/folder/cat.png"], "does not exist"),
+        (["generate", "a cat", "--device", "cuda"], "--device cpu"),
+    ],
+    ids=str,
+)
+def test_a_mistake_ends_in_one_line(turbo_folder, words, named):
+    with launch(*words, OMNI_MODEL=turbo_folder, CUDA_VISIBLE_DEVICES="") as process:
+        assert named in process.error()

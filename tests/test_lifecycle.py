@@ -1,0 +1,150 @@
+"""Start-up, overload, signals and deaths: every request is answered, and no process is left behind."""
+
+import os
+import select
+import shutil
+import signal
+import socket
+
+import pytest
+
+from tests.process import TIMEOUT, draw, eventually, get, is_gone, launch, order, receive
+
+ENDLESS = {"size": "384x384", "num_inference_steps": 200, "guidance_scale": 4, "n": 10}
+"""Far more work than a test waits for."""
+
+
+@pytest.fixture
+def server(turbo_folder):
+    with launch(turbo_folder, RUST_LOG="info,omni_worker=debug") as process:
+        process.await_health()
+        yield process
+
+
+@pytest.fixture
+def loading(turbo_folder, tmp_path):
+    """A server whose worker is stuck reading a config that is a pipe, and a function that releases it."""
+    folder = shutil.copytree(turbo_folder, tmp_path / "model")
+    config = folder / "vae" / "config.json"
+    contents = config.read_bytes()
+    config.unlink()
+    os.mkfifo(config)
+
+    def release(*, for_good=True):
+        pipe = eventually(lambda: open_if_awaited(config))
+        if for_good:
+            config.unlink()
+            config.write_bytes(contents)
+        os.write(pipe, contents)
+        os.close(pipe)
+
+    with launch(folder, "--max-queue", 2, "--init-timeout", 5) as process:
+        release(for_good=False)  # for the launcher's own check
+        assert process.worker.is_running()
+        yield process, release
+
+
+def open_if_awaited(pipe):
+    try:
+        return os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
+        return None
+
+
+def start(server, **fields):
+    """Order a picture, and return once the worker has begun it."""
+    connection = order(server.port, **fields)
+    eventually(lambda: f"size={fields['size']}" in server.stderr)
+    return connection
+
+
+def test_requests_wait_for_the_model_up_to_the_queues_limit(loading):
+    server, release = loading
+    eventually(lambda: get(server.port, "/health").json()["reason"] == "loading the model")
+    assert (get(server.port, "/health").status, get(server.port, "/live").status) == (503, 200)
+
+    connections = {connection.sock: connection for connection in (order(server.port) for _ in range(3))}
+    [answered], _, _ = select.select(list(connections), [], [], TIMEOUT)
+    refusal = receive(connections.pop(answered))
+    assert (refusal.status, refusal.headers["retry-after"]) == (429, "1")
+
+    release()
+    assert [receive(connection).status for connection in connections.values()] == [200, 200]
+
+
+def test_a_worker_that_never_loads_is_given_up(loading):
+    server, _ = loading
+    assert draw(server.port).status == 503
+    assert "--init-timeout" in server.error()
+    assert is_gone(server.worker)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)
+def test_a_loading_worker_ends_with_the_launcher(loading, how):
+    server, _ = loading
+    server.popen.send_signal(how)
+    eventually(lambda: is_gone(server.worker), seconds=3)
+
+
+@pytest.mark.parametrize("state", ["idle", "busy", "frozen"])
+def test_a_killed_launcher_leaves_no_worker_and_frees_its_port(server, turbo_folder, state):
+    worker = server.worker
+    connection = start(server, **ENDLESS) if state == "busy" else None
+    if state == "frozen":
+        worker.suspend()
+    server.popen.kill()
+    eventually(lambda: is_gone(worker), seconds=5)
+    with launch(turbo_folder, "--port", server.port) as successor:
+        assert draw(successor.port).status == 200
+    if connection:
+        connection.close()
+
+
+def test_a_dead_worker_fails_its_requests_and_the_launcher(server):
+    pending = [start(server, **ENDLESS), order(server.port)]
+    assert get(server.port, "/live").status == 200
+    server.worker.kill()
+    assert [receive(connection).status for connection in pending] == [503, 503]
+    assert "rank 0 died with signal: 9" in server.error()
+
+
+def test_a_client_that_leaves_frees_the_worker(server):
+    running = start(server, **ENDLESS)
+    queued = order(server.port, **ENDLESS | {"size": "400x400"})
+    assert get(server.port, "/live").status == 200
+    queued.close()
+    assert get(server.port, "/live").status == 200
+    running.close()
+    assert draw(server.port).status == 200
+    assert "size=400x400" not in server.stderr
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=lambda how: how.name)
+def test_a_signal_lets_requests_finish(server, how):
+    worker, connection = server.worker, start(server, size="128x128", num_inference_steps=100)
+    os.killpg(server.popen.pid, how)  # to the whole group, as a terminal sends it
+    assert receive(connection).status == 200
+    server.succeeds()
+    assert is_gone(worker)
+    assert server.stdout == f"Listening on http://127.0.0.1:{server.port}\n"
+
+
+def test_a_second_signal_abandons_requests(server):
+    connection = start(server, **ENDLESS)
+    server.popen.terminate()
+    eventually(lambda: "signal again" in server.stderr)
+    server.popen.terminate()
+    assert receive(connection).status == 503
+    server.succeeds()
+
+
+def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with launch("/no/such/model", "--port", port) as process:
+            assert f"port {port} on 127.0.0.1 is in use" in process.error()
+
+
+def test_a_workers_own_failure_is_the_one_message(turbo_folder, tmp_path):
+    with launch(turbo_folder, "--profile", tmp_path / "missing" / "profile.json") as process:
+        assert "cannot write the profile" in process.error()
