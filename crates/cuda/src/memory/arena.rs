@@ -85,7 +85,9 @@ impl Drop for Arena {
         let _ = self.gpu.stream.synchronize();
         // SAFETY: every block holds the arena, so none is left, and the stream has finished with them.
         unsafe {
-            sys::cuMemUnmap(self.base, self.mapped());
+            if self.mapped() > 0 {
+                sys::cuMemUnmap(self.base, self.mapped());
+            }
             sys::cuMemAddressFree(self.base, self.reserved);
         }
     }

@@ -1,0 +1,40 @@
+//! Sizes and pixels.
+
+use std::fmt;
+
+/// An image's extent in pixels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Size {
+    /// Columns.
+    pub width: u32,
+    /// Rows.
+    pub height: u32,
+}
+
+impl Size {
+    /// The area.
+    pub fn pixels(self) -> u64 {
+        u64::from(self.width) * u64::from(self.height)
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}", self.width, self.height)
+    }
+}
+
+/// A decoded picture.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Image {
+    /// The extent of `rgb`.
+    pub size: Size,
+    /// Three bytes a pixel, row by row from the top.
+    pub rgb: Vec<u8>,
+}
+
+impl fmt::Debug for Image {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Image({})", self.size)
+    }
+}
