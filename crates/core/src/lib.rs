@@ -5,6 +5,7 @@ mod device;
 mod image;
 mod job;
 mod model;
+mod parallel;
 mod round;
 
 pub use cache::cache_folder;
@@ -12,4 +13,5 @@ pub use device::Device;
 pub use image::{Image, Size};
 pub use job::{Generator, Guidance, Job, JobId};
 pub use model::{Defaults, ModelInfo};
+pub use parallel::DiffusionParallelConfig;
 pub use round::{Report, Round};

@@ -1,0 +1,65 @@
+//! How a model is spread over ranks.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The degree of each kind of parallelism. Every degree is at least 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiffusionParallelConfig {
+    /// Replicas, each a whole copy of the model that serves requests of its own.
+    pub data_parallel_size: usize,
+    /// 2 runs the two branches of guidance on two groups of ranks.
+    pub cfg_parallel_size: usize,
+    /// Ranks that split the tokens and pass keys and values round a ring.
+    pub ring_degree: usize,
+    /// Ranks that split the tokens, and trade them for a share of the heads in attention.
+    pub ulysses_degree: usize,
+    /// Ranks that split the weights.
+    pub tensor_parallel_size: usize,
+    /// How many of a replica's ranks share the decoding of an image.
+    pub vae_patch_parallel_size: usize,
+    /// Whether large images are decoded in overlapping tiles, as diffusers' `enable_tiling` does.
+    pub vae_use_tiling: bool,
+}
+
+impl DiffusionParallelConfig {
+    /// One rank.
+    pub const SINGLE: Self = Self {
+        data_parallel_size: 1,
+        cfg_parallel_size: 1,
+        ring_degree: 1,
+        ulysses_degree: 1,
+        tensor_parallel_size: 1,
+        vae_patch_parallel_size: 1,
+        vae_use_tiling: false,
+    };
+
+    /// The ranks that work on one image together.
+    pub fn replica_ranks(&self) -> usize {
+        self.cfg_parallel_size * self.ring_degree * self.ulysses_degree * self.tensor_parallel_size
+    }
+
+    /// The ranks of all replicas.
+    pub fn ranks(&self) -> usize {
+        self.data_parallel_size * self.replica_ranks()
+    }
+}
+
+/// The flags that ask for the layout. The VAE's degree is named only where it is not the default, a whole replica.
+impl fmt::Display for DiffusionParallelConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let degrees = [
+            ("-dp", self.data_parallel_size, 1),
+            ("--cfg-parallel-size", self.cfg_parallel_size, 1),
+            ("--usp", self.ulysses_degree, 1),
+            ("--ring", self.ring_degree, 1),
+            ("-tp", self.tensor_parallel_size, 1),
+            ("--vae-patch-parallel-size", self.vae_patch_parallel_size, self.replica_ranks()),
+        ];
+        let named = degrees.iter().filter(|(_, degree, default)| degree != default);
+        let mut flags: Vec<String> = named.map(|(flag, degree, _)| format!("{flag} {degree}")).collect();
+        flags.extend(self.vae_use_tiling.then(|| "--vae-use-tiling".into()));
+        f.write_str(if flags.is_empty() { "one rank".into() } else { flags.join(" ") }.as_str())
+    }
+}
