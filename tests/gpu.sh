@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Runs every GPU operation against its CPU twin: plainly, then under compute-sanitizer's memcheck and racecheck.
+#
+#     tests/gpu.sh [plain] [memcheck] [racecheck] [-- TEST_NAME...]
+#
+# OMNI_LAUNCH, OMNI_TWINS  prebuilt omni-launch and `twins` test executables; with both, cargo is not needed
+# COMPUTE_SANITIZER        its path, if it is neither on PATH nor in the CUDA toolkit's usual place
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+fail() {
+    echo "error: $1" >&2
+    exit 1
+}
+
+passes=()
+while (($#)) && [[ $1 != -- ]]; do
+    [[ $1 =~ ^(plain|memcheck|racecheck)$ ]] || fail "there is no pass \`$1\`; choose from plain, memcheck and racecheck"
+    passes+=("$1")
+    shift
+done
+(($#)) && shift
+((${#passes[@]})) || passes=(plain memcheck racecheck)
+
+sanitizer=${COMPUTE_SANITIZER:-$(command -v compute-sanitizer || echo "${CUDA_HOME:-/usr/local/cuda}/bin/compute-sanitizer")}
+if [[ ${passes[*]} == *check* ]] && ! command -v "$sanitizer" >/dev/null; then
+    fail "compute-sanitizer was not found; install the CUDA toolkit, set COMPUTE_SANITIZER, or run \`$0 plain\`"
+fi
+
+if [[ -z ${OMNI_LAUNCH:-} || -z ${OMNI_TWINS:-} ]]; then
+    artifacts=$(cargo build --release --workspace --locked --bins --tests --message-format json-render-diagnostics)
+    executables=$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$artifacts")
+    : "${OMNI_LAUNCH:=$(grep '/omni-launch$' <<<"$executables")}"
+    : "${OMNI_TWINS:=$(grep '/twins-[0-9a-f]*$' <<<"$executables")}"
+fi
+
+[[ -d .venv ]] && export VIRTUAL_ENV=${VIRTUAL_ENV:-$PWD/.venv}
+"$OMNI_LAUNCH" doctor
+LD_LIBRARY_PATH=$("$OMNI_LAUNCH" doctor --library-path)
+export LD_LIBRARY_PATH
+
+twins=("$OMNI_TWINS" --ignored --test-threads 1 "$@")
+[[ $("${twins[@]}" --list) == *": test"* ]] || fail "no test matches \`$*\`"
+for pass in "${passes[@]}"; do
+    echo "== $pass"
+    if [[ $pass == plain ]]; then
+        "${twins[@]}"
+    else
+        "$sanitizer" --tool "$pass" --error-exitcode 1 "${twins[@]}"
+    fi
+done
