@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use omni_core::{Device, Generator, Job, Size};
 use omni_gateway::Offer;
-use omni_orchestrator::{Budget, Config, Orchestrator, Status, Stop};
+use omni_orchestrator::{Budget, Config, Orchestrator, Policy, Status, Stop};
 use omni_worker::{ModelSpec, WorkerSpec};
 use rustix::process::Signal;
 use tokio::net::TcpListener;
@@ -78,7 +78,17 @@ impl Launch {
         command.stdin(Stdio::null()).stdout(std::io::stderr());
         let child = Command::from(command).kill_on_drop(true).spawn().context("cannot start the worker process")?;
 
-        let config = Config { ranks: 1, token, budget: Budget::for_model(&self.offer.model), max_queue, warm_up };
+        let config = Config {
+            replicas: 1,
+            ranks: 1,
+            token,
+            budget: Budget::for_model(&self.offer.model, 1),
+            policy: Policy::Srpt,
+            max_queue,
+            warm_up,
+            step_timeout: Duration::from_secs(600),
+            init_timeout: self.init_timeout,
+        };
         let orchestrator = Orchestrator::start(config, listener);
         tokio::spawn(follow_start_up(orchestrator.clone(), self.init_timeout));
         Ok(Workers { orchestrator, child })
@@ -95,11 +105,11 @@ impl Workers {
     /// Waits until the replica has failed and its jobs are answered, and returns the cause.
     pub async fn failure(&mut self) -> anyhow::Error {
         tokio::select! {
-            _ = self.child.wait() => self.orchestrator.stop(Stop::RankLost(0)),
+            _ = self.child.wait() => self.orchestrator.stop(Stop::Fault("the worker of rank 0 died".into())),
             _ = self.orchestrator.stopped() => {}
         }
         let reason = self.orchestrator.stopped().await;
-        if let Stop::RankLost(_) = reason
+        if reason.to_string().ends_with("died")
             && let Ok(Ok(status)) = timeout(EXIT_GRACE, self.child.wait()).await
         {
             return anyhow!("{reason} with {status}; {}", advice(status));

@@ -15,6 +15,8 @@ pub struct Round {
     pub encode: Vec<(JobId, Job)>,
     /// Jobs that take their next step, all in one packed pass.
     pub step: Vec<JobId>,
+    /// Jobs of which a rough picture is wanted, as they stand after this round's step.
+    pub preview: Vec<JobId>,
     /// Jobs that have taken their last step. Decoding forgets them.
     pub decode: Vec<JobId>,
 }
@@ -30,7 +32,10 @@ pub enum Report {
         total: u64,
     },
     /// The rank can take rounds.
-    Loaded,
+    Loaded {
+        /// The largest image, and the largest pass, that its memory allows.
+        max_pixels: u64,
+    },
     /// A job's prompts are encoded.
     Encoded {
         /// The job.
@@ -47,7 +52,14 @@ pub enum Report {
         /// The device's time.
         took: Duration,
     },
-    /// A job is finished.
+    /// A rough picture of a job under way. Only rank 0 sends this.
+    Previewed {
+        /// The job.
+        job: JobId,
+        /// The picture.
+        image: Image,
+    },
+    /// A job is finished. Only rank 0 need send this.
     Decoded {
         /// The job.
         job: JobId,
@@ -62,6 +74,11 @@ pub enum Report {
         jobs: Vec<JobId>,
         /// The cause, for the user.
         message: String,
+    },
+    /// The rank's use of memory. This may come at any time.
+    Memory {
+        /// The most that it has held.
+        peak_bytes: u64,
     },
     /// The oldest unfinished round is over.
     RoundDone,

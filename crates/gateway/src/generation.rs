@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use omni_core::Size;
-use omni_orchestrator::{Orchestrator, Ticket, Timings};
+use omni_orchestrator::{Event, Hints, Orchestrator, Ticket, Timings};
 use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::{Error, Format, Offer, Plan, encode};
@@ -52,7 +52,7 @@ pub async fn generate(
     let Plan { jobs, size, format } = plan;
     let (jobs, seeds): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
     let mut deliveries = JoinSet::new();
-    for (index, (ticket, seed)) in orchestrator.submit(jobs)?.into_iter().zip(seeds).enumerate() {
+    for (index, (ticket, seed)) in orchestrator.submit(jobs, Hints::default())?.into_iter().zip(seeds).enumerate() {
         let delivery = deliver(ticket, seed, size, format, on_step.clone());
         deliveries.spawn(async move { delivery.await.map(|picture| (index, picture)) });
     }
@@ -64,8 +64,20 @@ pub async fn generate(
     Ok(Generation { pictures: pictures.into_iter().map(|(_, picture)| picture).collect(), size, format })
 }
 
-async fn deliver(ticket: Ticket, seed: i128, size: Size, format: Format, on_step: impl Fn()) -> Result<Picture, Error> {
-    let finished = ticket.wait(on_step).await?;
+async fn deliver(
+    mut ticket: Ticket,
+    seed: i128,
+    size: Size,
+    format: Format,
+    on_step: impl Fn(),
+) -> Result<Picture, Error> {
+    let finished = loop {
+        match ticket.next().await {
+            Event::Stepped { .. } => on_step(),
+            Event::Preview { .. } => {}
+            Event::Done(outcome) => break outcome?,
+        }
+    };
     let (prompt_truncated, timings, arrived) = (finished.prompt_truncated, finished.timings, Instant::now());
     let encoding = spawn_blocking(move || format.encode(&encode::crop(finished.image, size)));
     let bytes = encoding.await.map_err(|error| Error::Encoding(error.to_string()))??;

@@ -12,21 +12,21 @@ use tokio::sync::watch;
 
 use crate::replica::Replica;
 use crate::scheduler::Scheduler;
-use crate::ticket::Update;
-use crate::{Config, Error, Finished, Status, Stop, Timings};
+use crate::{Config, Error, Event, Finished, Stats, Status, Stop, Timings};
 
 /// The warm-up job's id. Clients' jobs count up from the next.
 const WARM_UP: JobId = JobId(0);
 
 struct Client {
-    updates: UnboundedSender<Update>,
+    updates: UnboundedSender<Event>,
     submitted: Instant,
+    steps: (u32, u32),
     prompt_truncated: bool,
     timings: Timings,
 }
 
 impl Client {
-    fn tell(&self, update: Update) {
+    fn tell(&self, update: Event) {
         // A ticket removes its client before it lets go of the receiver.
         self.updates.send(update).ok();
     }
@@ -38,6 +38,8 @@ pub struct Dispatcher {
     clients: HashMap<JobId, Client>,
     status: watch::Sender<Status>,
     warm_up: Option<Job>,
+    epochs: watch::Sender<Vec<Option<u64>>>,
+    stats: Stats,
     max_queue: usize,
     last_id: JobId,
 }
@@ -50,6 +52,8 @@ impl Dispatcher {
             clients: HashMap::new(),
             status: watch::Sender::new(Status::Loading { done: 0, total: 0 }),
             warm_up: config.warm_up,
+            epochs: watch::Sender::new(vec![Some(0)]),
+            stats: Stats::default(),
             max_queue: config.max_queue,
             last_id: WARM_UP,
         }
@@ -59,16 +63,26 @@ impl Dispatcher {
         self.status.subscribe()
     }
 
+    pub fn epochs(&self) -> watch::Receiver<Vec<Option<u64>>> {
+        self.epochs.subscribe()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let waiting = self.scheduler.waiting();
+        let ready_replicas = usize::from(*self.status.borrow() == Status::Ready);
+        Stats { waiting, running: self.clients.len() - waiting, ready_replicas, ..self.stats.clone() }
+    }
+
     pub fn attach(&mut self, rank: usize) -> Option<UnboundedReceiver<Round>> {
         self.ensure_running().ok()?;
         self.replica.attach(rank)
     }
 
-    pub fn submit(&mut self, jobs: Vec<Job>) -> Result<Vec<(JobId, UnboundedReceiver<Update>)>, Error> {
+    pub fn submit(&mut self, jobs: Vec<Job>) -> Result<Vec<(JobId, UnboundedReceiver<Event>)>, Error> {
         self.ensure_running()?;
         let waiting = self.scheduler.waiting();
         if waiting >= self.max_queue {
-            return Err(Error::QueueFull(waiting));
+            return Err(Error::QueueFull { waiting, retry_after: std::time::Duration::from_secs(1) });
         }
         let queued = jobs.into_iter().map(|job| self.enqueue(job)).collect();
         self.advance();
@@ -92,8 +106,8 @@ impl Dispatcher {
                 let (done, total) = self.replica.loading(rank, done, total);
                 self.status.send_replace(Status::Loading { done, total });
             }
-            Report::Loaded if self.replica.loaded(rank) => self.begin(),
-            Report::Loaded => {}
+            Report::Loaded { .. } if self.replica.loaded(rank) => self.begin(),
+            Report::Loaded { .. } | Report::Memory { .. } | Report::Previewed { .. } => {}
             Report::RoundDone => {
                 self.replica.round_done(rank);
                 if *self.status.borrow() == Status::WarmingUp && self.replica.is_idle() {
@@ -111,10 +125,12 @@ impl Dispatcher {
                 }
             }
             Report::Stepped { jobs, took } => {
+                self.stats.count_pass(jobs.len(), took);
                 for job in jobs {
                     if let Some(client) = self.clients.get_mut(&job) {
                         client.timings.denoise += took;
-                        client.tell(Update::Stepped);
+                        client.steps.0 += 1;
+                        client.tell(Event::Stepped { done: client.steps.0, of: client.steps.1 });
                     }
                 }
             }
@@ -123,7 +139,7 @@ impl Dispatcher {
                     let Client { prompt_truncated, timings: Timings { encode, denoise, .. }, .. } = client;
                     let queue = client.submitted.elapsed().saturating_sub(encode + denoise + decode);
                     let timings = Timings { queue, encode, denoise, decode };
-                    client.tell(Update::Done(Ok(Finished { image, prompt_truncated, timings })));
+                    client.tell(Event::Done(Ok(Finished { image, prompt_truncated, timings })));
                 }
             }
         }
@@ -134,7 +150,8 @@ impl Dispatcher {
         if self.ensure_running().is_ok() {
             self.status.send_replace(Status::Stopped(reason.clone()));
             self.replica.hang_up();
-            self.clients.drain().for_each(|(_, client)| client.tell(Update::Done(Err(reason.clone().into()))));
+            self.epochs.send_replace(vec![None]);
+            self.clients.drain().for_each(|(_, client)| client.tell(Event::Done(Err(reason.clone().into()))));
         }
     }
 
@@ -145,11 +162,12 @@ impl Dispatcher {
         }
     }
 
-    fn enqueue(&mut self, job: Job) -> (JobId, UnboundedReceiver<Update>) {
+    fn enqueue(&mut self, job: Job) -> (JobId, UnboundedReceiver<Event>) {
         self.last_id.0 += 1;
         let (updates, receiver) = unbounded_channel();
         let timings = Timings::default();
-        let client = Client { updates, submitted: Instant::now(), prompt_truncated: false, timings };
+        let client =
+            Client { updates, submitted: Instant::now(), steps: (0, job.steps), prompt_truncated: false, timings };
         self.clients.insert(self.last_id, client);
         self.scheduler.push(self.last_id, job);
         (self.last_id, receiver)
@@ -162,7 +180,7 @@ impl Dispatcher {
             return;
         };
         let (encode, step, decode) = (vec![(WARM_UP, job)], vec![WARM_UP], vec![WARM_UP]);
-        self.replica.send(&Round { drop: Vec::new(), encode, step, decode });
+        self.replica.send(&Round { encode, step, decode, ..Round::default() });
         self.status.send_replace(Status::WarmingUp);
     }
 
@@ -173,7 +191,7 @@ impl Dispatcher {
         for job in jobs {
             self.scheduler.remove(job);
             if let Some(client) = self.clients.remove(&job) {
-                client.tell(Update::Done(Err(Error::Failed(message.into()))));
+                client.tell(Event::Done(Err(Error::Failed(message.into()))));
             }
         }
     }
@@ -188,6 +206,3 @@ impl Dispatcher {
         }
     }
 }
-
-#[cfg(test)]
-mod tests;

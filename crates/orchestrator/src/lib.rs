@@ -8,82 +8,38 @@
 //! All but the last are synchronous and sit behind one lock, which is never held across an `await`. Whichever thread
 //! brings an event sends the rounds that follow from it, so there is no loop to wake.
 
+mod config;
 mod dispatcher;
+mod error;
 mod link;
 mod replica;
 mod scheduler;
+mod stats;
 mod ticket;
 
 use std::sync::Arc;
 
-use omni_core::Job;
+use omni_core::{Job, Report, Round};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
 
+pub use crate::config::{Budget, Config, Hints, Policy};
 use crate::dispatcher::Dispatcher;
-pub use crate::scheduler::Budget;
-pub use crate::ticket::{Finished, Ticket, Timings};
+pub use crate::error::{Error, Stop};
+pub use crate::stats::{Histogram, Stats, Status};
+pub use crate::ticket::{Event, Finished, Ticket, Timings};
 
-/// How an orchestrator runs.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// The ranks in the replica.
-    pub ranks: usize,
-    /// The secret that a rank must present.
-    pub token: String,
-    /// How much one pass may hold.
-    pub budget: Budget,
-    /// Submissions are refused while this many jobs wait for their first step.
-    pub max_queue: usize,
-    /// A job of one step that must succeed before any other starts.
-    pub warm_up: Option<Job>,
-}
-
-/// Where the replica is in its life. It only moves down this list.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Status {
-    /// The ranks are starting, or reading weights.
-    Loading {
-        /// Bytes so far, over all ranks.
-        done: u64,
-        /// Bytes in all, or 0 while that is unknown.
-        total: u64,
-    },
-    /// The warm-up job is running.
-    WarmingUp,
-    /// Jobs are being served.
-    Ready,
-    /// Every job has been answered, and the ranks told to exit.
-    Stopped(Stop),
-}
-
-/// Why an orchestrator stopped.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Stop {
-    /// It was asked to.
-    #[error("the server is shutting down")]
-    Shutdown,
-    /// A rank went away without a word.
-    #[error("the worker of rank {0} died")]
-    RankLost(usize),
-    /// A rank, or the warm-up, failed and said why.
-    #[error("{0}")]
-    Fault(String),
-}
-
-/// Why a job has no image.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Error {
-    /// The queue is full.
-    #[error("the queue is full, with {0} images waiting; try again shortly")]
-    QueueFull(usize),
-    /// This job failed. Others may succeed.
-    #[error("{0}")]
-    Failed(String),
-    /// No job can succeed any more.
-    #[error(transparent)]
-    Stopped(#[from] Stop),
+/// One run of one rank's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RankId {
+    /// Its replica.
+    pub replica: usize,
+    /// Its place in the replica.
+    pub rank: usize,
+    /// How often the replica had been restarted when the process was started.
+    pub epoch: u64,
 }
 
 /// A handle on the queue. Clones share it.
@@ -100,7 +56,7 @@ impl Orchestrator {
     }
 
     /// Queues all of a request's jobs, or none.
-    pub fn submit(&self, jobs: Vec<Job>) -> Result<Vec<Ticket>, Error> {
+    pub fn submit(&self, jobs: Vec<Job>, _hints: Hints) -> Result<Vec<Ticket>, Error> {
         let queued = self.0.lock().submit(jobs)?;
         Ok(queued.into_iter().map(|(id, updates)| Ticket::new(id, updates, self.clone())).collect())
     }
@@ -108,6 +64,33 @@ impl Orchestrator {
     /// Follows the replica's status.
     pub fn status(&self) -> watch::Receiver<Status> {
         self.0.lock().status()
+    }
+
+    /// A snapshot for monitoring.
+    pub fn stats(&self) -> Stats {
+        self.0.lock().stats()
+    }
+
+    /// What supervisors obey. For each replica, the epoch whose processes should be running, or `None` if none should.
+    ///
+    /// A watcher may miss the `None` between two epochs, so any change means that the old processes must go.
+    pub fn epochs(&self) -> watch::Receiver<Vec<Option<u64>>> {
+        self.0.lock().epochs()
+    }
+
+    /// Gives a rank its rounds, which end with its epoch. There are none for a rank that is unknown, stale or taken.
+    pub fn attach(&self, id: RankId) -> Option<UnboundedReceiver<Round>> {
+        self.0.lock().attach(id.rank)
+    }
+
+    /// Takes a report from an attached rank. Those of a past epoch are ignored.
+    pub fn report(&self, id: RankId, report: Report) {
+        self.0.lock().report(id.rank, report);
+    }
+
+    /// Fails a rank's replica, unless the epoch is past. `cause` is shown as it is, so it should name the rank.
+    pub fn rank_failed(&self, _id: RankId, cause: String) {
+        self.stop(Stop::Fault(cause));
     }
 
     /// Answers every unfinished job with `reason` and hangs up on the ranks. Only the first reason counts.

@@ -14,7 +14,7 @@ use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::{Orchestrator, Stop};
+use crate::{Orchestrator, RankId, Stop};
 
 /// Wide enough for an image to cross without waiting for a window update.
 const WINDOW_BYTES: u32 = 64 << 20;
@@ -57,24 +57,25 @@ impl orchestrator_server::Orchestrator for Link {
             return Err(Status::failed_precondition(message));
         }
         let rank = hello.rank as usize;
-        let rounds = self.orchestrator.0.lock().attach(rank);
+        let id = RankId { replica: 0, rank, epoch: 0 };
+        let rounds = self.orchestrator.attach(id);
         let rounds = rounds.ok_or_else(|| Status::failed_precondition(format!("rank {rank} is not expected")))?;
 
         let orchestrator = self.orchestrator.clone();
-        tokio::spawn(async move { orchestrator.stop(relay(&orchestrator, rank, reports).await) });
+        tokio::spawn(async move { orchestrator.rank_failed(id, relay(&orchestrator, id, reports).await) });
         Ok(Response::new(Box::pin(UnboundedReceiverStream::new(rounds).map(Round::from).map(Ok))))
     }
 }
 
 /// Passes a rank's reports on until they end, and returns why they did.
-async fn relay(orchestrator: &Orchestrator, rank: usize, mut reports: Streaming<FromWorker>) -> Stop {
+async fn relay(orchestrator: &Orchestrator, id: RankId, mut reports: Streaming<FromWorker>) -> String {
     while let Ok(Some(message)) = reports.message().await {
         match Report::try_from(message) {
-            Ok(report) => orchestrator.0.lock().report(rank, report),
-            Err(error) => return Stop::Fault(format!("rank {rank} sent a {error}")),
+            Ok(report) => orchestrator.report(id, report),
+            Err(error) => return format!("rank {} sent a {error}", id.rank),
         }
     }
-    Stop::RankLost(rank)
+    format!("the worker of rank {} died", id.rank)
 }
 
 #[cfg(test)]
@@ -85,13 +86,12 @@ mod tests {
 
     use super::*;
     use crate::Config;
-    use crate::scheduler::tests::BUDGET;
 
     #[tokio::test]
     async fn only_a_rank_of_this_launch_attaches_and_its_leaving_stops_the_replica() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let config = Config { ranks: 1, token: "secret".into(), budget: BUDGET, max_queue: 1, warm_up: None };
+        let config = Config { token: "secret".into(), ..Config::default() };
         let orchestrator = Orchestrator::start(config, listener);
 
         let mut client = OrchestratorClient::connect(url).await.unwrap();
@@ -105,6 +105,6 @@ mod tests {
         assert_eq!(attach("secret", VERSION, 1).await, Err(Code::FailedPrecondition));
         assert_eq!(attach("secret", VERSION, 0).await, Ok(()));
         let stopped = tokio::time::timeout(std::time::Duration::from_secs(10), orchestrator.stopped());
-        assert_eq!(stopped.await, Ok(Stop::RankLost(0)));
+        assert_eq!(stopped.await, Ok(Stop::Fault("the worker of rank 0 died".into())));
     }
 }

@@ -7,25 +7,9 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use omni_core::{Job, JobId, ModelInfo, Round};
+use omni_core::{Job, JobId, Round};
 
-/// How much one pass may hold. Past the point where the device is saturated, a larger pass only delays everyone in it.
-#[derive(Clone, Copy, Debug)]
-pub struct Budget {
-    /// The area that one image token stands for.
-    pub pixels_per_token: u64,
-    /// Image tokens, counting both branches of a guided job. A larger job runs alone.
-    pub tokens: u64,
-    /// Jobs.
-    pub jobs: usize,
-}
-
-impl Budget {
-    /// Room for one 1024x1024 image or four of 512x512, at 16 pixels a token.
-    pub fn for_model(model: &ModelInfo) -> Self {
-        Self { pixels_per_token: u64::from(model.size_multiple).pow(2), tokens: 4500, jobs: 32 }
-    }
-}
+use crate::Budget;
 
 struct Entry {
     id: JobId,
@@ -95,7 +79,7 @@ pub(crate) mod tests {
 
     use super::*;
 
-    pub const BUDGET: Budget = Budget { pixels_per_token: 256, tokens: 4500, jobs: 32 };
+    pub const BUDGET: Budget = Budget { pixels_per_token: 256, tokens: 4500, jobs: 32, paused: 16 };
 
     pub fn job(side: u32, steps: u32) -> Job {
         Job {

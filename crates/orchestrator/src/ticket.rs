@@ -31,32 +31,42 @@ pub struct Timings {
     pub decode: Duration,
 }
 
+/// News of a job.
 #[derive(Debug)]
-pub(crate) enum Update {
-    Stepped,
+pub enum Event {
+    /// It took a step. `done` rises by one each time: steps that are taken again after a restart are not told twice.
+    Stepped {
+        /// Steps so far.
+        done: u32,
+        /// Steps in all.
+        of: u32,
+    },
+    /// One of the previews that its [`Hints`](crate::Hints) asked for.
+    Preview {
+        /// Which, counting from 0.
+        index: u32,
+        /// The rough picture.
+        image: Image,
+    },
+    /// Its outcome, and its last event.
     Done(Result<Finished, Error>),
 }
 
 /// The right to one job's outcome. Dropping it cancels the job.
 pub struct Ticket {
     id: JobId,
-    updates: UnboundedReceiver<Update>,
+    events: UnboundedReceiver<Event>,
     orchestrator: Orchestrator,
 }
 
 impl Ticket {
-    pub(crate) fn new(id: JobId, updates: UnboundedReceiver<Update>, orchestrator: Orchestrator) -> Self {
-        Self { id, updates, orchestrator }
+    pub(crate) fn new(id: JobId, events: UnboundedReceiver<Event>, orchestrator: Orchestrator) -> Self {
+        Self { id, events, orchestrator }
     }
 
-    /// Waits for the outcome, calling `on_step` after each denoising step.
-    pub async fn wait(mut self, mut on_step: impl FnMut()) -> Result<Finished, Error> {
-        loop {
-            match self.updates.recv().await.ok_or(Stop::Shutdown)? {
-                Update::Stepped => on_step(),
-                Update::Done(outcome) => return outcome,
-            }
-        }
+    /// Waits for the next event. This is cancel safe. After [`Event::Done`] it yields only a shutdown error.
+    pub async fn next(&mut self) -> Event {
+        self.events.recv().await.unwrap_or(Event::Done(Err(Stop::Shutdown.into())))
     }
 }
 

@@ -18,6 +18,7 @@ impl From<Round> for wire::Round {
             drop: numbers(round.drop),
             encode: round.encode.into_iter().map(Into::into).collect(),
             step: numbers(round.step),
+            preview: numbers(round.preview),
             decode: numbers(round.decode),
         }
     }
@@ -31,6 +32,7 @@ impl TryFrom<wire::Round> for Round {
             drop: ids(round.drop),
             encode: round.encode.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
             step: ids(round.step),
+            preview: ids(round.preview),
             decode: ids(round.decode),
         })
     }
@@ -87,7 +89,11 @@ impl From<Report> for wire::FromWorker {
         let nanos = |took: Duration| took.as_nanos() as u64;
         let kind = match report {
             Report::Loading { done, total } => Kind::Loading(wire::Loading { done, total }),
-            Report::Loaded => Kind::Loaded(wire::Loaded {}),
+            Report::Loaded { max_pixels } => Kind::Loaded(wire::Loaded { max_pixels }),
+            Report::Memory { peak_bytes } => Kind::Memory(wire::Memory { peak_bytes }),
+            Report::Previewed { job, image: Image { size: Size { width, height }, rgb } } => {
+                Kind::Previewed(wire::Previewed { job: job.0, width, height, rgb: rgb.into() })
+            }
             Report::Encoded { job, prompt_truncated, took } => {
                 Kind::Encoded(wire::Encoded { job: job.0, prompt_truncated, nanos: nanos(took) })
             }
@@ -110,7 +116,11 @@ impl TryFrom<wire::FromWorker> for Report {
         Ok(match message.kind.ok_or(Malformed("an empty report"))? {
             Kind::Hello(_) => return Err(Malformed("a second hello")),
             Kind::Loading(wire::Loading { done, total }) => Self::Loading { done, total },
-            Kind::Loaded(_) => Self::Loaded,
+            Kind::Loaded(wire::Loaded { max_pixels }) => Self::Loaded { max_pixels },
+            Kind::Memory(wire::Memory { peak_bytes }) => Self::Memory { peak_bytes },
+            Kind::Previewed(wire::Previewed { job, width, height, rgb }) => {
+                Self::Previewed { job: JobId(job), image: image(Size { width, height }, rgb.into())? }
+            }
             Kind::Encoded(wire::Encoded { job, prompt_truncated, nanos }) => {
                 Self::Encoded { job: JobId(job), prompt_truncated, took: Duration::from_nanos(nanos) }
             }
@@ -118,11 +128,7 @@ impl TryFrom<wire::FromWorker> for Report {
                 Self::Stepped { jobs: ids(jobs), took: Duration::from_nanos(nanos) }
             }
             Kind::Decoded(wire::Decoded { job, width, height, rgb, nanos }) => {
-                let size = Size { width, height };
-                if size.pixels().checked_mul(3) != Some(rgb.len() as u64) {
-                    return Err(Malformed("an image whose bytes do not match its size"));
-                }
-                let image = Image { size, rgb: rgb.into() };
+                let image = image(Size { width, height }, rgb.into())?;
                 Self::Decoded { job: JobId(job), image, took: Duration::from_nanos(nanos) }
             }
             Kind::Failed(wire::Failed { jobs, message }) => Self::Failed { jobs: ids(jobs), message },
@@ -130,6 +136,13 @@ impl TryFrom<wire::FromWorker> for Report {
             Kind::Fatal(wire::Fatal { message }) => Self::Fatal { message },
         })
     }
+}
+
+fn image(size: Size, rgb: Vec<u8>) -> Result<Image, Malformed> {
+    if size.pixels().checked_mul(3) != Some(rgb.len() as u64) {
+        return Err(Malformed("an image whose bytes do not match its size"));
+    }
+    Ok(Image { size, rgb })
 }
 
 fn numbers(ids: Vec<JobId>) -> Vec<u64> {
@@ -164,6 +177,7 @@ mod tests {
             drop: vec![JobId(1)],
             encode: vec![(JobId(3), job)],
             step: vec![JobId(2), JobId(3)],
+            preview: vec![JobId(3)],
             decode: vec![JobId(2)],
         };
         assert_eq!(wire::Round::from(round.clone()).try_into(), Ok(round));

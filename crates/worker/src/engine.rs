@@ -28,7 +28,7 @@ pub fn run(model: &ModelSpec, rounds: Receiver<Round>, reporter: &Reporter) -> R
             reporter.send(Report::Loading { done, total });
         }
     })?;
-    reporter.send(Report::Loaded);
+    reporter.send(Report::Loaded { max_pixels: u64::MAX });
 
     let mut engine = Engine { pipeline, live: HashSet::new(), reporter, profile: model.profile.as_deref() };
     rounds.into_iter().try_for_each(|round| engine.run(round))

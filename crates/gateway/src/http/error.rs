@@ -25,8 +25,9 @@ impl From<Error> for ApiError {
         let (status, param) = match &error {
             Error::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field.clone())),
             Error::UnknownModel { .. } => (StatusCode::NOT_FOUND, Some("model".into())),
-            Error::Job(JobError::QueueFull(_)) => (StatusCode::TOO_MANY_REQUESTS, None),
-            Error::Job(JobError::Stopped(_)) => (StatusCode::SERVICE_UNAVAILABLE, None),
+            Error::Job(JobError::QueueFull { .. } | JobError::Deadline { .. }) => (StatusCode::TOO_MANY_REQUESTS, None),
+            Error::Job(JobError::TooLarge { .. }) => (StatusCode::BAD_REQUEST, Some("size".into())),
+            Error::Job(JobError::Stopped(_) | JobError::Unavailable(_)) => (StatusCode::SERVICE_UNAVAILABLE, None),
             Error::Job(JobError::Failed(_)) | Error::Encoding(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),
         };
         Self { status, message: error.to_string(), param }

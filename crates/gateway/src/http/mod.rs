@@ -82,6 +82,7 @@ async fn health(State(app): State<Arc<App>>) -> (StatusCode, Json<Value>) {
         None => "fetching the model",
         Some(Status::Loading { .. }) => "loading the model",
         Some(Status::WarmingUp) => "warming up",
+        Some(Status::Restarting) => "restarting",
         Some(Status::Stopped(_)) => "stopping",
     };
     (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "unhealthy", "reason": reason})))

@@ -1,0 +1,58 @@
+//! Why a job has no image. Every message is complete, and meant for the client.
+
+use std::time::Duration;
+
+use omni_core::Size;
+
+/// Why a job has no image.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// The queue is full.
+    #[error("the queue is full, with {waiting} images waiting; try again shortly")]
+    QueueFull {
+        /// The jobs in it.
+        waiting: usize,
+        /// When there should be room, in whole seconds and at least one.
+        retry_after: Duration,
+    },
+    /// The image does not fit the device.
+    #[error("{size} needs more memory than this server has; ask for at most {max_pixels} pixels")]
+    TooLarge {
+        /// The job's size.
+        size: Size,
+        /// The largest area that fits.
+        max_pixels: u64,
+    },
+    /// The job would be late.
+    #[error(
+        "the deadline of {} ms cannot be met, as this would take about {} ms; allow more, or ask for less",
+        deadline.as_millis(),
+        expected.as_millis()
+    )]
+    Deadline {
+        /// The time that the client allowed.
+        deadline: Duration,
+        /// The time that it would take.
+        expected: Duration,
+    },
+    /// This job failed. Others may succeed.
+    #[error("{0}")]
+    Failed(String),
+    /// No replica came back in time. One still may.
+    #[error("{0}")]
+    Unavailable(String),
+    /// No job can succeed any more.
+    #[error(transparent)]
+    Stopped(#[from] Stop),
+}
+
+/// Why an orchestrator stopped.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Stop {
+    /// It was asked to.
+    #[error("the server is shutting down")]
+    Shutdown,
+    /// A replica could not be started, or kept failing.
+    #[error("{0}")]
+    Fault(String),
+}
