@@ -107,6 +107,11 @@ class Process:
         return int(eventually(lambda: LISTENING.fullmatch(self.stdout))[1])
 
     @cached_property
+    def grpc_port(self) -> int:
+        """The gRPC port, once it is bound."""
+        return int(eventually(lambda: LISTENING.fullmatch(self.stdout))[2])
+
+    @cached_property
     def worker(self) -> psutil.Process:
         """The worker, once it is spawned."""
         return eventually(psutil.Process(self.popen.pid).children)[0]
@@ -131,7 +136,7 @@ class Process:
 def launch(*words: object, terminal: int | None = None, **variables: object) -> Iterator[Process]:
     """Run `omni-launch` on the CPU, with `terminal` as its standard error if given, and kill it afterwards."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("OMNI_", "HF_", "HUGGING"))}
-    settings = {"OMNI_DEVICE": "cpu", "OMNI_PORT": 0, "RUST_LOG": "info"} | variables
+    settings = {"OMNI_DEVICE": "cpu", "OMNI_PORT": 0, "OMNI_GRPC_PORT": 0, "RUST_LOG": "info"} | variables
     with tempfile.TemporaryDirectory(prefix="omni-log-") as folder:
         logs = Path(folder)
         with (logs / "stdout").open("wb") as out, (logs / "stderr").open("wb") as err:

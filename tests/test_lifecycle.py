@@ -126,7 +126,10 @@ def test_a_signal_lets_requests_finish(server, how):
     assert receive(connection).status == 200
     server.succeeds()
     assert is_gone(worker)
-    assert server.stdout == f"Listening on http://127.0.0.1:{server.port}\n"
+    assert server.stdout.splitlines() == [
+        f"Listening on http://127.0.0.1:{server.port}",
+        f"Listening on grpc://127.0.0.1:{server.grpc_port}",
+    ]
 
 
 def test_a_second_signal_abandons_requests(server):

@@ -1,8 +1,19 @@
 //! Generates the gRPC code with a Rust protobuf compiler, so that building needs no `protoc`.
 
+use std::path::Path;
+use std::{env, fs};
+
+const ROOT: &str = "../../proto";
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=../../proto");
-    let descriptors = protox::compile(["omni/worker/v1/worker.proto"], ["../../proto"])?;
+    println!("cargo::rerun-if-changed={ROOT}");
+
+    let mut public = protox::Compiler::new([ROOT])?;
+    public.include_source_info(true).open_file("omni/v1/images.proto")?;
+    fs::write(Path::new(&env::var("OUT_DIR")?).join("omni.v1.bin"), public.encode_file_descriptor_set())?;
+    tonic_prost_build::configure().build_client(false).compile_fds(public.file_descriptor_set())?;
+
+    let descriptors = protox::compile(["omni/worker/v1/worker.proto"], [ROOT])?;
     tonic_prost_build::configure().bytes(".omni.worker.v1.Decoded.rgb").compile_fds(descriptors)?;
     Ok(())
 }

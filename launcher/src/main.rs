@@ -5,6 +5,7 @@
 mod cli;
 mod commands;
 mod device;
+mod frontend;
 mod model;
 mod terminal;
 mod workers;
@@ -28,6 +29,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(args) => block_on(4, commands::serve::run(args)),
         Command::Generate(args) => block_on(1, commands::generate::run(args)),
+        Command::Bench(load) => commands::bench::run(&load),
         Command::Doctor(args) => commands::doctor::run(&args),
         Command::Probe(args) => commands::probe::run(&args),
         Command::Worker => block_on(1, commands::worker::run()),

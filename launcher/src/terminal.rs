@@ -38,6 +38,12 @@ pub fn step_counter(steps: u64) -> impl Fn() + Clone {
     }
 }
 
+/// A function to call as each request ends. Its bar is drawn from the first call until it is dropped.
+pub fn request_counter(requests: u64) -> impl Fn() {
+    let bar = bar("Requests", Some(requests), "{prefix:>11} {wide_bar:.cyan/blue} {pos}/{len}, {eta} left");
+    move || bar.inc(1)
+}
+
 /// Moves a bar whose length was not known when it was made.
 pub fn advance(bar: &ProgressBar, done: u64, total: u64) {
     bar.update(|state| {

@@ -18,7 +18,7 @@ from tests.reference.client import Client
 
 ROOT = Path(__file__).parents[2]
 BINARY = Path(os.environ.get("OMNI_LAUNCH", ROOT / "target" / "release" / "omni-launch"))
-LISTENING = re.compile(r"Listening on http://127\.0\.0\.1:(\d+)\n")
+LISTENING = re.compile(r"Listening on http://127\.0\.0\.1:(\d+)\nListening on grpc://127\.0\.0\.1:(\d+)\n")
 POLL_SECONDS = 0.02
 STOP_SECONDS = 15
 
@@ -58,7 +58,7 @@ class Launcher:
     @contextmanager
     def serve(self, *flags: str) -> Iterator[Client]:
         """Start a server on a free port, wait until it is healthy, and stop it afterwards."""
-        with self._run("serve", "--port", "0", *flags) as run:
+        with self._run("serve", "--port", "0", "--grpc-port", "0", *flags) as run:
             client = self._await_health(run)
             try:
                 yield client

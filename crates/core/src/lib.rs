@@ -12,6 +12,6 @@ pub use cache::cache_folder;
 pub use device::Device;
 pub use image::{Image, Size};
 pub use job::{Generator, Guidance, Job, JobId};
-pub use model::{Defaults, ModelInfo};
+pub use model::{Defaults, GuidanceKind, ModelInfo};
 pub use parallel::DiffusionParallelConfig;
 pub use round::{Report, Round};

@@ -13,8 +13,39 @@ pub struct ModelInfo {
     pub max_size: Size,
     /// Longer prompts are cut to this many tokens, template included.
     pub max_prompt_tokens: usize,
+    /// How a request asks for guidance.
+    pub guidance: GuidanceKind,
+    /// Whether guidance can be truncated and normalized, by `cfg_truncation` and `cfg_normalization`.
+    pub takes_cfg_options: bool,
     /// What a request gets for the fields that it omits.
     pub defaults: Defaults,
+}
+
+/// The request field that sets a model's guidance. The model ignores the other one, as it does in diffusers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GuidanceKind {
+    /// `guidance_scale`, as in `pos + scale * (pos - neg)`.
+    GuidanceScale,
+    /// `true_cfg_scale`, as in `neg + scale * (pos - neg)`.
+    TrueCfgScale,
+}
+
+impl GuidanceKind {
+    /// The field's name in the API.
+    pub fn field(self) -> &'static str {
+        match self {
+            Self::GuidanceScale => "guidance_scale",
+            Self::TrueCfgScale => "true_cfg_scale",
+        }
+    }
+
+    /// Guidance is on at scales above this one, at which the formula gives `pos`.
+    pub fn neutral_scale(self) -> f32 {
+        match self {
+            Self::GuidanceScale => 0.0,
+            Self::TrueCfgScale => 1.0,
+        }
+    }
 }
 
 /// A model's recommended sampling settings.
@@ -24,7 +55,7 @@ pub struct Defaults {
     pub size: Size,
     /// Denoising steps.
     pub steps: u32,
-    /// The guidance scale; 0 is none.
+    /// The value of whichever field [`ModelInfo::guidance`] names.
     pub guidance_scale: f32,
     /// The negative prompt, when guidance is on.
     pub negative_prompt: &'static str,

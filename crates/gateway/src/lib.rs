@@ -6,11 +6,14 @@
 
 mod encode;
 mod error;
+mod gateway;
 mod generation;
+pub mod grpc;
 pub mod http;
 mod request;
 
 pub use encode::Format;
 pub use error::Error;
+pub use gateway::{Gateway, Settings};
 pub use generation::{Generation, Picture, Service, generate};
 pub use request::{ExtraParams, ImageRequest, Normalization, Offer, Plan};

@@ -3,6 +3,7 @@
 //! Only the two ends of a connection see these types.
 
 mod convert;
+pub mod public;
 
 pub use convert::Malformed;
 

@@ -10,10 +10,12 @@ use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
 #[command(name = "omni-launch", version, args_override_self = true)]
 #[command(after_help = "Without a command, `serve` is meant: `omni-launch` alone serves the built-in demo model.")]
 pub enum Command {
-    /// Serve a model over HTTP
+    /// Serve a model over HTTP and gRPC
     Serve(Serve),
     /// Draw a picture, without a server
     Generate(Generate),
+    /// Measure the throughput and latency of this or any compatible server
+    Bench(omni_loadgen::Load),
     /// Show the GPUs and libraries found, and how to get what is missing
     Doctor(Doctor),
     /// Run a model's stages on tensors from a file, to compare them with a reference
@@ -65,13 +67,16 @@ pub struct Serve {
     /// The address to listen on; 0.0.0.0 for all
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
-    /// The port to listen on; 0 picks a free one
+    /// The port for HTTP; 0 picks a free one
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
+    /// The port for gRPC; 0 picks a free one
+    #[arg(long, value_name = "PORT", default_value_t = 50051)]
+    pub grpc_port: u16,
     /// The names that clients may call the model by [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
     pub served_model_name: Vec<String>,
-    /// Demand one of these keys for /v1
+    /// Demand one of these keys for /v1 and gRPC
     #[arg(long, value_name = "KEY", num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub api_key: Vec<String>,
@@ -102,9 +107,12 @@ pub struct Generate {
     /// Denoising steps [default: the model's]
     #[arg(long, visible_alias = "steps", value_name = "STEPS")]
     pub num_inference_steps: Option<i64>,
-    /// The strength of guidance; 0 is none [default: the model's]
+    /// The strength of Z-Image's guidance; 0 is none [default: the model's]
     #[arg(long, value_name = "SCALE")]
     pub guidance_scale: Option<f32>,
+    /// The strength of Qwen-Image's guidance; 1 is none [default: the model's]
+    #[arg(long, value_name = "SCALE")]
+    pub true_cfg_scale: Option<f32>,
     /// What guidance steers away from
     #[arg(long, value_name = "PROMPT")]
     pub negative_prompt: Option<String>,

@@ -49,6 +49,7 @@ fn request(args: &Generate) -> Result<ImageRequest> {
         size: args.size.clone(),
         num_inference_steps: args.num_inference_steps,
         guidance_scale: args.guidance_scale,
+        true_cfg_scale: args.true_cfg_scale,
         negative_prompt: args.negative_prompt.clone(),
         seed: args.seed,
         generator_device: args.generator_device.clone(),

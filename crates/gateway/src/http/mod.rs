@@ -16,49 +16,22 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
-use omni_orchestrator::{Status, Stop};
+use omni_orchestrator::Status;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 
 use self::error::ApiError;
-use crate::{Error, Service};
+use crate::{Gateway as App, Settings};
 
 /// Room for both prompts at their longest, with every character escaped.
 const MAX_BODY_BYTES: usize = 1 << 20;
 
-/// What the HTTP server knows before the model is found.
-pub struct Settings {
-    /// The names to list.
-    pub names: Vec<String>,
-    /// The model as the command line named it.
-    pub root: String,
-    /// Any of these opens `/v1`. If there are none, it is open to all.
-    pub api_keys: Vec<String>,
-}
-
-struct App {
-    settings: Settings,
-    started: u64,
-    service: watch::Receiver<Option<Arc<Service>>>,
-}
-
-impl App {
-    /// Waits for the model to be found. If it never will be, the server is on its way down.
-    async fn service(&self) -> Result<Arc<Service>, Error> {
-        let found = self.service.clone().wait_for(Option::is_some).await.ok().and_then(|service| service.clone());
-        found.ok_or(Error::Job(Stop::Shutdown.into()))
-    }
-}
-
 /// Serves until `shutdown` completes and the requests under way have been answered.
 pub async fn serve(
+    app: Arc<App>,
     listener: TcpListener,
-    settings: Settings,
-    service: watch::Receiver<Option<Arc<Service>>>,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> std::io::Result<()> {
-    let app = Arc::new(App { settings, started: unix_time(), service });
     let router = Router::new()
         .route("/v1/images/generations", post(images::generate))
         .route("/v1/models", get(models))
@@ -104,6 +77,6 @@ async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
 }
 
-fn unix_time() -> u64 {
+pub(crate) fn unix_time() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }

@@ -8,7 +8,7 @@ mod size;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use omni_core::{Device, Generator, Guidance, Job, ModelInfo, Size};
+use omni_core::{Device, Generator, Guidance, GuidanceKind, Job, ModelInfo, Size};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use uuid::Uuid;
@@ -36,8 +36,10 @@ pub struct ImageRequest {
     pub size: Option<String>,
     /// Denoising steps.
     pub num_inference_steps: Option<i64>,
-    /// Guidance is on when this is above 0.
+    /// Z-Image's guidance, which is on above 0.
     pub guidance_scale: Option<f32>,
+    /// Qwen-Image's guidance, which is on above 1.
+    pub true_cfg_scale: Option<f32>,
     /// What guidance steers away from.
     pub negative_prompt: Option<String>,
     /// The first image's seed. The others count up from it.
@@ -134,7 +136,11 @@ impl Offer {
     }
 
     fn guidance(&self, request: &ImageRequest) -> Result<Option<Guidance>, Error> {
-        let defaults = &self.model.defaults;
+        let ModelInfo { family, guidance: kind, takes_cfg_options, ref defaults, .. } = self.model;
+        let scale = match kind {
+            GuidanceKind::GuidanceScale => request.guidance_scale,
+            GuidanceKind::TrueCfgScale => request.true_cfg_scale,
+        };
         let extra = request.extra_params.clone().unwrap_or_default();
         let normalization = match extra.cfg_normalization {
             None | Some(Normalization::Switch(false)) => 0.0,
@@ -143,12 +149,19 @@ impl Offer {
         };
         let negative_prompt = request.negative_prompt.as_deref().unwrap_or(defaults.negative_prompt);
         let guidance = Guidance {
-            scale: within("guidance_scale", request.guidance_scale.unwrap_or(defaults.guidance_scale), GUIDANCE_SCALE)?,
+            scale: within(kind.field(), scale.unwrap_or(defaults.guidance_scale), GUIDANCE_SCALE)?,
             negative_prompt: bounded_text("negative_prompt", negative_prompt)?,
             truncation: within("extra_params.cfg_truncation", extra.cfg_truncation.unwrap_or(1.0), 0.0..=100.0)?,
             normalization: (normalization > 0.0).then_some(normalization),
         };
-        Ok((guidance.scale > 0.0).then_some(guidance))
+        if !takes_cfg_options && (guidance.truncation < 1.0 || guidance.normalization.is_some()) {
+            let option = if guidance.truncation < 1.0 { "cfg_truncation" } else { "cfg_normalization" };
+            return Err(Error::invalid(
+                format!("extra_params.{option}"),
+                format!("is not an option of {family}; omit it"),
+            ));
+        }
+        Ok((guidance.scale > kind.neutral_scale()).then_some(guidance))
     }
 
     fn generator(&self, name: Option<&str>) -> Result<Generator, Error> {

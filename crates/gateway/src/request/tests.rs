@@ -10,8 +10,15 @@ const fn size(width: u32, height: u32) -> Size {
 /// Plans a request with these fields and a prompt, for a model that recommends guidance.
 fn plan(mut fields: Value) -> Result<Plan, Error> {
     let defaults = Defaults { size: size(1024, 768), steps: 50, guidance_scale: 4.0, negative_prompt: " " };
-    let model =
-        ModelInfo { family: "test", size_multiple: 16, max_size: size(32768, 8192), max_prompt_tokens: 512, defaults };
+    let model = ModelInfo {
+        family: "test",
+        size_multiple: 16,
+        max_size: size(32768, 8192),
+        max_prompt_tokens: 512,
+        guidance: GuidanceKind::GuidanceScale,
+        takes_cfg_options: true,
+        defaults,
+    };
     let offer = Offer { names: vec!["ours".into()], model, device: Device::Cpu, max_pixels: 2048 * 2048 };
     fields.as_object_mut().unwrap().entry("prompt").or_insert("a red kettle".into());
     offer.plan(Uuid::nil(), serde_json::from_value(fields).unwrap())

@@ -8,7 +8,7 @@ mod positions;
 use std::path::Path;
 
 use omni_backend::{Backend, FeatureMap, Patches};
-use omni_core::{Defaults, Guidance, ModelInfo, Size};
+use omni_core::{Defaults, Guidance, GuidanceKind, ModelInfo, Size};
 
 use crate::autoencoder_kl::{Vae, VaeConfig};
 use crate::checkpoint::{Components, read_config};
@@ -67,6 +67,8 @@ impl Family for ZImage {
             size_multiple: token,
             max_size: Size { width: cols * token, height: rows * token },
             max_prompt_tokens: MAX_PROMPT_TOKENS,
+            guidance: GuidanceKind::GuidanceScale,
+            takes_cfg_options: true,
             defaults: Defaults { size, steps, guidance_scale, negative_prompt: "" },
         }
     }

@@ -1,0 +1,89 @@
+//! One request, in the dialect that Omni and vLLM-Omni share. Only a reply with an image in it is a success.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use omni_core::Size;
+use serde_json::{Value, json};
+use ureq::Agent;
+use ureq::tls::{RootCerts, TlsConfig};
+
+use crate::{Endpoint, Load};
+
+const MAX_REPLY_BYTES: u64 = 1 << 30;
+
+pub struct Client<'a> {
+    load: &'a Load,
+    agent: Agent,
+    pub url: String,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(load: &'a Load, connections: usize) -> Self {
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in a fraction of aws-lc's time")]
+        let crypto = Arc::new(rustls::crypto::ring::default_provider());
+        let tls =
+            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(crypto);
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            // A proxy would be measured along with the server.
+            .proxy(None)
+            .http_status_as_error(false)
+            .max_idle_connections(connections)
+            .max_idle_connections_per_host(connections)
+            .timeout_global(Some(Duration::from_secs(load.timeout.into())));
+        let route = match load.endpoint {
+            Endpoint::Images => "images/generations",
+            Endpoint::Chat => "chat/completions",
+        };
+        let base = load.base_url.trim_end_matches('/').trim_end_matches("/v1");
+        let scheme = if base.contains("://") { "" } else { "http://" };
+        Self { load, agent: config.build().into(), url: format!("{scheme}{base}/v1/{route}") }
+    }
+
+    /// Returns when the reply's last byte arrived, or why there is no image.
+    pub fn draw(&self, number: u64, size: Size) -> Result<Instant, String> {
+        let mut request = self.agent.post(&self.url).content_type("application/json");
+        if let Some(key) = &self.load.api_key {
+            request = request.header("authorization", format!("Bearer {key}"));
+        }
+        let mut response = request.send(self.body(number, size).to_string()).map_err(|error| error.to_string())?;
+        let body = response.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_vec();
+        let (body, arrived) = (body.map_err(|error| error.to_string())?, Instant::now());
+
+        let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let image = match self.load.endpoint {
+            Endpoint::Images => &reply["data"][0]["b64_json"],
+            Endpoint::Chat => &reply["choices"][0]["message"]["content"][0]["image_url"]["url"],
+        };
+        if response.status().is_success() && image.as_str().is_some_and(|image| !image.is_empty()) {
+            return Ok(arrived);
+        }
+        let message = reply["error"]["message"].as_str().unwrap_or("the reply holds no image");
+        Err(format!("HTTP {}: {message}", response.status().as_u16()))
+    }
+
+    fn body(&self, number: u64, size: Size) -> Value {
+        let Load { endpoint, model, num_inference_steps, prompt, extra_body, seed, .. } = self.load;
+        let prompt = format!("{prompt} {number}");
+        let mut fields = json!({"seed": u64::from(*seed) + number, "size": size.to_string()});
+        if let Some(steps) = num_inference_steps {
+            fields["num_inference_steps"] = json!(steps);
+        }
+        for (name, value) in extra_body.iter().flatten() {
+            fields[name] = value.clone();
+        }
+        let mut body = match endpoint {
+            Endpoint::Images => {
+                fields["prompt"] = json!(prompt);
+                fields["response_format"] = json!("b64_json");
+                fields
+            }
+            Endpoint::Chat => json!({"messages": [{"role": "user", "content": prompt}], "extra_body": fields}),
+        };
+        if let Some(model) = model {
+            body["model"] = json!(model);
+        }
+        body
+    }
+}

@@ -1,0 +1,72 @@
+//! The public ports, and the HTTP and gRPC servers on them.
+
+use std::io::{self, ErrorKind, Write};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use omni_gateway::{Gateway, Service, Settings, grpc, http};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use crate::cli::Serve;
+
+/// The servers' tasks. The flag asks them to drain, and the channel closes when both have.
+pub struct Frontend(watch::Sender<bool>);
+
+/// Hands the servers their model. Dropping it unused refuses the requests that are waiting for one.
+pub struct Publisher(watch::Sender<Option<Arc<Service>>>);
+
+impl Frontend {
+    /// Binds both ports, prints them and starts to answer.
+    pub async fn start(args: &Serve, names: Vec<String>) -> Result<(Self, Publisher)> {
+        let http = bind(&args.host, args.port, "--port").await?;
+        let grpc = bind(&args.host, args.grpc_port, "--grpc-port").await?;
+        // One write, so that whoever has read the first line can read the second.
+        let ports = format!("Listening on http://{}\nListening on grpc://{}\n", http.local_addr()?, grpc.local_addr()?);
+        io::stdout().write_all(ports.as_bytes()).ok();
+
+        let settings = Settings { names, root: args.engine.model.clone(), api_keys: args.api_key.clone() };
+        let (publisher, service) = watch::channel(None);
+        let gateway = Gateway::new(settings, service);
+        let frontend = Self(watch::Sender::new(false));
+        frontend.spawn("HTTP", http::serve(gateway.clone(), http, frontend.asked_to_drain()));
+        frontend.spawn("gRPC", grpc::serve(gateway, grpc, frontend.asked_to_drain()));
+        Ok((frontend, Publisher(publisher)))
+    }
+
+    /// Closes the ports, and waits for the open requests to be answered.
+    pub async fn drain(&self) {
+        self.0.send_replace(true);
+        self.0.closed().await;
+    }
+
+    fn asked_to_drain(&self) -> impl Future<Output = ()> + use<> {
+        let mut flag = self.0.subscribe();
+        async move { drop(flag.wait_for(|draining| *draining).await) }
+    }
+
+    fn spawn(&self, protocol: &'static str, server: impl Future<Output = io::Result<()>> + Send + 'static) {
+        let running = self.0.subscribe();
+        tokio::spawn(async move {
+            if let Err(error) = server.await {
+                tracing::warn!("the {protocol} server stopped: {error}");
+            }
+            drop(running);
+        });
+    }
+}
+
+impl Publisher {
+    pub fn publish(self, service: Service) {
+        self.0.send_replace(Some(Arc::new(service)));
+    }
+}
+
+async fn bind(host: &str, port: u16, flag: &str) -> Result<TcpListener> {
+    TcpListener::bind((host, port)).await.map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            anyhow!("port {port} on {host} is in use; stop what holds it, or choose another {flag}")
+        }
+        _ => anyhow!("cannot listen on {host}, port {port}: {error}; check --host and {flag}"),
+    })
+}
