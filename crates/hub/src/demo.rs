@@ -1,5 +1,6 @@
 //! The checkpoint that is built into the binary. Unpacked, it is a folder like any other.
 
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
@@ -15,8 +16,16 @@ pub fn unpack() -> Result<PathBuf, Error> {
     if let Some(Ok(folder)) = omni_core::cache_folder().as_deref().map(unpack_into) {
         return Ok(folder);
     }
-    let temporary = env::temp_dir().join(format!("omni-{}", rustix::process::getuid().as_raw()));
-    unpack_into(&temporary).map_err(Error::disk(&temporary))
+    let user = rustix::process::geteuid().as_raw();
+    let temporary = env::temp_dir().join(format!("omni-{user}"));
+    claim(&temporary, user).and_then(|()| unpack_into(&temporary)).map_err(Error::disk(&temporary))
+}
+
+/// Makes a private folder in a place where anyone may have put one first.
+fn claim(folder: &Path, user: u32) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let found = fs::symlink_metadata(folder)?;
+    if found.is_dir() && found.uid() == user { Ok(()) } else { Err(io::Error::other("it is not this user's folder")) }
 }
 
 /// Each file appears whole or not at all, so launches may race, and one that finds a file gone puts it back.
@@ -40,4 +49,20 @@ fn write_missing(source: &Dir, root: &Path) -> io::Result<()> {
             Ok(partial.persist(path).map(drop)?)
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_users_own_folder_is_claimed() {
+        let (root, user) = (tempfile::tempdir().unwrap(), rustix::process::geteuid().as_raw());
+        let (folder, link) = (root.path().join("own"), root.path().join("link"));
+        claim(&folder, user).unwrap();
+        assert_eq!(fs::metadata(&folder).unwrap().mode() & 0o077, 0);
+        assert!(claim(&folder, user + 1).is_err());
+        std::os::unix::fs::symlink(&folder, &link).unwrap();
+        assert!(claim(&link, user).is_err());
+    }
 }
