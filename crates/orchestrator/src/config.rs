@@ -25,7 +25,7 @@ pub struct Config {
     pub policy: Policy,
     /// Submissions are refused while this many jobs wait for their first step.
     pub max_queue: usize,
-    /// A job that must succeed on a replica before it takes any other.
+    /// A job of one step that must succeed on a replica before it takes any other.
     pub warm_up: Option<Job>,
     /// A replica fails when a round takes this long. Rounds that are expected to be long get more.
     pub step_timeout: Duration,
@@ -59,8 +59,8 @@ pub struct Budget {
     pub tokens: u64,
     /// Jobs in a pass.
     pub jobs: usize,
-    /// Jobs that have started and sit out a pass. Each keeps its latents and embeddings on the device.
-    pub paused: usize,
+    /// Jobs under way, in the pass or paused. Each keeps its latents and embeddings on the device.
+    pub started: usize,
 }
 
 impl Budget {
@@ -71,7 +71,7 @@ impl Budget {
 
     fn new(token_side: u32, ranks: usize) -> Self {
         let pixels_per_token = u64::from(token_side).pow(2);
-        Self { pixels_per_token, tokens: TOKENS_PER_RANK * ranks as u64, jobs: 32, paused: 16 }
+        Self { pixels_per_token, tokens: TOKENS_PER_RANK * ranks as u64, jobs: 32, started: 48 }
     }
 }
 

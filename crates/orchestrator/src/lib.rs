@@ -1,23 +1,31 @@
-//! Turns jobs into rounds for a replica's ranks, and their reports into exactly one outcome a job.
+//! Turns jobs into rounds for the replicas' ranks, and their reports into exactly one outcome a job.
 //!
-//! - `scheduler` decides what each round holds.
-//! - `replica` tracks the ranks, and how far behind they are.
-//! - `dispatcher` joins those two to the waiting clients.
+//! - `cost` predicts how long work takes.
+//! - `scheduler` orders the jobs, spreads them over the replicas, and decides what each round holds.
+//! - `replica` tracks one replica's ranks and rounds, from its start to its failure and its next start.
+//! - `client` tracks what a ticket's holder has been told.
+//! - `dispatcher` joins those: admission, reports and recovery.
 //! - `link` is the gRPC service that ranks dial.
 //!
-//! All but the last are synchronous and sit behind one lock, which is never held across an `await`. Whichever thread
-//! brings an event sends the rounds that follow from it, so there is no loop to wake.
+//! All but the last are synchronous and are told the time, so `simulation` runs them on a clock of its own. Here they
+//! sit behind one lock, which is never held across an `await`. Whichever thread brings an event sends the rounds that
+//! follow from it, and one task brings the passing of time.
 
+mod client;
 mod config;
+mod cost;
 mod dispatcher;
 mod error;
 mod link;
 mod replica;
 mod scheduler;
+#[cfg(test)]
+mod simulation;
 mod stats;
 mod ticket;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use omni_core::{Job, Report, Round};
 use parking_lot::Mutex;
@@ -30,6 +38,14 @@ use crate::dispatcher::Dispatcher;
 pub use crate::error::{Error, Stop};
 pub use crate::stats::{Histogram, Stats, Status};
 pub use crate::ticket::{Event, Finished, Ticket, Timings};
+
+/// A length of time, or a moment as the time since the orchestrator's start. Infinity is never.
+type Seconds = f64;
+
+/// Converts with saturation.
+fn duration(seconds: Seconds) -> Duration {
+    Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
+}
 
 /// One run of one rank's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,58 +60,62 @@ pub struct RankId {
 
 /// A handle on the queue. Clones share it.
 #[derive(Clone)]
-pub struct Orchestrator(Arc<Mutex<Dispatcher>>);
+pub struct Orchestrator {
+    dispatcher: Arc<Mutex<Dispatcher>>,
+    started: Instant,
+}
 
 impl Orchestrator {
     /// Starts to accept the ranks' connections on `listener`. Jobs may be submitted at once, and wait for the ranks.
     pub fn start(config: Config, listener: TcpListener) -> Self {
         let token = config.token.clone();
-        let orchestrator = Self(Arc::new(Mutex::new(Dispatcher::new(config))));
+        let orchestrator = Self { dispatcher: Arc::new(Mutex::new(Dispatcher::new(config))), started: Instant::now() };
+        tokio::spawn(orchestrator.clone().keep_time());
         tokio::spawn(link::serve(orchestrator.clone(), token, listener));
         orchestrator
     }
 
     /// Queues all of a request's jobs, or none.
-    pub fn submit(&self, jobs: Vec<Job>, _hints: Hints) -> Result<Vec<Ticket>, Error> {
-        let queued = self.0.lock().submit(jobs)?;
+    pub fn submit(&self, jobs: Vec<Job>, hints: Hints) -> Result<Vec<Ticket>, Error> {
+        let queued = self.now(|dispatcher, now| dispatcher.submit(jobs, hints, now))?;
         Ok(queued.into_iter().map(|(id, updates)| Ticket::new(id, updates, self.clone())).collect())
     }
 
-    /// Follows the replica's status.
+    /// Follows the status.
     pub fn status(&self) -> watch::Receiver<Status> {
-        self.0.lock().status()
+        self.dispatcher.lock().status()
     }
 
     /// A snapshot for monitoring.
     pub fn stats(&self) -> Stats {
-        self.0.lock().stats()
+        self.dispatcher.lock().stats()
     }
 
     /// What supervisors obey. For each replica, the epoch whose processes should be running, or `None` if none should.
     ///
     /// A watcher may miss the `None` between two epochs, so any change means that the old processes must go.
     pub fn epochs(&self) -> watch::Receiver<Vec<Option<u64>>> {
-        self.0.lock().epochs()
+        self.dispatcher.lock().epochs()
     }
 
     /// Gives a rank its rounds, which end with its epoch. There are none for a rank that is unknown, stale or taken.
     pub fn attach(&self, id: RankId) -> Option<UnboundedReceiver<Round>> {
-        self.0.lock().attach(id.rank)
+        self.dispatcher.lock().attach(id)
     }
 
     /// Takes a report from an attached rank. Those of a past epoch are ignored.
     pub fn report(&self, id: RankId, report: Report) {
-        self.0.lock().report(id.rank, report);
+        self.now(|dispatcher, now| dispatcher.report(id, report, now));
     }
 
     /// Fails a rank's replica, unless the epoch is past. `cause` is shown as it is, so it should name the rank.
-    pub fn rank_failed(&self, _id: RankId, cause: String) {
-        self.stop(Stop::Fault(cause));
+    pub fn rank_failed(&self, id: RankId, cause: String) {
+        self.now(|dispatcher, now| dispatcher.rank_failed(id, &cause, now));
     }
 
     /// Answers every unfinished job with `reason` and hangs up on the ranks. Only the first reason counts.
     pub fn stop(&self, reason: Stop) {
-        self.0.lock().stop(reason);
+        self.dispatcher.lock().stop(reason);
     }
 
     /// Waits until the orchestrator has stopped.
@@ -103,6 +123,25 @@ impl Orchestrator {
         match self.status().wait_for(|status| matches!(status, Status::Stopped(_))).await.as_deref() {
             Ok(Status::Stopped(reason)) => reason.clone(),
             _ => Stop::Shutdown,
+        }
+    }
+
+    /// Gives the dispatcher an event. The clock is read under the lock, so time never goes backwards for it.
+    fn now<T>(&self, event: impl FnOnce(&mut Dispatcher, Seconds) -> T) -> T {
+        let mut dispatcher = self.dispatcher.lock();
+        event(&mut dispatcher, self.started.elapsed().as_secs_f64())
+    }
+
+    /// Wakes the dispatcher whenever it asks to be, until it stops.
+    async fn keep_time(self) {
+        let mut alarm = self.dispatcher.lock().alarm();
+        loop {
+            let wait = duration(*alarm.borrow_and_update()).saturating_sub(self.started.elapsed());
+            tokio::select! {
+                () = tokio::time::sleep(wait) => self.now(Dispatcher::advance),
+                _ = alarm.changed() => {}
+                _ = self.stopped() => return,
+            }
         }
     }
 }

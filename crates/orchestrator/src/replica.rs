@@ -1,33 +1,114 @@
 //! The ranks that together hold one copy of the model.
 //!
-//! All get the same rounds in the same order, and a round is over when the slowest has finished it.
+//! All get the same rounds in the same order, and a round is over when the slowest has finished it. A replica fails as
+//! a whole, and its next start is a new epoch, so that nothing from the old processes is mistaken for the new.
+//!
+//! ```text
+//! Loading -> WarmingUp -> Ready
+//!    ^  \________|_________/
+//!    |           v
+//!    +-------- Down
+//! ```
 
-use omni_core::Round;
+use std::collections::VecDeque;
+
+use omni_core::{JobId, Round};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use crate::scheduler::Plan;
+use crate::{Config, RankId, Seconds};
+
 /// One round running and one waiting behind it. More would gain nothing, and delay cancellations and newcomers.
-const ROUNDS_IN_FLIGHT: u64 = 2;
+const ROUNDS_IN_FLIGHT: usize = 2;
+/// The next round is sent this long before the running one should end: soon enough that the device never waits, and
+/// late enough that a job which arrives during a long pass is in the very next one.
+const LEAD: Seconds = 0.015;
+/// And this share of the running round sooner, for the error of the prediction.
+const LEAD_SHARE: f64 = 0.05;
+/// A round may take this many times what was predicted, if that is more than the step time-out.
+const PATIENCE: f64 = 5.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    Loading,
+    WarmingUp,
+    Ready,
+    /// No process should run.
+    Down {
+        until: Seconds,
+    },
+}
 
 #[derive(Clone, Default)]
 struct Rank {
     link: Option<UnboundedSender<Round>>,
     /// Bytes of weights read, and in all.
     loading: (u64, u64),
-    loaded: bool,
-    rounds_done: u64,
+    /// Known once it has loaded.
+    max_pixels: Option<u64>,
+    /// How many of the rounds in flight it has finished.
+    finished: usize,
 }
 
 pub struct Replica {
+    epoch: u64,
+    phase: Phase,
     ranks: Vec<Rank>,
-    rounds_sent: u64,
+    /// Oldest first.
+    in_flight: VecDeque<Plan>,
+    /// When the epoch began.
+    started: Seconds,
+    /// When the oldest round in flight began, or the last one ended.
+    last_progress: Seconds,
+    /// The memory limit of the last epoch that loaded.
+    max_pixels: u64,
+    step_timeout: Seconds,
+    init_timeout: Seconds,
 }
 
 impl Replica {
-    pub fn new(ranks: usize) -> Self {
-        Self { ranks: vec![Rank::default(); ranks], rounds_sent: 0 }
+    pub fn new(config: &Config) -> Self {
+        Self {
+            epoch: 0,
+            phase: Phase::Loading,
+            ranks: vec![Rank::default(); config.ranks],
+            in_flight: VecDeque::new(),
+            started: 0.0,
+            last_progress: 0.0,
+            max_pixels: u64::MAX,
+            step_timeout: config.step_timeout.as_secs_f64(),
+            init_timeout: config.init_timeout.as_secs_f64(),
+        }
     }
 
-    /// Gives a rank its stream of rounds, unless there is no such rank or it is taken.
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// The epoch that should be running.
+    pub fn epoch(&self) -> Option<u64> {
+        (!matches!(self.phase, Phase::Down { .. })).then_some(self.epoch)
+    }
+
+    /// Whether this is one of the processes that should be running.
+    pub fn includes(&self, id: RankId) -> bool {
+        self.epoch() == Some(id.epoch) && id.rank < self.ranks.len()
+    }
+
+    pub fn max_pixels(&self) -> u64 {
+        self.max_pixels
+    }
+
+    /// Each rank's bytes of weights read, and in all.
+    pub fn loading(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.ranks.iter().map(|rank| rank.loading)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
+    /// Gives a rank its stream of rounds, unless it is taken.
     pub fn attach(&mut self, rank: usize) -> Option<UnboundedReceiver<Round>> {
         let vacant = self.ranks.get_mut(rank).filter(|rank| rank.link.is_none())?;
         let (link, rounds) = unbounded_channel();
@@ -35,40 +116,116 @@ impl Replica {
         Some(rounds)
     }
 
-    /// Ends every rank's stream.
-    pub fn hang_up(&mut self) {
-        self.ranks.iter_mut().for_each(|rank| rank.link = None);
-    }
-
-    /// Notes a rank's progress, and returns the replica's.
-    pub fn loading(&mut self, rank: usize, done: u64, total: u64) -> (u64, u64) {
+    pub fn note_loading(&mut self, rank: usize, done: u64, total: u64) {
         self.ranks[rank].loading = (done, total);
-        self.ranks.iter().fold((0, 0), |(done, total), rank| (done + rank.loading.0, total + rank.loading.1))
     }
 
-    /// Notes that a rank has loaded, and returns whether all have.
-    pub fn loaded(&mut self, rank: usize) -> bool {
-        self.ranks[rank].loaded = true;
-        self.ranks.iter().all(|rank| rank.loaded)
+    /// Returns whether this rank was the last to load, which begins the warm-up.
+    pub fn note_loaded(&mut self, rank: usize, max_pixels: u64) -> bool {
+        self.ranks[rank].max_pixels = Some(max_pixels);
+        // `None` sorts first, so there is a least limit only when every rank has one.
+        let least = self.ranks.iter().map(|rank| rank.max_pixels).min().flatten();
+        let Some(least) = least.filter(|_| self.phase == Phase::Loading) else { return false };
+        (self.phase, self.max_pixels) = (Phase::WarmingUp, least);
+        true
     }
 
-    pub fn round_done(&mut self, rank: usize) {
-        self.ranks[rank].rounds_done += 1;
+    pub fn note_round_done(&mut self, rank: usize, now: Seconds) {
+        self.ranks[rank].finished = self.in_flight.len().min(self.ranks[rank].finished + 1);
+        if self.ranks.iter().all(|rank| rank.finished > 0) {
+            self.ranks.iter_mut().for_each(|rank| rank.finished -= 1);
+            self.in_flight.pop_front();
+            self.last_progress = now;
+        }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.ranks.iter().all(|rank| rank.rounds_done == self.rounds_sent)
+    pub fn become_ready(&mut self, now: Seconds) {
+        (self.phase, self.last_progress) = (Phase::Ready, now);
     }
 
-    pub fn wants_round(&self) -> bool {
-        self.ranks.iter().all(|rank| rank.rounds_done + ROUNDS_IN_FLIGHT > self.rounds_sent)
+    pub fn jobs_in_flight(&self) -> Vec<JobId> {
+        self.in_flight.iter().flat_map(|plan| &plan.round.step).copied().collect()
     }
 
-    pub fn send(&mut self, round: &Round) {
-        self.rounds_sent += 1;
+    /// Ends the epoch, and with it the ranks' streams.
+    pub fn go_down(&mut self, until: Seconds) {
+        self.phase = Phase::Down { until };
+        self.ranks.fill(Rank::default());
+        self.in_flight.clear();
+    }
+
+    pub fn restart(&mut self, now: Seconds) {
+        (self.epoch, self.phase, self.started) = (self.epoch + 1, Phase::Loading, now);
+    }
+
+    /// The time that the rounds in flight still need, if it is ready. One that is late is given as long again, which
+    /// steers jobs away from a replica that may have frozen.
+    pub fn backlog(&self, now: Seconds) -> Option<Seconds> {
+        let running = self.in_flight.front().map(|plan| (self.last_progress + plan.expected - now).abs().max(LEAD));
+        let queued: Seconds = self.in_flight.iter().skip(1).map(|plan| plan.expected).sum();
+        (self.phase == Phase::Ready).then_some(running.unwrap_or(0.0) + queued)
+    }
+
+    /// From when it should be sent its next round.
+    pub fn hungry_at(&self) -> Seconds {
+        if self.phase != Phase::Ready || self.in_flight.len() >= ROUNDS_IN_FLIGHT {
+            return Seconds::INFINITY;
+        }
+        let lull = self.in_flight.front().map_or(0.0, |plan| plan.expected * (1.0 - LEAD_SHARE) - LEAD);
+        self.last_progress + lull
+    }
+
+    /// Whether a round may be in flight with those that are. Any of them could be the cause of a failure.
+    pub fn accepts(&self, plan: &Plan) -> bool {
+        self.in_flight.iter().all(|other| other.isolates == plan.isolates)
+    }
+
+    pub fn send(&mut self, plan: Plan, now: Seconds) {
         for link in self.ranks.iter().filter_map(|rank| rank.link.as_ref()) {
             // A closed link is noticed where its reports are read.
-            link.send(round.clone()).ok();
+            link.send(plan.round.clone()).ok();
         }
+        if self.is_idle() {
+            self.last_progress = now;
+        }
+        self.in_flight.push_back(plan);
+    }
+
+    /// When the present state will have lasted too long: a start, a round, a spell without rounds or one of being down.
+    pub fn expires_at(&self) -> Seconds {
+        match self.phase {
+            Phase::Loading | Phase::WarmingUp => self.started + self.init_timeout,
+            Phase::Ready => self.last_progress + self.round_limit(),
+            Phase::Down { until } => until,
+        }
+    }
+
+    /// Names the ranks that a start or a round is waiting for, and the remedy.
+    pub fn describe_delay(&self) -> String {
+        let ranks = |is_late: fn(&Rank) -> bool| {
+            let late = self.ranks.iter().enumerate().filter(|(_, rank)| is_late(rank));
+            let late: Vec<_> = late.map(|(index, _)| index.to_string()).collect();
+            format!("{} {}", if late.len() == 1 { "rank" } else { "ranks" }, late.join(", "))
+        };
+        let (late, what, remedy) = match self.phase {
+            Phase::Loading if self.ranks.iter().any(|rank| rank.link.is_none()) => (
+                ranks(|rank| rank.link.is_none()),
+                "connect",
+                "check that every node is started, or raise --init-timeout",
+            ),
+            Phase::Loading => {
+                (ranks(|rank| rank.max_pixels.is_none()), "load the model", "if the disk is slow, raise --init-timeout")
+            }
+            Phase::WarmingUp => {
+                (ranks(|rank| rank.finished == 0), "warm up", "if the device is slow, raise --init-timeout")
+            }
+            _ => (ranks(|rank| rank.finished == 0), "finish a step", "if the device is slow, raise --step-timeout"),
+        };
+        let limit = if self.phase == Phase::Ready { self.round_limit() } else { self.init_timeout };
+        format!("{late} did not {what} within {} s; {remedy}", (limit * 10.0).round() / 10.0)
+    }
+
+    fn round_limit(&self) -> Seconds {
+        self.step_timeout.max(self.in_flight.front().map_or(0.0, |plan| PATIENCE * plan.expected))
     }
 }

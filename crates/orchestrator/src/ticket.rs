@@ -72,6 +72,6 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.orchestrator.0.lock().cancel(self.id);
+        self.orchestrator.now(|dispatcher, now| dispatcher.cancel(self.id, now));
     }
 }

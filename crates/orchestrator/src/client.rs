@@ -1,0 +1,113 @@
+//! The orchestrator's end of a ticket: what its holder has been told.
+//!
+//! A job may run more than once, but its events read as if it ran once. Finishing consumes the client, so there is no
+//! second outcome.
+
+use std::time::Duration;
+
+use omni_core::Image;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use crate::{Error, Event, Finished, Seconds, Timings, duration};
+
+/// The steps after which a job is previewed: evenly spread, at most one a step, and never the last.
+#[derive(Clone, Copy, Debug)]
+pub struct Previews {
+    steps: u32,
+    count: u32,
+}
+
+impl Previews {
+    pub fn new(steps: u32, wanted: u32) -> Self {
+        Self { steps, count: wanted.min(steps.saturating_sub(1)) }
+    }
+
+    /// The index of the preview that is due once `done` steps are, if one is.
+    pub fn after(self, done: u32) -> Option<u32> {
+        let due = |done: u32| u64::from(done) * (u64::from(self.count) + 1) / u64::from(self.steps);
+        ((1..self.steps).contains(&done) && due(done) > due(done - 1)).then(|| due(done - 1) as u32)
+    }
+}
+
+pub struct Client {
+    events: UnboundedSender<Event>,
+    submitted: Seconds,
+    previews: Previews,
+    steps_told: u32,
+    previews_told: u32,
+    run: Run,
+}
+
+/// The latest run. The time of earlier ones counts as waiting.
+#[derive(Default)]
+struct Run {
+    prompt_truncated: bool,
+    steps: u32,
+    encode: Duration,
+    denoise: Duration,
+}
+
+impl Client {
+    pub fn new(previews: Previews, now: Seconds) -> (Self, UnboundedReceiver<Event>) {
+        let (events, receiver) = unbounded_channel();
+        (Self { events, submitted: now, previews, steps_told: 0, previews_told: 0, run: Run::default() }, receiver)
+    }
+
+    pub fn submitted(&self) -> Seconds {
+        self.submitted
+    }
+
+    /// Begins a run.
+    pub fn encoded(&mut self, prompt_truncated: bool, took: Duration) {
+        self.run = Run { prompt_truncated, encode: took, ..Run::default() };
+    }
+
+    pub fn stepped(&mut self, took: Duration) {
+        self.run.steps += 1;
+        self.run.denoise += took;
+        if self.run.steps > self.steps_told {
+            self.steps_told = self.run.steps;
+            self.tell(Event::Stepped { done: self.steps_told, of: self.previews.steps });
+        }
+    }
+
+    pub fn previewed(&mut self, image: Image) {
+        if let Some(index) = self.previews.after(self.run.steps).filter(|&index| index >= self.previews_told) {
+            self.previews_told = index + 1;
+            self.tell(Event::Preview { index, image });
+        }
+    }
+
+    pub fn finish(self, image: Image, decode: Duration, now: Seconds) {
+        let Run { prompt_truncated, encode, denoise, .. } = self.run;
+        let queue = duration(now - self.submitted).saturating_sub(encode + denoise + decode);
+        let timings = Timings { queue, encode, denoise, decode };
+        self.tell(Event::Done(Ok(Finished { image, prompt_truncated, timings })));
+    }
+
+    pub fn fail(self, error: Error) {
+        self.tell(Event::Done(Err(error)));
+    }
+
+    fn tell(&self, event: Event) {
+        // A ticket cancels its job before it lets go of the receiver.
+        self.events.send(event).ok();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn previews_are_even_and_never_on_the_last_step() {
+        let due = |steps, wanted| -> Vec<_> {
+            (0..=steps).filter_map(|done| Some((done, Previews::new(steps, wanted).after(done)?))).collect()
+        };
+        assert_eq!(due(8, 3), [(2, 0), (4, 1), (6, 2)]);
+        assert_eq!(due(9, 1), [(5, 0)]);
+        assert_eq!(due(3, u32::MAX), [(1, 0), (2, 1)]);
+        assert_eq!(due(1, 3), []);
+        assert_eq!(due(9, 0), []);
+    }
+}

@@ -1,0 +1,149 @@
+//! Predicts how long work takes, from what the ranks have reported.
+//!
+//! A formula gives each piece of work a size, and the time for a unit of it is measured. That rate is kept apart for
+//! each half octave of sizes, so the formula need only be right between neighbours. Rates are lower medians of the
+//! last few measurements, which a one-off slow pass (a new kernel plan, a busy host) does not move.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use omni_core::Job;
+
+use crate::Seconds;
+
+/// The fixed cost of a pass or a decode, in tokens. This and the next are fitted to Z-Image on an H100.
+const OVERHEAD_TOKENS: f64 = 220.0;
+/// The length at which a sequence's attention costs as much as its linear layers.
+const ATTENTION_TOKENS: f64 = 22_000.0;
+/// The measurements kept of each size.
+const WINDOW: usize = 7;
+
+/// All of a job that bears on the cost of its stages.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// Image tokens in a sequence.
+    pub tokens: u64,
+    /// Sequences in a step: two with guidance.
+    pub branches: u64,
+}
+
+impl Shape {
+    pub fn of(job: &Job, pixels_per_token: u64) -> Self {
+        Self { tokens: job.size.pixels().div_ceil(pixels_per_token), branches: 1 + u64::from(job.guidance.is_some()) }
+    }
+}
+
+/// One piece of a device's work, and its size.
+#[derive(Clone, Copy, Debug)]
+pub struct Work(Stage, f64);
+
+#[derive(Clone, Copy, Debug)]
+enum Stage {
+    Encode,
+    Pass,
+    Decode,
+}
+
+impl Work {
+    pub fn encode(shape: Shape) -> Self {
+        Self(Stage::Encode, shape.branches as f64)
+    }
+
+    pub fn pass(shapes: impl IntoIterator<Item = Shape>) -> Self {
+        let size =
+            |Shape { tokens, branches }| branches as f64 * tokens as f64 * (1.0 + tokens as f64 / ATTENTION_TOKENS);
+        Self(Stage::Pass, OVERHEAD_TOKENS + shapes.into_iter().map(size).sum::<f64>())
+    }
+
+    pub fn decode(shape: Shape) -> Self {
+        Self(Stage::Decode, OVERHEAD_TOKENS + shape.tokens as f64)
+    }
+
+    fn band(self) -> i32 {
+        (2.0 * self.1.log2()).round() as i32
+    }
+
+    /// The rate until one is measured. It is faster than any device, so that a guess refuses no feasible deadline.
+    fn assumed_rate(self) -> f64 {
+        match self.0 {
+            Stage::Encode => 1e-3,
+            Stage::Pass | Stage::Decode => 1e-6,
+        }
+    }
+}
+
+/// The cost model. Replicas are taken to be alike, and share one.
+#[derive(Default)]
+pub struct Costs {
+    /// By stage, then by band of sizes.
+    rates: [BTreeMap<i32, Rate>; 3],
+}
+
+/// Seconds for a unit of work.
+#[derive(Default)]
+struct Rate {
+    recent: VecDeque<f64>,
+    /// Unknown until there are two measurements, since the first at a new size is the likeliest to be slow.
+    median: Option<f64>,
+}
+
+impl Costs {
+    pub fn observe(&mut self, work: Work, took: Duration) {
+        let rate = self.rates[work.0 as usize].entry(work.band()).or_default();
+        rate.recent.truncate(WINDOW - 1);
+        rate.recent.push_front(took.as_secs_f64() / work.1);
+        let mut sorted = Vec::from(rate.recent.clone());
+        sorted.sort_by(f64::total_cmp);
+        rate.median = (sorted.len() > 1).then(|| sorted[(sorted.len() - 1) / 2]);
+    }
+
+    /// Applies the rate of the nearest size that has one.
+    pub fn predict(&self, work: Work) -> Seconds {
+        let band = work.band();
+        let known =
+            self.rates[work.0 as usize].iter().filter_map(|(other, rate)| Some((other.abs_diff(band), rate.median?)));
+        work.1 * known.min_by_key(|&(distance, _)| distance).map_or(work.assumed_rate(), |(_, rate)| rate)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pass(tokens: u64) -> Work {
+        Work::pass([Shape { tokens, branches: 1 }])
+    }
+
+    fn after(tokens: u64, milliseconds: &[u64]) -> Costs {
+        let mut costs = Costs::default();
+        milliseconds.iter().for_each(|&took| costs.observe(pass(tokens), Duration::from_millis(took)));
+        costs
+    }
+
+    fn is_near(predicted: Seconds, measured: Seconds) -> bool {
+        (predicted / measured - 1.0).abs() < 0.05
+    }
+
+    #[test]
+    fn one_size_predicts_the_others_measured_on_an_h100() {
+        let costs = after(4096, &[92, 92]);
+        assert!(is_near(costs.predict(pass(1024)), 0.0235));
+        assert!(is_near(costs.predict(pass(16_384)), 0.520));
+    }
+
+    #[test]
+    fn a_size_that_was_measured_overrules_the_formula() {
+        let mut costs = after(4096, &[92, 92]);
+        (0..2).for_each(|_| costs.observe(pass(1024), Duration::from_millis(60)));
+        assert!(is_near(costs.predict(pass(1024)), 0.060));
+        assert!(is_near(costs.predict(pass(4096)), 0.092));
+    }
+
+    #[test]
+    fn a_slow_pass_is_ignored_and_a_lasting_change_is_followed() {
+        assert_eq!(after(4096, &[5000]).predict(pass(4096)), Costs::default().predict(pass(4096)));
+        assert!(is_near(after(4096, &[5000, 92]).predict(pass(4096)), 0.092));
+        assert!(is_near(after(4096, &[92, 92, 92, 5000]).predict(pass(4096)), 0.092));
+        assert!(is_near(after(4096, &[[92; 20], [150; 20]].concat()[..24]).predict(pass(4096)), 0.150));
+    }
+}

@@ -1,0 +1,86 @@
+//! Refuses at once what cannot be served, so that it costs the other jobs nothing.
+
+use std::time::Duration;
+
+use omni_core::{Job, JobId};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::Dispatcher;
+use crate::client::{Client, Previews};
+use crate::scheduler::Outlook;
+use crate::{Error, Event, Hints, Seconds, duration};
+
+impl Dispatcher {
+    /// Queues all of `jobs`, or none.
+    pub fn submit(
+        &mut self,
+        jobs: Vec<Job>,
+        hints: Hints,
+        now: Seconds,
+    ) -> Result<Vec<(JobId, UnboundedReceiver<Event>)>, Error> {
+        if let Some(reason) = &self.stop {
+            return Err(reason.clone().into());
+        }
+        jobs.iter().try_for_each(|job| self.check_job(job))?;
+        self.check_room(now)?;
+        let queued: Vec<_> = jobs.into_iter().map(|job| self.enqueue(job, hints, now)).collect();
+        if let Some(deadline) = hints.deadline {
+            self.promise(&queued.iter().map(|&(id, _)| id).collect::<Vec<_>>(), deadline, now)?;
+        }
+        self.advance(now);
+        Ok(queued)
+    }
+
+    /// Answers the waiting jobs that were let in before the memory limit was known.
+    pub(super) fn refuse_oversized(&mut self) {
+        let refusals = self.scheduler.waiting().filter_map(|(id, job)| Some((id, self.check_job(job).err()?)));
+        for (id, error) in refusals.collect::<Vec<_>>() {
+            self.fail(id, error);
+        }
+    }
+
+    fn check_job(&self, job: &Job) -> Result<(), Error> {
+        let max_pixels = self.max_pixels();
+        if job.size.pixels() > max_pixels {
+            return Err(Error::TooLarge { size: job.size, max_pixels });
+        }
+        if job.steps == 0 {
+            return Err(Error::Failed("an image needs at least one step".into()));
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, now: Seconds) -> Result<(), Error> {
+        let waiting = self.scheduler.waiting().count();
+        if waiting < self.config.max_queue {
+            return Ok(());
+        }
+        let retry_after = duration(self.scheduler.time_to_vacancy(&self.outlook(now)).ceil().max(1.0));
+        Err(Error::QueueFull { waiting, retry_after })
+    }
+
+    fn enqueue(&mut self, job: Job, hints: Hints, now: Seconds) -> (JobId, UnboundedReceiver<Event>) {
+        self.last_id.0 += 1;
+        let (client, events) = Client::new(Previews::new(job.steps, hints.previews), now);
+        self.clients.insert(self.last_id, client);
+        self.scheduler.push(self.last_id, job, hints, now);
+        (self.last_id, events)
+    }
+
+    /// Holds jobs to a deadline if they meet it from their ordinary place in the queue, and withdraws them if not.
+    /// So a deadline keeps a place, and does not buy a better one.
+    fn promise(&mut self, jobs: &[JobId], deadline: Duration, now: Seconds) -> Result<(), Error> {
+        let mut outlook = self.outlook(now);
+        if outlook.backlogs.iter().all(Option::is_none) {
+            // Nobody knows when a replica will be ready, so the jobs get the benefit of the doubt.
+            outlook = Outlook { backlogs: vec![Some(0.0); self.replicas.len()], ..outlook };
+        }
+        let expected = duration(self.scheduler.time_to_finish(jobs, &outlook));
+        if expected > deadline {
+            jobs.iter().for_each(|&id| drop(self.release(id)));
+            return Err(Error::Deadline { deadline, expected });
+        }
+        jobs.iter().for_each(|&id| self.scheduler.promise(id, now + deadline.as_secs_f64()));
+        Ok(())
+    }
+}

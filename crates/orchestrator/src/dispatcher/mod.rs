@@ -1,0 +1,182 @@
+//! The orchestrator's state machine: submissions, cancellations, reports and the time in; rounds and outcomes out.
+//!
+//! A job is in `clients`, and in the scheduler, from its submission until its outcome is sent or its ticket dropped.
+//! [`Dispatcher::release`] is the only way out of both, so there is never a second outcome. Every event ends in
+//! [`Dispatcher::advance`], which does all that has become due.
+
+mod admission;
+mod recovery;
+mod reports;
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use omni_core::{JobId, Round};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::watch;
+
+use self::recovery::{Outage, Record};
+use crate::client::Client;
+use crate::replica::{Phase, Replica};
+use crate::scheduler::{Outlook, Scheduler};
+use crate::{Config, Error, RankId, Seconds, Stats, Status, Stop};
+
+/// The warm-up job's id. Clients' jobs count up from the next.
+const WARM_UP: JobId = JobId(0);
+
+pub struct Dispatcher {
+    config: Config,
+    scheduler: Scheduler,
+    replicas: Vec<Replica>,
+    /// By replica.
+    records: Vec<Record>,
+    /// Oldest first, since ids count up.
+    clients: BTreeMap<JobId, Client>,
+    last_id: JobId,
+    outage: Option<Outage>,
+    stop: Option<Stop>,
+    /// The cumulative figures.
+    totals: Stats,
+    status: watch::Sender<Status>,
+    epochs: watch::Sender<Vec<Option<u64>>>,
+    alarm: watch::Sender<Seconds>,
+}
+
+impl Dispatcher {
+    /// The time is 0.
+    pub fn new(config: Config) -> Self {
+        Self {
+            scheduler: Scheduler::new(config.policy, config.budget, config.replicas),
+            replicas: (0..config.replicas).map(|_| Replica::new(&config)).collect(),
+            records: vec![Record::default(); config.replicas],
+            clients: BTreeMap::new(),
+            last_id: WARM_UP,
+            outage: None,
+            stop: None,
+            totals: Stats::default(),
+            status: watch::Sender::new(Status::Loading { done: 0, total: 0 }),
+            epochs: watch::Sender::new(vec![Some(0); config.replicas]),
+            alarm: watch::Sender::new(config.init_timeout.as_secs_f64()),
+            config,
+        }
+    }
+
+    pub fn status(&self) -> watch::Receiver<Status> {
+        self.status.subscribe()
+    }
+
+    pub fn epochs(&self) -> watch::Receiver<Vec<Option<u64>>> {
+        self.epochs.subscribe()
+    }
+
+    /// When [`Self::advance`] must be called, if nothing else happens first.
+    pub fn alarm(&self) -> watch::Receiver<Seconds> {
+        self.alarm.subscribe()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let waiting = self.scheduler.waiting().count();
+        let ready_replicas = self.replicas_in(Phase::Ready);
+        Stats { waiting, running: self.clients.len() - waiting, ready_replicas, ..self.totals.clone() }
+    }
+
+    pub fn attach(&mut self, id: RankId) -> Option<UnboundedReceiver<Round>> {
+        self.is_current(id).then(|| self.replicas[id.replica].attach(id.rank))?
+    }
+
+    pub fn cancel(&mut self, id: JobId, now: Seconds) {
+        if self.release(id).is_some() {
+            self.advance(now);
+        }
+    }
+
+    pub fn stop(&mut self, reason: Stop) {
+        if self.stop.is_some() {
+            return;
+        }
+        self.stop = Some(reason.clone());
+        for replica in &mut self.replicas {
+            replica.go_down(Seconds::INFINITY);
+        }
+        self.publish();
+        while let Some(&id) = self.clients.keys().next() {
+            self.fail(id, reason.clone().into());
+        }
+    }
+
+    /// Acts on the time-outs that have passed, feeds the replicas, and sets the alarm.
+    pub fn advance(&mut self, now: Seconds) {
+        self.enforce_time_limits(now);
+        for index in 0..self.replicas.len() {
+            self.feed(index, now);
+        }
+        self.publish();
+        let times = self.replicas.iter().flat_map(|replica| [replica.hungry_at(), replica.expires_at()]);
+        let next = times.chain([self.next_give_up()]).filter(|&time| time > now).fold(Seconds::INFINITY, f64::min);
+        update(&self.alarm, next);
+    }
+
+    fn feed(&mut self, index: usize, now: Seconds) {
+        while self.replicas[index].hungry_at() <= now
+            && let Some(plan) = self.scheduler.plan(index, &self.outlook(now))
+            && self.replicas[index].accepts(&plan)
+        {
+            self.scheduler.issued(index, &plan.round);
+            self.replicas[index].send(plan, now);
+        }
+    }
+
+    fn publish(&self) {
+        let status = if let Some(reason) = &self.stop {
+            Status::Stopped(reason.clone())
+        } else if self.replicas_in(Phase::Ready) > 0 {
+            Status::Ready
+        } else if self.outage.is_some() {
+            Status::Restarting
+        } else if self.replicas_in(Phase::WarmingUp) > 0 {
+            Status::WarmingUp
+        } else {
+            let ranks = || self.replicas.iter().flat_map(Replica::loading);
+            Status::Loading { done: ranks().map(|(done, _)| done).sum(), total: ranks().map(|(_, total)| total).sum() }
+        };
+        update(&self.status, status);
+        update(&self.epochs, self.replicas.iter().map(Replica::epoch).collect());
+    }
+
+    fn outlook(&self, now: Seconds) -> Outlook {
+        let backlogs = self.replicas.iter().map(|replica| replica.backlog(now)).collect();
+        Outlook { now, backlogs, max_pixels: self.max_pixels() }
+    }
+
+    /// A job may go to any replica, so it must fit them all.
+    fn max_pixels(&self) -> u64 {
+        self.replicas.iter().map(Replica::max_pixels).fold(u64::MAX, u64::min)
+    }
+
+    fn replicas_in(&self, phase: Phase) -> usize {
+        self.replicas.iter().filter(|replica| replica.phase() == phase).count()
+    }
+
+    fn is_current(&self, id: RankId) -> bool {
+        self.replicas.get(id.replica).is_some_and(|replica| replica.includes(id))
+    }
+
+    fn release(&mut self, id: JobId) -> Option<Client> {
+        self.scheduler.remove(id);
+        self.clients.remove(&id)
+    }
+
+    fn fail(&mut self, id: JobId, error: Error) {
+        if let Some(client) = self.release(id) {
+            client.fail(error);
+        }
+    }
+}
+
+/// Wakes a channel's watchers only for a change.
+fn update<T: PartialEq>(channel: &watch::Sender<T>, value: T) {
+    channel.send_if_modified(|current| mem::replace(current, value) != *current);
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,110 @@
+//! What follows from a rank's report.
+//!
+//! Any rank can fail a job, but rank 0 speaks for the replica when all goes well. A report counts only while its job
+//! runs on the replica that sent it: the job may since have been cancelled, or started over elsewhere.
+
+use std::time::Duration;
+
+use omni_core::{Image, JobId, Report, Round};
+
+use super::{Dispatcher, WARM_UP};
+use crate::client::Client;
+use crate::cost::Work;
+use crate::replica::Phase;
+use crate::{Error, RankId, Seconds};
+
+impl Dispatcher {
+    pub fn report(&mut self, id: RankId, report: Report, now: Seconds) {
+        if !self.is_current(id) {
+            return;
+        }
+        let RankId { replica, rank, .. } = id;
+        match report {
+            Report::Loading { done, total } => self.replicas[replica].note_loading(rank, done, total),
+            Report::Loaded { max_pixels } => self.loaded(id, max_pixels, now),
+            Report::RoundDone => self.replicas[replica].note_round_done(rank, now),
+            Report::Failed { jobs, message } => self.jobs_failed(replica, &jobs, &message, now),
+            Report::Fatal { message } => self.replica_failed(replica, &message, now),
+            Report::Memory { peak_bytes } => {
+                self.totals.peak_memory_bytes = self.totals.peak_memory_bytes.max(peak_bytes);
+            }
+            // A warm-up is slow, and says nothing about later work.
+            _ if rank != 0 || self.replicas[replica].phase() != Phase::Ready => {}
+            Report::Encoded { job, prompt_truncated, took } => self.encoded(replica, job, prompt_truncated, took),
+            Report::Stepped { jobs, took } => self.stepped(replica, &jobs, took),
+            Report::Previewed { job, image } => {
+                if let Some(client) = self.client_on(replica, job) {
+                    client.previewed(image);
+                }
+            }
+            Report::Decoded { job, image, took } => self.decoded(replica, job, image, took, now),
+        }
+        if self.replicas[replica].phase() == Phase::WarmingUp && self.replicas[replica].is_idle() {
+            self.replica_ready(replica, now);
+        }
+        self.advance(now);
+    }
+
+    fn loaded(&mut self, id: RankId, max_pixels: u64, now: Seconds) {
+        let replica = &mut self.replicas[id.replica];
+        if !replica.note_loaded(id.rank, max_pixels) {
+            return;
+        }
+        if let Some(job) = self.config.warm_up.clone() {
+            let (encode, step, decode) = (vec![(WARM_UP, job)], vec![WARM_UP], vec![WARM_UP]);
+            replica.send(Round { encode, step, decode, ..Round::default() }.into(), now);
+        }
+        self.refuse_oversized();
+    }
+
+    fn encoded(&mut self, replica: usize, job: JobId, prompt_truncated: bool, took: Duration) {
+        if let Some(shape) = self.scheduler.shape(job) {
+            self.scheduler.calibrate(Work::encode(shape), took);
+        }
+        if let Some(client) = self.client_on(replica, job) {
+            client.encoded(prompt_truncated, took);
+        }
+    }
+
+    fn stepped(&mut self, replica: usize, jobs: &[JobId], took: Duration) {
+        self.totals.count_pass(jobs.len(), took);
+        if let Some(shapes) = jobs.iter().map(|&job| self.scheduler.shape(job)).collect::<Option<Vec<_>>>() {
+            self.scheduler.calibrate(Work::pass(shapes), took);
+        }
+        for &job in jobs {
+            if let Some(client) = self.client_on(replica, job) {
+                client.stepped(took);
+            }
+        }
+    }
+
+    fn decoded(&mut self, replica: usize, job: JobId, image: Image, took: Duration, now: Seconds) {
+        self.records[replica].forgive();
+        if let Some(shape) = self.scheduler.shape(job) {
+            self.scheduler.calibrate(Work::decode(shape), took);
+        }
+        if self.scheduler.runs_on(job, replica)
+            && let Some(client) = self.release(job)
+        {
+            client.finish(image, took, now);
+        }
+    }
+
+    /// A job that fails by itself gets the error. When a shared pass fails, each of its jobs is tried alone.
+    fn jobs_failed(&mut self, replica: usize, jobs: &[JobId], message: &str, now: Seconds) {
+        if jobs.contains(&WARM_UP) {
+            return self.replica_failed(replica, &format!("the warm-up image failed: {message}"), now);
+        }
+        for &job in jobs {
+            match (self.scheduler.runs_on(job, replica), jobs.len()) {
+                (false, _) => {}
+                (true, 1) => self.fail(job, Error::Failed(message.into())),
+                (true, _) => self.scheduler.retry_alone(job),
+            }
+        }
+    }
+
+    fn client_on(&mut self, replica: usize, job: JobId) -> Option<&mut Client> {
+        self.clients.get_mut(&job).filter(|_| self.scheduler.runs_on(job, replica))
+    }
+}

@@ -1,0 +1,110 @@
+use std::iter;
+
+use super::*;
+use crate::Config;
+use crate::simulation::{guided, job};
+
+fn scheduler(policy: Policy, jobs: impl IntoIterator<Item = Job>) -> Scheduler {
+    let mut scheduler = Scheduler::new(policy, Config::default().budget, 2);
+    (0..).zip(jobs).for_each(|(id, job)| scheduler.push(JobId(id), job, Hints::default(), 0.0));
+    scheduler
+}
+
+fn outlook(backlogs: [Option<Seconds>; 2]) -> Outlook {
+    Outlook { now: 0.0, backlogs: backlogs.into(), max_pixels: u64::MAX }
+}
+
+fn issue(scheduler: &mut Scheduler, replica: usize, outlook: &Outlook) -> Option<Round> {
+    let round = scheduler.plan(replica, outlook)?.round;
+    scheduler.issued(replica, &round);
+    Some(round)
+}
+
+/// The next round while only the first replica serves.
+fn next_round(scheduler: &mut Scheduler) -> Option<Round> {
+    issue(scheduler, 0, &outlook([Some(0.0), None]))
+}
+
+fn passes(mut scheduler: Scheduler) -> Vec<Vec<u64>> {
+    iter::from_fn(|| next_round(&mut scheduler)).map(|round| round.step.iter().map(|id| id.0).collect()).collect()
+}
+
+#[test]
+fn a_job_is_encoded_with_its_first_step_and_decoded_with_its_last() {
+    let (mut scheduler, id) = (scheduler(Policy::Srpt, []), JobId(0));
+    scheduler.push(id, job(64, 3), Hints { previews: 1, ..Hints::default() }, 0.0);
+    let step = Round { step: vec![id], ..Round::default() };
+    assert_eq!(next_round(&mut scheduler), Some(Round { encode: vec![(id, job(64, 3))], ..step.clone() }));
+    assert_eq!(next_round(&mut scheduler), Some(Round { preview: vec![id], ..step.clone() }));
+    assert_eq!(next_round(&mut scheduler), Some(Round { decode: vec![id], ..step }));
+    assert_eq!(next_round(&mut scheduler), None);
+}
+
+#[test]
+fn a_waiting_job_takes_the_room_that_a_finished_one_leaves() {
+    let jobs = [1, 2, 2, 2].map(|steps| job(512, steps));
+    assert_eq!(passes(scheduler(Policy::Srpt, jobs)), [vec![0, 1, 2], vec![1, 2, 3], vec![3]]);
+}
+
+#[test]
+fn the_policy_decides_whether_a_large_job_is_overtaken() {
+    let jobs = [job(64, 1), job(2048, 2), job(64, 1)];
+    assert_eq!(passes(scheduler(Policy::Fifo, jobs.clone())), [[0], [1], [1], [2]]);
+    assert_eq!(passes(scheduler(Policy::Srpt, jobs)), [vec![0, 2], vec![1], vec![1]]);
+}
+
+#[test]
+fn priority_comes_first_and_shares_no_pass() {
+    for policy in [Policy::Srpt, Policy::Fifo] {
+        let mut scheduler = scheduler(policy, [job(64, 1)]);
+        scheduler.push(JobId(1), job(64, 1), Hints { priority: i32::MAX, ..Hints::default() }, 0.0);
+        scheduler.push(JobId(2), job(512, 2), Hints { priority: i32::MIN, ..Hints::default() }, 0.0);
+        assert_eq!(passes(scheduler), [[2], [2], [0], [1]]);
+    }
+}
+
+#[test]
+fn a_pass_is_limited_by_tokens_with_guidance_counted_twice_and_by_jobs() {
+    let jobs = [guided(job(512, 1)), job(512, 1), job(512, 1)];
+    assert_eq!(passes(scheduler(Policy::Fifo, jobs)), [vec![0, 1], vec![2]]);
+    let tiny = passes(scheduler(Policy::Srpt, vec![job(16, 1); 40]));
+    assert_eq!(tiny.iter().map(Vec::len).collect::<Vec<_>>(), [32, 8]);
+}
+
+#[test]
+fn a_pass_is_limited_by_memory() {
+    let outlook = Outlook { max_pixels: 2 * 256 * 256, ..outlook([Some(0.0), None]) };
+    assert_eq!(scheduler(Policy::Srpt, vec![job(256, 1); 3]).plan(0, &outlook).unwrap().round.step.len(), 2);
+}
+
+#[test]
+fn no_job_starts_while_too_many_are_paused() {
+    let mut scheduler = scheduler(Policy::Srpt, []);
+    scheduler.budget.started = 2;
+    for (id, job) in (0..).zip([job(2048, 3), job(1024, 3), job(64, 1)]) {
+        scheduler.push(JobId(id), job, Hints::default(), 0.0);
+        assert_eq!(next_round(&mut scheduler).unwrap().step, [JobId(id.min(1))]);
+    }
+    assert_eq!(passes(scheduler), [[1], [2], [0], [0]]);
+}
+
+#[test]
+fn only_a_started_job_needs_dropping() {
+    let mut scheduler = scheduler(Policy::Srpt, [job(1024, 5), job(1024, 5)]);
+    next_round(&mut scheduler);
+    assert_eq!(scheduler.waiting().count(), 1);
+    scheduler.remove(JobId(0));
+    scheduler.remove(JobId(1));
+    assert_eq!(next_round(&mut scheduler), Some(Round { drop: vec![JobId(0)], ..Round::default() }));
+    assert_eq!(next_round(&mut scheduler), None);
+}
+
+#[test]
+fn a_job_pre_empts_another_only_if_no_replica_is_nearly_free() {
+    let mut scheduler = scheduler(Policy::Srpt, [job(2048, 9)]);
+    next_round(&mut scheduler);
+    scheduler.push(JobId(1), job(512, 9), Hints::default(), 0.0);
+    let first_takes = |backlog| scheduler.plan(0, &outlook([Some(0.0), Some(backlog)])).unwrap().round.step;
+    assert_eq!(first_takes(0.001), [JobId(0)]);
+    assert_eq!(first_takes(1.0), [JobId(1)]);
+}

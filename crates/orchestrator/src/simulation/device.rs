@@ -1,0 +1,134 @@
+//! One epoch of a replica's ranks: Z-Image-Turbo on an H100, as a formula. It panics at a round that breaks the protocol.
+//!
+//! A job's prompt can make it misbehave, and its picture is its seed.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use omni_core::{Image, Job, JobId, Report, Round, Size};
+use rand::Rng;
+use rand::rngs::StdRng;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::{Budget, Seconds, duration};
+
+/// The prompt of a job whose second step kills a rank.
+pub const CRASHES: &str = "crashes";
+/// The prompt of a job whose second step fails the pass.
+pub const FAILS: &str = "fails";
+
+pub struct Device {
+    pub epoch: u64,
+    /// By rank.
+    pub links: Vec<UnboundedReceiver<Round>>,
+    /// Nothing more is heard from it.
+    pub frozen: bool,
+    /// When it will have done all that it was sent.
+    pub free_at: Seconds,
+    /// The jobs that it holds, and their steps so far.
+    live: HashMap<JobId, (Job, u32)>,
+    failed: Vec<JobId>,
+}
+
+pub fn picture(job: &Job) -> Image {
+    Image { size: Size { width: 1, height: 1 }, rgb: job.seed.to_le_bytes()[..3].into() }
+}
+
+fn tokens(job: &Job) -> f64 {
+    job.size.pixels() as f64 / 256.0
+}
+
+fn branches(job: &Job) -> f64 {
+    if job.guidance.is_some() { 2.0 } else { 1.0 }
+}
+
+/// The time of a pass, which is 23.5, 92 and 520 ms at 512, 1024 and 2048 pixels a side. A pack of three 512s is 10%
+/// cheaper an image than one alone.
+fn pass_time(jobs: &[&Job]) -> Seconds {
+    let sequence = |job: &&Job| branches(job) * tokens(job) * (18.7e-6 + 0.78e-9 * tokens(job));
+    0.0035 + jobs.iter().map(sequence).sum::<f64>()
+}
+
+/// The time of a decode, which is 7, 25 and 120 ms at those sizes.
+fn decode_time(job: &Job) -> Seconds {
+    0.0014 + tokens(job) * (5.3e-6 + 0.118e-9 * tokens(job))
+}
+
+const ENCODE_TIME: Seconds = 0.005;
+
+/// The time of a job that has the device to itself.
+pub fn time_alone(job: &Job) -> Seconds {
+    branches(job) * ENCODE_TIME + f64::from(job.steps) * pass_time(&[job]) + decode_time(job)
+}
+
+impl Device {
+    pub fn new(epoch: u64, links: Vec<UnboundedReceiver<Round>>) -> Self {
+        Self { epoch, links, frozen: false, free_at: 0.0, live: HashMap::new(), failed: Vec::new() }
+    }
+
+    /// The next round, which every rank must have been sent.
+    pub fn receive(&mut self) -> Option<Round> {
+        let rounds: Vec<_> = self.links.iter_mut().map(|link| link.try_recv().ok()).collect();
+        assert!(rounds.iter().all(|round| *round == rounds[0]));
+        rounds.into_iter().next().flatten()
+    }
+
+    /// Runs a round from `free_at` on, and returns its reports with their times.
+    pub fn run(&mut self, round: Round, budget: Budget, rng: &mut StdRng) -> Vec<(Seconds, Report)> {
+        let mut reports = Vec::new();
+        let mut clock = self.free_at;
+        let mut spend = |seconds: Seconds, report: &dyn Fn(Duration) -> Report| {
+            let seconds = seconds * rng.random_range(0.98..1.02);
+            clock += seconds;
+            reports.push((clock, report(duration(seconds))));
+        };
+
+        self.live.retain(|id, _| !round.drop.contains(id));
+        for (id, job) in round.encode {
+            spend(branches(&job) * ENCODE_TIME, &|took| Report::Encoded { job: id, prompt_truncated: false, took });
+            assert!(self.live.insert(id, (job, 0)).is_none(), "job {id} was encoded twice");
+        }
+        assert!(self.live.len() <= budget.started);
+
+        assert!(round.step.iter().all(|id| self.live.contains_key(id) || self.failed.contains(id)));
+        let ids: Vec<_> = round.step.into_iter().filter(|id| self.live.contains_key(id)).collect();
+        let jobs: Vec<_> = ids.iter().map(|id| &self.live[id].0).collect();
+        let packed: f64 = jobs.iter().map(|job| branches(job) * tokens(job)).sum();
+        assert!(jobs.len() <= 1 || packed <= budget.tokens as f64 && jobs.len() <= budget.jobs);
+        let holds = |prompt| ids.iter().any(|id| matches!(&self.live[id], (job, 1) if job.prompt == prompt));
+        if holds(CRASHES) {
+            spend(0.001, &|_| Report::Fatal { message: "an illegal address".into() });
+        } else if holds(FAILS) {
+            spend(0.001, &|_| Report::Failed { jobs: ids.clone(), message: "out of memory".into() });
+            self.live.retain(|id, _| !ids.contains(id));
+            self.failed.extend(&ids);
+        } else if !jobs.is_empty() {
+            spend(pass_time(&jobs), &|took| Report::Stepped { jobs: ids.clone(), took });
+        }
+        self.live.iter_mut().filter(|(id, _)| ids.contains(id)).for_each(|(_, (_, steps))| *steps += 1);
+
+        for (id, (job, _)) in round.preview.iter().filter_map(|id| self.live.get_key_value(id)) {
+            spend(0.0, &|_| Report::Previewed { job: *id, image: picture(job) });
+        }
+        for (id, (job, steps)) in round.decode.iter().filter_map(|id| self.live.remove_entry(id)) {
+            assert_eq!(steps, job.steps);
+            spend(decode_time(&job), &|took| Report::Decoded { job: id, image: picture(&job), took });
+        }
+        spend(0.0, &|_| Report::RoundDone);
+        self.free_at = clock;
+        reports
+    }
+
+    pub fn holds_nothing(&self) -> bool {
+        self.live.is_empty()
+    }
+}
+
+#[test]
+fn the_formula_gives_the_measured_times() {
+    for (side, pass, decode) in [(512, 0.0235, 0.007), (1024, 0.092, 0.025), (2048, 0.520, 0.120)] {
+        let job = super::job(side, 1);
+        assert!((pass_time(&[&job]) / pass - 1.0).abs() < 0.02, "{side}");
+        assert!((decode_time(&job) / decode - 1.0).abs() < 0.02, "{side}");
+    }
+}
