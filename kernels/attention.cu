@@ -3,6 +3,8 @@
 // It takes a whole packed batch, causal masks and grouped keys, and needs no plan, which suits prompts: they are short
 // and their length changes with every request. Long sequences have faster paths.
 //
+// If `log_sum_exp` is given, it gets the natural logarithm of each query's sum, as f32 [heads, rows].
+//
 // The grid is (query tiles of the longest sequence, heads, sequences). A block has four warps of 16 queries each.
 #include "matrix.cuh"
 
@@ -44,9 +46,11 @@ INLINE void multiply_add(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 template <int SIZE>
-INLINE void attend(Matrix out, Matrix q, Matrix k, Matrix v, const Packing& packing, bool causal) {
+INLINE void attend(Matrix out, Matrix log_sum_exp, Matrix q, Matrix k, Matrix v, const Packing& query_rows,
+                   const Packing& key_rows, bool causal) {
     __shared__ __align__(16) Tile<SIZE> keys, values;
-    const int start = packing.starts[blockIdx.z], end = packing.starts[blockIdx.z + 1];
+    const int start = query_rows.starts[blockIdx.z], end = query_rows.starts[blockIdx.z + 1];
+    const int key_start = key_rows.starts[blockIdx.z], key_end = key_rows.starts[blockIdx.z + 1];
     const int first_query = start + blockIdx.x * TILE;
     if (first_query >= end) return;
     const int head = blockIdx.y, kv_head = head / (q.cols / k.cols), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -61,10 +65,11 @@ INLINE void attend(Matrix out, Matrix q, Matrix k, Matrix v, const Packing& pack
     for (int d = 0; d < SIZE / 16; ++d) load_fragments<false>(queries[d], &keys[warp * 16 + lane % 16][d * 16 + lane / 16 * 8]);
 
     float mixed[SIZE / 8][4] = {}, peak[2] = {negative_infinity(), negative_infinity()}, total[2] = {};
-    for (int first_key = start; first_key < (causal ? first_query + 1 : end); first_key += TILE) {
+    const auto first_unseen = [&](int row) { return causal ? min(key_end, key_start + row - start + 1) : key_end; };
+    for (int first_key = key_start; first_key < first_unseen(first_query); first_key += TILE) {
         __syncthreads();
-        fetch<SIZE>(keys, k, first_key, end, kv_head);
-        fetch<SIZE>(values, v, first_key, end, kv_head);
+        fetch<SIZE>(keys, k, first_key, key_end, kv_head);
+        fetch<SIZE>(values, v, first_key, key_end, kv_head);
         __syncthreads();
 
         float scores[TILE / 8][4] = {};
@@ -81,7 +86,7 @@ INLINE void attend(Matrix out, Matrix q, Matrix k, Matrix v, const Packing& pack
 
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const int unseen = causal ? min(end, own_row + 8 * half + 1) : end;
+            const int unseen = first_unseen(own_row + 8 * half);
             float new_peak = peak[half];
 #pragma unroll
             for (int i = 0; i < TILE / 4; ++i) {
@@ -118,18 +123,20 @@ INLINE void attend(Matrix out, Matrix q, Matrix k, Matrix v, const Packing& pack
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const float factor = 1.0f / reduce_lanes(total[half], Sum{}, 4);
+        const float sum = reduce_lanes(total[half], Sum{}, 4), factor = sum == 0 ? 0 : 1 / sum;
         if (own_row + 8 * half >= end) continue;
+        if (log_sum_exp.data && lane % 4 == 0) *log_sum_exp.f32(head, own_row + 8 * half) = (peak[half] + log2f(sum)) / LOG2_E;
         u32* row = reinterpret_cast<u32*>(out.bf16(own_row + 8 * half, head * SIZE + lane % 4 * 2));
 #pragma unroll
         for (int d = 0; d < SIZE / 8; ++d) row[d * 4] = pack(mixed[d][2 * half] * factor, mixed[d][2 * half + 1] * factor);
     }
 }
 
-#define ATTENTION(SIZE)                                                                                        \
-    KERNEL void __launch_bounds__(THREADS)                                                                     \
-        attention_##SIZE(Matrix out, Matrix q, Matrix k, Matrix v, BY_VALUE Packing packing, int causal) {     \
-        attend<SIZE>(out, q, k, v, packing, causal);                                                           \
+#define ATTENTION(SIZE)                                                                                              \
+    KERNEL void __launch_bounds__(THREADS) attention_##SIZE(Matrix out, Matrix log_sum_exp, Matrix q, Matrix k,      \
+                                                            Matrix v, BY_VALUE Packing query_rows,                   \
+                                                            BY_VALUE Packing key_rows, int causal) {                 \
+        attend<SIZE>(out, log_sum_exp, q, k, v, query_rows, key_rows, causal);                                       \
     }
 
 ATTENTION(32)

@@ -1,10 +1,39 @@
 // Operations on single values. Each is launched with one thread for every eight values of `out`.
 #include "matrix.cuh"
 
-// Either matrix may be f32 or bf16.
-KERNEL void copy(Matrix out, Matrix x) {
+// Mirrors `Copies` in the cuda crate.
+struct Copies {
+    Matrix pairs[16][2];
+};
+
+// Pair blockIdx.y is (out, x), each f32 or bf16. The grid is as wide as the largest needs.
+KERNEL void copy(BY_VALUE Copies copies) {
+    const auto& [out, x] = copies.pairs[blockIdx.y];
     const auto [row, col, inside] = place_in(out);
     if (inside) store(out, row, col, load(x, row, col));
+}
+
+// Adds up the matrices shaped like `out` that lie end to end in `terms`. Either may be f32 or bf16.
+KERNEL void sum(Matrix out, Matrix terms) {
+    const auto [row, col, inside] = place_in(out);
+    if (!inside) return;
+    Eight total{};
+    for (i64 term = row; term < terms.rows; term += out.rows) {
+        const Eight x = load(terms, term, col);
+        EACH(i) total[i] += x[i];
+    }
+    store(out, row, col, total);
+}
+
+// Passes from `from` into `out`'s own values: down the rows, or if `channels` is not zero, across pixels that wide.
+KERNEL void fade(Matrix out, Matrix from, int channels) {
+    const auto [row, col, inside] = place_in(out);
+    if (!inside) return;
+    const float along = channels ? float(col / channels) / (out.cols / channels) : float(row) / out.rows;
+    Eight x = unpack(out.packed(row, col));
+    const Eight start = unpack(from.packed(row, col));
+    EACH(i) x[i] = start[i] * (1 - along) + x[i] * along;
+    out.packed(row, col) = pack(x);
 }
 
 // Any matrix may be f32 or bf16.

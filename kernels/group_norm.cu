@@ -23,41 +23,53 @@ INLINE void each_pixel(const Matrix& x, Visit visit) {
     }
 }
 
-// Row b of f32 `partials` gets block b's (sum, sum of squares) for each group. Needs 64 shared bytes a thread.
-KERNEL void group_sums(Matrix partials, Matrix x) {
-    extern __shared__ float2 totals[];
+// Row b of f32 `partials` gets block b's sum of each channel, and then its sums of squares. Needs 64 shared bytes a
+// thread.
+KERNEL void channel_sums(Matrix partials, Matrix x) {
+    extern __shared__ float totals[];
     Eight sums{}, squares{};
     each_pixel(x, [&](i64, const Eight& values) { EACH(i) sums[i] += values[i], squares[i] += values[i] * values[i]; });
-    EACH(i) totals[threadIdx.y * x.cols + threadIdx.x * 8 + i] = {sums[i], squares[i]};
+    float* own = totals + threadIdx.y * partials.cols + threadIdx.x * 8;
+    EACH(i) own[i] = sums[i], own[x.cols + i] = squares[i];
     __syncthreads();
 
-    const int groups = partials.cols / 2, size = x.cols / groups;
-    for (int group = threadIdx.y * blockDim.x + threadIdx.x; group < groups; group += blockDim.x * blockDim.y) {
-        float2 total{};
-        for (int index = 0; index < blockDim.y * size; ++index) {
-            const float2 part = totals[index / size * x.cols + group * size + index % size];
-            total.x += part.x, total.y += part.y;
-        }
-        *reinterpret_cast<float2*>(partials.f32(blockIdx.x, 2 * group)) = total;
+    for (int col = threadIdx.y * blockDim.x + threadIdx.x; col < partials.cols; col += blockDim.x * blockDim.y) {
+        float total = 0;
+        for (int row = 0; row < blockDim.y; ++row) total += totals[row * partials.cols + col];
+        *partials.f32(blockIdx.x, col) = total;
     }
 }
 
-// One block for each column of `partials`.
-KERNEL void group_moments(Matrix moments, Matrix partials, float count) {
-    __shared__ float scratch[32];
-    float total = 0;
-    for (int row = threadIdx.x; row < partials.rows; row += blockDim.x) total += *partials.f32(row, blockIdx.x);
-    total = reduce_block(total, Sum{}, scratch);
-    if (threadIdx.x == 0) *moments.f32(0, blockIdx.x) = total / count;
+// Adds up the rows of `partials` into dense `moments`. One block of whole warps for every eight columns.
+KERNEL void moments(Matrix moments, Matrix partials, float pixels) {
+    __shared__ float scratch[8][32];
+    Eight total{};
+    for (int row = threadIdx.x; row < partials.rows; row += blockDim.x) {
+        const Eight part = load_f32(partials.f32(row, blockIdx.x * 8));
+        EACH(i) total[i] += part[i];
+    }
+    EACH(i) total[i] = reduce_block(total[i], Sum{}, scratch[i]) / pixels;
+    if (threadIdx.x == 0) store(moments, 0, blockIdx.x * 8, total);
 }
 
-KERNEL void group_norm(Matrix out, Matrix x, Matrix moments, Matrix weight, Matrix bias, float eps, int with_silu) {
-    const int col = threadIdx.x * 8, size = x.cols / (moments.cols / 2);
+// Needs 8 shared bytes a group.
+KERNEL void group_norm(Matrix out, Matrix x, Matrix moments, Matrix weight, Matrix bias, int groups, float eps,
+                       int with_silu) {
+    extern __shared__ float2 mean_and_factor[];
+    const int col = threadIdx.x * 8, size = x.cols / groups;
+    for (int group = threadIdx.y * blockDim.x + threadIdx.x; group < groups; group += blockDim.x * blockDim.y) {
+        float mean = 0, square = 0;
+        for (int i = group * size; i < (group + 1) * size; ++i) mean += *moments.f32(0, i), square += *moments.f32(1, i);
+        mean /= size, square /= size;
+        mean_and_factor[group] = {mean, rsqrtf(fmaxf(fmaf(mean, -mean, square), 0) + eps)};
+    }
+    __syncthreads();
+
     Eight scale = unpack(weight.packed(0, col)), shift = unpack(bias.packed(0, col));
     EACH(i) {
-        const float* group = moments.f32(0, (col + i) / size * 2);
-        scale[i] *= rsqrtf(fmaxf(fmaf(group[0], -group[0], group[1]), 0) + eps);
-        shift[i] -= group[0] * scale[i];
+        const auto [mean, factor] = mean_and_factor[(col + i) / size];
+        scale[i] *= factor;
+        shift[i] -= mean * scale[i];
     }
     each_pixel(x, [&](i64 row, Eight values) {
         EACH(i) values[i] = values[i] * scale[i] + shift[i];

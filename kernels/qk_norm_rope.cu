@@ -1,4 +1,5 @@
-// Per-head RMS norm and rotary embedding of the queries and keys in `qkv`, in place.
+// Per-head RMS norm and rotary embedding of the queries and keys in `qkv`. `out` may be `qkv` itself; if it is not, the
+// values are copied across too.
 //
 // One block of 256 threads a row. A head is spread over size / 8 neighbouring lanes, a power of two from 2 to 32. A
 // thread keeps its place within the head as it moves along the row, so it reads its angles once.
@@ -8,9 +9,11 @@
 constexpr int BATCH = 4;
 
 KERNEL void __launch_bounds__(256)
-    qk_norm_rope(Matrix qkv, Matrix weights, Matrix rotations, int heads, int kv_heads, float eps, int pair_halves) {
+    qk_norm_rope(Matrix out, Matrix qkv, Matrix weights, Matrix rotations, int heads, int kv_heads, float eps,
+                 int pair_halves) {
     const int row = blockIdx.x, size = rotations.cols, lanes = size / 8, lane = threadIdx.x % lanes;
-    const int heads_at_once = blockDim.x / lanes, all_heads = heads + kv_heads;
+    const int heads_at_once = blockDim.x / lanes, rotated_heads = heads + kv_heads;
+    const int all_heads = out.data == qkv.data ? rotated_heads : rotated_heads + kv_heads;
 
     // The result is x * cos + partner * sin, with the sine negated for the first of each pair.
     Eight cos, sin;
@@ -19,7 +22,7 @@ KERNEL void __launch_bounds__(256)
         EACH(i) cos[i] = angles[2 * i], sin[i] = lane < lanes / 2 ? -angles[2 * i + 1] : angles[2 * i + 1];
     } else {
         const Eight angles = load_f32(rotations.f32(row, lane * 8));
-        EACH(i) cos[i] = angles[i & ~1], sin[i] = i % 2 ? angles[i] : -angles[i + 1];
+        EACH(i) cos[i] = angles[i & ~1], sin[i] = i % 2 ? angles[i | 1] : -angles[i | 1];
     }
 
     for (int first = 0; first < all_heads; first += BATCH * heads_at_once) {
@@ -31,6 +34,7 @@ KERNEL void __launch_bounds__(256)
         }
 #pragma unroll
         for (int turn = 0; turn < BATCH; ++turn) {
+            if (first + turn * heads_at_once >= all_heads) break;
             const int head = head_of(turn);
             Eight x = unpack(loaded[turn]), rotated;
             if (weights.data) {
@@ -44,7 +48,7 @@ KERNEL void __launch_bounds__(256)
                 const float partner = pair_halves ? __shfl_xor_sync(ALL_LANES, x[i], lanes / 2) : x[i ^ 1];
                 rotated[i] = x[i] * cos[i] + partner * sin[i];
             }
-            if (head < all_heads) qkv.packed(row, head * size + lane * 8) = pack(rotated);
+            if (head < all_heads) out.packed(row, head * size + lane * 8) = head < rotated_heads ? pack(rotated) : loaded[turn];
         }
     }
 }

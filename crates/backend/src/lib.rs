@@ -3,23 +3,26 @@
 //! A model is written once, over [`Backend`]. Its operations are coarse on purpose: each is one library call or one
 //! fused kernel on a GPU, so the forward pass that reads like the paper is also the fast one.
 //!
-//! Every tensor is a matrix with a token or a pixel in each row. Operations never change their inputs, and on a GPU
-//! they only enqueue work; the few that wait say so.
+//! Every tensor is a matrix with a token or a pixel in each row. An operation returns a new tensor, unless it takes a
+//! view called `out` to write into. On a GPU operations only enqueue work; the few that wait say so.
 
 mod error;
 mod operands;
 mod packing;
 mod tensor;
+mod transport;
 mod weight;
 
 use std::fmt;
 
 pub use error::{Error, Result};
 pub use operands::{
-    Attention, Branch, Conv, FeatureMap, Gate, GroupNorm, Linear, Norm, NormKind, Patches, QkNormRope, RopePairs,
+    Attention, Branch, Conv, Fade, FeatureMap, Gate, GroupNorm, Linear, Norm, NormKind, Partial, Patches, QkNormRope,
+    RopePairs,
 };
 pub use packing::Packing;
 pub use tensor::{Precision, Tensor};
+pub use transport::{Message, Transport};
 pub use weight::{Dtype, Element, Part, Weight};
 
 /// A device, and the operations that it runs.
@@ -30,6 +33,9 @@ pub trait Backend: 'static {
     /// What the device is and how much it can hold.
     fn device(&self) -> Result<Device>;
 
+    /// The most memory that the backend has held.
+    fn peak_bytes(&self) -> usize;
+
     /// Converts `weights` to the model precision and copies them in. `progress` hears how many more values arrived.
     fn load(&self, weights: &[Weight<'_>], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<Self::Tensor>>;
 
@@ -39,8 +45,27 @@ pub trait Backend: 'static {
     /// Copies `x` out, row by row. Waits for the device.
     fn download(&self, x: &Self::Tensor) -> Result<Vec<f32>>;
 
-    /// Lays the rows of `parts` end to end.
-    fn concat(&self, parts: &[Self::Tensor], precision: Precision) -> Result<Self::Tensor>;
+    /// A dense tensor to write into. Its values are undefined until then.
+    fn blank(&self, rows: usize, cols: usize, precision: Precision) -> Result<Self::Tensor>;
+
+    /// For each `(out, x)`, writes `x` into `out`, converting its precision.
+    fn copy(&self, pairs: &[(Self::Tensor, Self::Tensor)]) -> Result<()>;
+
+    /// Lays the rows of `parts` end to end. A part that is already the result is not copied.
+    fn concat(&self, parts: &[Self::Tensor], precision: Precision) -> Result<Self::Tensor> {
+        let packing = Packing::new(parts.iter().map(Tensor::rows));
+        let is_result = |part: &&Self::Tensor| part.rows() == packing.rows() && part.precision() == precision;
+        if let Some(whole) = parts.iter().find(is_result).filter(|part| part.is_dense()) {
+            return Ok(whole.clone());
+        }
+        let out = self.blank(packing.rows(), parts[0].cols(), precision)?;
+        let places = packing.sequences().map(|rows| out.slice_rows(rows));
+        self.copy(&places.zip(parts.iter().cloned()).collect::<Vec<_>>())?;
+        Ok(out)
+    }
+
+    /// Adds up, in order, the matrices shaped like `out` that lie end to end in `terms`.
+    fn sum(&self, out: &Self::Tensor, terms: &Self::Tensor) -> Result<()>;
 
     /// `x Wᵀ + b`.
     fn linear(&self, x: &Self::Tensor, layer: &Linear<Self::Tensor>) -> Result<Self::Tensor>;
@@ -79,11 +104,22 @@ pub trait Backend: 'static {
 
     /// Normalises and rotates each query and key head of `qkv`, whose columns are `[queries | keys | values]`.
     ///
-    /// `qkv` must be the only view of its memory, so that the values need not be copied.
-    fn qk_norm_rope(&self, qkv: Self::Tensor, op: &QkNormRope<'_, Self::Tensor>) -> Result<Self::Tensor>;
+    /// `out` may be `qkv` itself. If it is not, the values are copied too, which packs them for an exchange.
+    fn qk_norm_rope(&self, out: &Self::Tensor, qkv: &Self::Tensor, op: &QkNormRope<'_, Self::Tensor>) -> Result<()>;
 
     /// Scaled dot-product attention within each sequence.
     fn attention(&self, op: &Attention<'_, Self::Tensor>) -> Result<Self::Tensor>;
+
+    /// Attention over some of the keys, to be [merged](Self::merge) with that over the others.
+    fn partial_attention(&self, op: &Attention<'_, Self::Tensor>) -> Result<Partial<Self::Tensor>>;
+
+    /// Attention over the keys of both `a` and `b`, with its output in `precision`.
+    fn merge(
+        &self,
+        a: &Partial<Self::Tensor>,
+        b: &Partial<Self::Tensor>,
+        precision: Precision,
+    ) -> Result<Partial<Self::Tensor>>;
 
     /// Guidance in f32: `positive + scale * (positive - negative)`, then shrunk if need be so that its L2 norm is at
     /// most `max_ratio` times that of `positive`.
@@ -118,17 +154,20 @@ pub trait Backend: 'static {
     /// Repeats every pixel twice in both directions.
     fn upsample(&self, x: &FeatureMap<Self::Tensor>) -> Result<FeatureMap<Self::Tensor>>;
 
-    /// Sums `x` and `x²` over each group of channels, and divides by the size of a group in an image of `pixels`
-    /// pixels: one f32 row of `(mean, mean square)` pairs. The moments of an image's parts add up to the whole's.
-    fn group_moments(&self, x: &Self::Tensor, groups: usize, pixels: usize) -> Result<Self::Tensor>;
+    /// Each column's sum, and below it each column's sum of squares, divided by `pixels`, in f32. The moments of an
+    /// image's parts add up to the whole's.
+    fn moments(&self, x: &Self::Tensor, pixels: usize) -> Result<Self::Tensor>;
 
-    /// Group normalisation with the given [`moments`](Self::group_moments).
+    /// Group normalisation with the given [`moments`](Self::moments).
     fn group_norm(
         &self,
         x: &Self::Tensor,
         moments: &Self::Tensor,
         norm: &GroupNorm<Self::Tensor>,
     ) -> Result<Self::Tensor>;
+
+    /// Mixes `from` into `out`, so that it starts as `from` and passes linearly into its own values.
+    fn fade(&self, out: &Self::Tensor, from: &Self::Tensor, fade: Fade) -> Result<()>;
 
     /// Rounds the first three columns from -1..1 to RGB bytes. Waits for the device.
     ///

@@ -1,5 +1,7 @@
 //! The parameters of the operations, generic over the tensor type `T`.
 
+use std::ops::Range;
+
 use crate::{Packing, Tensor};
 
 /// An affine map.
@@ -9,6 +11,14 @@ pub struct Linear<T> {
     pub weight: T,
     /// `[outputs, 1]`.
     pub bias: Option<T>,
+}
+
+impl<T: Tensor> Linear<T> {
+    /// The layer that gives only these outputs.
+    pub fn outputs(&self, outputs: Range<usize>) -> Self {
+        let bias = self.bias.as_ref().map(|bias| bias.slice_rows(outputs.clone()));
+        Self { weight: self.weight.slice_rows(outputs), bias }
+    }
 }
 
 /// A normalisation of each row.
@@ -95,9 +105,11 @@ pub struct Attention<'a, T> {
     pub v: T,
     /// The features in a head.
     pub head_size: usize,
-    /// A query sees the keys of its own sequence only.
-    pub packing: &'a Packing,
-    /// Whether a query sees no key after its own row.
+    /// The sequences in `q`. A query sees the keys of its own sequence only.
+    pub queries: &'a Packing,
+    /// The same sequences in `k` and `v`.
+    pub keys: &'a Packing,
+    /// Whether a query sees no key later in the sequence than itself.
     pub causal: bool,
 }
 
@@ -107,8 +119,29 @@ impl<'a, T: Tensor> Attention<'a, T> {
         let keys = heads * head_size;
         let values = keys + (qkv.cols() - keys) / 2;
         let [q, k, v] = [0..keys, keys..values, values..qkv.cols()].map(|cols| qkv.slice_cols(cols));
-        Self { q, k, v, head_size, packing, causal }
+        Self { q, k, v, head_size, queries: packing, keys: packing, causal }
     }
+}
+
+/// Attention over part of the keys.
+#[derive(Clone, Debug)]
+pub struct Partial<T> {
+    /// `[rows, heads * head size]`. Zero for a query that saw no key.
+    pub output: T,
+    /// `[heads, rows]` in f32: the natural logarithm of the sum of each query's exponentiated scores.
+    pub log_sum_exp: T,
+}
+
+/// The direction of a cross-fade, in an image whose every row of pixels is one row of a matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fade {
+    /// From the top row to the bottom one.
+    Down,
+    /// From the left pixel to the right one.
+    Across {
+        /// The columns that a pixel takes.
+        channels: usize,
+    },
 }
 
 /// An image with its channels last.
@@ -161,6 +194,8 @@ pub struct Conv<T> {
 /// Normalisation over groups of channels and all pixels.
 #[derive(Clone, Debug)]
 pub struct GroupNorm<T> {
+    /// How many runs of channels share their statistics.
+    pub groups: usize,
     /// `[1, channels]`.
     pub weight: T,
     /// `[1, channels]`.

@@ -22,6 +22,16 @@ impl Packing {
         Self { starts: std::iter::once(0).chain(ends).collect() }
     }
 
+    /// The rows of all sequences.
+    pub fn rows(&self) -> usize {
+        self.starts[self.starts.len() - 1]
+    }
+
+    /// The rows of one sequence.
+    pub fn sequence(&self, index: usize) -> Range<usize> {
+        self.starts[index]..self.starts[index + 1]
+    }
+
     /// The rows of each sequence.
     pub fn sequences(&self) -> impl ExactSizeIterator<Item = Range<usize>> + '_ {
         self.starts.windows(2).map(|pair| pair[0]..pair[1])

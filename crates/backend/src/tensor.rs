@@ -10,6 +10,15 @@ pub trait Tensor: Clone + 'static {
     /// Features or channels.
     fn cols(&self) -> usize;
 
+    /// How the values are stored.
+    fn precision(&self) -> Precision;
+
+    /// Whether each row starts where the last one ends.
+    fn is_dense(&self) -> bool;
+
+    /// The same values in rows of `cols`. Panics unless the tensor is dense.
+    fn reshape(&self, cols: usize) -> Self;
+
     /// A view of some rows, perhaps none. Panics if they are out of range, as slicing does.
     fn slice_rows(&self, rows: Range<usize>) -> Self;
 

@@ -78,6 +78,22 @@ impl<'a> Part<'a> {
         Self::matrix(self.bytes, self.dtype, self.cols(), 1)
     }
 
+    /// Some of the rows.
+    pub fn slice_rows(self, rows: Range<usize>) -> Self {
+        Self { rows: rows.len(), ..self.skip(rows.start * self.row_stride) }
+    }
+
+    /// Some of a matrix's columns.
+    pub fn slice_cols(self, cols: Range<usize>) -> Self {
+        assert!(self.taps == 1 && cols.end <= self.run, "columns out of range");
+        Self { run: cols.len(), ..self.skip(cols.start) }
+    }
+
+    fn skip(self, values: usize) -> Self {
+        let size = if self.dtype == Dtype::F32 { 4 } else { 2 };
+        Self { bytes: &self.bytes[values * size..], ..self }
+    }
+
     /// `count` copies of the first row.
     pub fn repeated(self, count: usize) -> Self {
         Self { rows: count, row_stride: 0, ..self }
@@ -167,6 +183,13 @@ mod tests {
             Part::matrix(&second, Dtype::F16, 1, 2).repeated(2),
         ]);
         assert_eq!(read(&weight, 1..4), [2.0, 3.0, 4.0, 5.0, 4.0, 5.0]);
+    }
+
+    #[test]
+    fn a_slice_reads_only_its_own_values() {
+        let bytes = stored(0..12);
+        let weight = Weight::stack(vec![Part::matrix(&bytes, Dtype::F32, 3, 4).slice_rows(1..3).slice_cols(2..4)]);
+        assert_eq!(read(&weight, 0..2), [6.0, 7.0, 10.0, 11.0]);
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod job;
 mod model;
 mod parallel;
 mod round;
+mod shape;
 
 pub use cache::cache_folder;
 pub use device::Device;
@@ -15,3 +16,4 @@ pub use job::{Generator, Guidance, Job, JobId};
 pub use model::{Defaults, GuidanceKind, ModelInfo};
 pub use parallel::DiffusionParallelConfig;
 pub use round::{Report, Round};
+pub use shape::ModelShape;

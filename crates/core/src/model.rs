@@ -1,6 +1,6 @@
 //! What the front end needs to know about a model.
 
-use crate::Size;
+use crate::{ModelShape, Size};
 
 /// A checkpoint's limits and recommended settings.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +19,15 @@ pub struct ModelInfo {
     pub takes_cfg_options: bool,
     /// What a request gets for the fields that it omits.
     pub defaults: Defaults,
+    /// The size of its work.
+    pub shape: ModelShape,
+}
+
+impl ModelInfo {
+    /// Whether a request that does not mention guidance gets it.
+    pub fn guided_by_default(&self) -> bool {
+        self.defaults.guidance_scale > self.guidance.neutral_scale()
+    }
 }
 
 /// The request field that sets a model's guidance. The model ignores the other one, as it does in diffusers.

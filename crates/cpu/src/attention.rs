@@ -1,6 +1,6 @@
 //! Attention, and the preparation of its queries and keys.
 
-use omni_backend::{Attention, NormKind, QkNormRope, Result, RopePairs, Tensor};
+use omni_backend::{Attention, NormKind, Partial, QkNormRope, Result, RopePairs, Tensor};
 use rayon::prelude::*;
 
 use crate::matrix::{self, Matrix};
@@ -30,41 +30,62 @@ pub(crate) fn qk_norm_rope(qkv: &Matrix, op: &QkNormRope<'_, Matrix>) -> Result<
     })
 }
 
-pub(crate) fn attend(op: &Attention<'_, Matrix>) -> Result<Matrix> {
-    let (size, width) = (op.head_size, op.q.cols());
-    let queries_per_key = width / op.k.cols();
-    let mut out = matrix::zeros(op.q.rows() * width)?;
-    for sequence in op.packing.sequences().filter(|sequence| !sequence.is_empty()) {
-        let head_of =
-            |x: &Matrix, head: usize| x.slice_rows(sequence.clone()).slice_cols(head * size..(head + 1) * size);
-        for head in 0..width / size {
-            let q = head_of(&op.q, head);
-            let k = head_of(&op.k, head / queries_per_key).contiguous()?;
-            let v_transposed = head_of(&op.v, head / queries_per_key).transposed()?;
-            let blocks = out[sequence.start * width..sequence.end * width].par_chunks_mut(QUERY_BLOCK * width);
-            blocks.enumerate().try_for_each(|(block, out)| {
+pub(crate) fn attend(op: &Attention<'_, Matrix>) -> Result<Partial<Matrix>> {
+    let (size, rows, width) = (op.head_size, op.q.rows(), op.q.cols());
+    let (heads, queries_per_key) = (width / size, width / op.k.cols());
+    let (mut out, mut log_sum_exp) = (matrix::zeros(rows * width)?, vec![f32::NEG_INFINITY; heads * rows]);
+    for (queries, keys) in op.queries.sequences().zip(op.keys.sequences()).filter(|(_, keys)| !keys.is_empty()) {
+        for head in 0..heads {
+            let columns = |head: usize| head * size..(head + 1) * size;
+            let q = op.q.slice_rows(queries.clone()).slice_cols(columns(head));
+            let [k, v] = [&op.k, &op.v].map(|x| x.slice_rows(keys.clone()).slice_cols(columns(head / queries_per_key)));
+            let (k, v_transposed) = (k.contiguous()?, v.transposed()?);
+            let outs = out[queries.start * width..queries.end * width].par_chunks_mut(QUERY_BLOCK * width);
+            let sums = log_sum_exp[head * rows..][queries.clone()].par_chunks_mut(QUERY_BLOCK);
+            outs.zip(sums).enumerate().try_for_each(|(block, (out, sums))| {
                 let first = block * QUERY_BLOCK;
-                let scores = q.slice_rows(first..first + out.len() / width).times_transposed(&k)?;
-                let weights = softmax(&scores, (size as f32).sqrt().recip(), op.causal.then_some(first))?;
-                let mixed = weights.times_transposed(&v_transposed)?;
+                let mut scores = q.slice_rows(first..first + sums.len()).times_transposed(&k)?.to_vec();
+                for (row, (scores, sum)) in scores.chunks_exact_mut(keys.len()).zip(sums).enumerate() {
+                    let (seen, hidden) = scores.split_at_mut(if op.causal { first + row + 1 } else { keys.len() });
+                    *sum = softmax(seen, (size as f32).sqrt().recip());
+                    hidden.fill(0.0);
+                }
+                let mixed = Matrix::new(scores, keys.len())?.times_transposed(&v_transposed)?;
                 for (out, row) in out.chunks_exact_mut(width).zip(mixed.view().iter()) {
-                    out[head * size..][..size].copy_from_slice(row);
+                    out[columns(head)].copy_from_slice(row);
                 }
                 Ok(())
             })?;
         }
     }
-    Matrix::new(out, width)
+    Ok(Partial { output: Matrix::new(out, width)?, log_sum_exp: Matrix::new(log_sum_exp, rows)? })
 }
 
-/// The softmax of each row of `scores * scale`. With a `diagonal`, row `i` ignores the columns after `diagonal + i`.
-fn softmax(scores: &Matrix, scale: f32, diagonal: Option<usize>) -> Result<Matrix> {
-    let input = scores.view();
-    Matrix::from_rows(scores.rows(), scores.cols(), |row, out| {
-        let seen = &input.row(row)[..diagonal.map_or(out.len(), |diagonal| diagonal + row + 1)];
-        let max = seen.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        out.iter_mut().zip(seen).for_each(|(out, score)| *out = ((score - max) * scale).exp());
-        let factor = out.iter().copied().map(f64::from).sum::<f64>().recip() as f32;
-        out.iter_mut().for_each(|out| *out *= factor);
-    })
+/// Turns `scores * scale` into weights that add up to one, and returns their log-sum-exp.
+fn softmax(scores: &mut [f32], scale: f32) -> f32 {
+    let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    scores.iter_mut().for_each(|score| *score = ((*score - max) * scale).exp());
+    let total = scores.iter().copied().map(f64::from).sum::<f64>() as f32;
+    scores.iter_mut().for_each(|score| *score /= total);
+    max * scale + total.ln()
+}
+
+pub(crate) fn merge(a: &Partial<Matrix>, b: &Partial<Matrix>) -> Result<Partial<Matrix>> {
+    if a.output.rows() == 0 {
+        return Ok(a.clone());
+    }
+    // The floor keeps a query that has seen no key yet from giving infinity minus infinity.
+    let log_sum_exp = a.log_sum_exp.zip(&b.log_sum_exp, |a, b| {
+        let max = a.max(b).max(f32::MIN);
+        max + ((a - max).exp() + (b - max).exp()).ln()
+    })?;
+    let share = a.log_sum_exp.zip(&log_sum_exp, |a, both| (a - both.max(f32::MIN)).exp())?;
+    let (share, first, second) = (share.view(), a.output.view(), b.output.view());
+    let size = a.output.cols() / log_sum_exp.rows();
+    let output = Matrix::from_rows(a.output.rows(), a.output.cols(), |row, out| {
+        for (col, ((out, a), b)) in out.iter_mut().zip(first.row(row)).zip(second.row(row)).enumerate() {
+            *out = b + share.row(col / size)[row] * (a - b);
+        }
+    })?;
+    Ok(Partial { output, log_sum_exp })
 }

@@ -1,6 +1,6 @@
 //! Operations on feature maps.
 
-use omni_backend::{Conv, FeatureMap, GroupNorm, Patches, Result, Tensor};
+use omni_backend::{Conv, Fade, FeatureMap, GroupNorm, Patches, Result, Tensor};
 use rayon::prelude::*;
 
 use crate::matrix::{self, Matrix};
@@ -55,7 +55,7 @@ pub(crate) fn upsample(x: &FeatureMap<Matrix>) -> Result<FeatureMap<Matrix>> {
     Ok(FeatureMap { values, height, width })
 }
 
-pub(crate) fn group_moments(x: &Matrix, groups: usize, pixels: usize) -> Result<Matrix> {
+pub(crate) fn moments(x: &Matrix, pixels: usize) -> Result<Matrix> {
     let (mut sums, mut squares) = (vec![0.0; x.cols()], vec![0.0; x.cols()]);
     for row in x.view().iter() {
         for ((sum, square), &value) in sums.iter_mut().zip(&mut squares).zip(row) {
@@ -63,17 +63,28 @@ pub(crate) fn group_moments(x: &Matrix, groups: usize, pixels: usize) -> Result<
             *square += f64::from(value).powi(2);
         }
     }
-    let size = x.cols() / groups;
-    let mean = |totals: &[f64]| (totals.iter().sum::<f64>() / (pixels * size) as f64) as f32;
-    let moments = sums.chunks(size).zip(squares.chunks(size)).flat_map(|(sums, squares)| [mean(sums), mean(squares)]);
-    Matrix::new(moments.collect(), 2 * groups)
+    Matrix::new(sums.iter().chain(&squares).map(|total| (total / pixels as f64) as f32).collect(), x.cols())
+}
+
+pub(crate) fn fade(to: &Matrix, from: &Matrix, fade: Fade) -> Result<Matrix> {
+    let (ends, starts) = (to.view(), from.view());
+    Matrix::from_rows(to.rows(), to.cols(), |row, out| {
+        for (col, ((out, end), start)) in out.iter_mut().zip(ends.row(row)).zip(starts.row(row)).enumerate() {
+            let along = match fade {
+                Fade::Down => row as f32 / to.rows() as f32,
+                Fade::Across { channels } => (col / channels) as f32 / (to.cols() / channels) as f32,
+            };
+            *out = start * (1.0 - along) + end * along;
+        }
+    })
 }
 
 pub(crate) fn group_norm(x: &Matrix, moments: &Matrix, norm: &GroupNorm<Matrix>) -> Result<Matrix> {
     let (moments, weight, bias) = (moments.view(), norm.weight.view(), norm.bias.view());
-    let moments = moments.row(0).as_chunks().0;
+    let size = x.cols() / norm.groups;
     let affine = |channel: usize| {
-        let [mean, square]: [f32; 2] = moments[channel * moments.len() / x.cols()];
+        let of_group = |row| moments.row(row)[channel / size * size..][..size].iter().sum::<f32>() / size as f32;
+        let (mean, square) = (of_group(0), of_group(1));
         let variance = mean.mul_add(-mean, square).max(0.0);
         let scale = weight.row(0)[channel] / (variance + norm.eps).sqrt();
         (scale, bias.row(0)[channel] - mean * scale)

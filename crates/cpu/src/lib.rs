@@ -6,15 +6,17 @@
 mod attention;
 mod image;
 mod matrix;
+mod messages;
 mod rows;
 
 use omni_backend::{
-    Attention, Backend, Branch, Conv, Device, Error, FeatureMap, Fence, GroupNorm, Linear, Norm, OpTime, Packing,
-    Patches, Precision, QkNormRope, Result, Tensor, Weight,
+    Attention, Backend, Branch, Conv, Device, Error, Fade, FeatureMap, Fence, GroupNorm, Linear, Norm, OpTime, Packing,
+    Partial, Patches, Precision, QkNormRope, Result, Tensor, Weight,
 };
 use rayon::prelude::*;
 
 pub use matrix::Matrix;
+pub use messages::{Messages, Wire};
 
 /// The host's processors.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,6 +39,12 @@ impl Backend for Cpu {
         })
     }
 
+    fn peak_bytes(&self) -> usize {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+        kilobytes.and_then(|kilobytes| kilobytes.parse().ok()).unwrap_or(0) << 10
+    }
+
     fn load(&self, weights: &[Weight<'_>], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<Matrix>> {
         let load = |weight: &Weight<'_>| {
             let mut values = vec![0.0; weight.values()];
@@ -52,13 +60,27 @@ impl Backend for Cpu {
     }
 
     fn download(&self, x: &Matrix) -> Result<Vec<f32>> {
-        Ok(x.view().iter().flatten().copied().collect())
+        Ok(x.to_vec())
     }
 
-    fn concat(&self, parts: &[Matrix], _: Precision) -> Result<Matrix> {
-        let mut values = Vec::new();
-        parts.iter().for_each(|part| part.view().iter().for_each(|row| values.extend_from_slice(row)));
-        Matrix::new(values, parts[0].cols())
+    fn blank(&self, rows: usize, cols: usize, _: Precision) -> Result<Matrix> {
+        // NaN, so that a value that is read before it is written shows.
+        Matrix::from_rows(rows, cols, |_, row| row.fill(f32::NAN))
+    }
+
+    fn copy(&self, pairs: &[(Matrix, Matrix)]) -> Result<()> {
+        pairs.iter().try_for_each(|(out, x)| out.assign(x))
+    }
+
+    fn sum(&self, out: &Matrix, terms: &Matrix) -> Result<()> {
+        let (rows, input) = (out.rows(), terms.view());
+        let total = Matrix::from_rows(rows, out.cols(), |row, total| {
+            for term in (row..terms.rows()).step_by(rows) {
+                total.iter_mut().zip(input.row(term)).for_each(|(total, value)| *total += value);
+            }
+        });
+        drop(input);
+        out.assign(&total?)
     }
 
     fn linear(&self, x: &Matrix, layer: &Linear<Matrix>) -> Result<Matrix> {
@@ -97,12 +119,20 @@ impl Backend for Cpu {
         x.zip(&y, |x, y| x + y)
     }
 
-    fn qk_norm_rope(&self, qkv: Matrix, op: &QkNormRope<'_, Matrix>) -> Result<Matrix> {
-        attention::qk_norm_rope(&qkv, op)
+    fn qk_norm_rope(&self, out: &Matrix, qkv: &Matrix, op: &QkNormRope<'_, Matrix>) -> Result<()> {
+        out.assign(&attention::qk_norm_rope(qkv, op)?)
     }
 
     fn attention(&self, op: &Attention<'_, Matrix>) -> Result<Matrix> {
+        Ok(attention::attend(op)?.output)
+    }
+
+    fn partial_attention(&self, op: &Attention<'_, Matrix>) -> Result<Partial<Matrix>> {
         attention::attend(op)
+    }
+
+    fn merge(&self, a: &Partial<Matrix>, b: &Partial<Matrix>, _: Precision) -> Result<Partial<Matrix>> {
+        attention::merge(a, b)
     }
 
     fn guide(&self, positive: &Matrix, negative: &Matrix, scale: f32, max_ratio: Option<f32>) -> Result<Matrix> {
@@ -134,8 +164,12 @@ impl Backend for Cpu {
         image::upsample(x)
     }
 
-    fn group_moments(&self, x: &Matrix, groups: usize, pixels: usize) -> Result<Matrix> {
-        image::group_moments(x, groups, pixels)
+    fn moments(&self, x: &Matrix, pixels: usize) -> Result<Matrix> {
+        image::moments(x, pixels)
+    }
+
+    fn fade(&self, out: &Matrix, from: &Matrix, fade: Fade) -> Result<()> {
+        out.assign(&image::fade(out, from, fade)?)
     }
 
     fn group_norm(&self, x: &Matrix, moments: &Matrix, norm: &GroupNorm<Matrix>) -> Result<Matrix> {

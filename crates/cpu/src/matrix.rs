@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use candle_core::{CpuStorage, Device, Storage, StorageRef};
-use omni_backend::{Error, Result, Tensor};
+use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage, StorageRef};
+use omni_backend::{Error, Precision, Result, Tensor};
 use rayon::prelude::*;
 
 /// Values below which a piece of work is not worth handing to another thread.
@@ -15,7 +15,7 @@ pub struct Matrix(candle_core::Tensor);
 
 impl Matrix {
     pub(crate) fn new(values: Vec<f32>, cols: usize) -> Result<Self> {
-        let rows = values.len() / cols;
+        let rows = values.len().checked_div(cols).unwrap_or(0);
         candle_core::Tensor::from_vec(values, (rows, cols), &Device::Cpu).map(Self).map_err(failed)
     }
 
@@ -36,6 +36,37 @@ impl Matrix {
                 *out = combine(a, b);
             }
         })
+    }
+
+    pub(crate) fn to_vec(&self) -> Vec<f32> {
+        let mut values = Vec::with_capacity(self.rows() * self.cols());
+        self.view().iter().for_each(|row| values.extend_from_slice(row));
+        values
+    }
+
+    /// Overwrites this view with a matrix of the same shape, which may share its memory.
+    pub(crate) fn assign(&self, x: &Self) -> Result<()> {
+        assert_eq!(self.0.dims(), x.0.dims(), "the operands differ in shape");
+        self.write(&x.to_vec())
+    }
+
+    /// Overwrites this view, row by row.
+    pub(crate) fn write(&self, values: &[f32]) -> Result<()> {
+        struct Write<'a>(&'a [f32]);
+        impl InplaceOp1 for Write<'_> {
+            fn name(&self) -> &'static str {
+                "write"
+            }
+
+            fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> candle_core::Result<()> {
+                let CpuStorage::F32(out) = storage else { unreachable!("a matrix holds f32") };
+                for (index, row) in self.0.chunks(layout.dims()[1].max(1)).enumerate() {
+                    out[layout.start_offset() + index * layout.stride()[0]..][..row.len()].copy_from_slice(row);
+                }
+                Ok(())
+            }
+        }
+        self.0.inplace_op1(&Write(values)).map_err(failed)
     }
 
     /// `self otherᵀ`.
@@ -69,6 +100,19 @@ impl Tensor for Matrix {
 
     fn cols(&self) -> usize {
         self.0.dims()[1]
+    }
+
+    fn precision(&self) -> Precision {
+        Precision::Full
+    }
+
+    fn is_dense(&self) -> bool {
+        self.0.is_contiguous() || self.rows() == 0
+    }
+
+    fn reshape(&self, cols: usize) -> Self {
+        assert!(self.is_dense(), "only a dense matrix can be reshaped");
+        Self(self.0.reshape((self.0.elem_count() / cols, cols)).expect("the rows do not divide"))
     }
 
     fn slice_rows(&self, rows: Range<usize>) -> Self {

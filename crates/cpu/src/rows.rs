@@ -51,7 +51,7 @@ pub(crate) fn modulate(
 
 /// Adds `bias`, whose values are read row by row, and `residual` to each row of `x`.
 pub(crate) fn add_bias(x: &Matrix, bias: &Matrix, residual: Option<&Matrix>) -> Result<Matrix> {
-    let bias: Vec<f32> = bias.view().iter().flatten().copied().collect();
+    let bias = bias.to_vec();
     let (input, residual) = (x.view(), residual.map(Matrix::view));
     Matrix::from_rows(x.rows(), x.cols(), |row, out| {
         out.iter_mut().zip(input.row(row)).zip(&bias).for_each(|((out, x), bias)| *out = x + bias);

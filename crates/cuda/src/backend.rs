@@ -1,6 +1,6 @@
 //! The backend's state and its start-up. The operations themselves are in [`crate::ops`].
 
-use std::cell::{LazyCell, RefCell};
+use std::cell::{Cell, LazyCell, RefCell};
 use std::fmt::Arguments;
 use std::rc::Rc;
 use std::thread;
@@ -41,6 +41,7 @@ pub struct Cuda {
     pub(crate) blas_workspace: GpuTensor,
     pub(crate) staging: RefCell<Staging>,
     pub(crate) profile: Option<Profile>,
+    pub(crate) weight_bytes: Cell<usize>,
     arena: Rc<Arena>,
     isolate_tensors: bool,
     pub(crate) gpu: Gpu,
@@ -65,6 +66,7 @@ impl Cuda {
             blas_workspace: GpuTensor::new(workspace, 0, [1, WORKSPACE_BYTES / 4], Precision::Full),
             staging: RefCell::new(Staging::new(gpu.stream.clone(), STAGING_BYTES)?),
             profile: options.profile.then(Profile::default),
+            weight_bytes: Cell::new(0),
             arena: Arena::new(&gpu)?,
             isolate_tensors: options.isolate_tensors,
             gpu,
@@ -72,7 +74,7 @@ impl Cuda {
     }
 
     /// The memory that has been set aside for activations. It grows only when work needs more than any before it.
-    pub fn activation_bytes(&self) -> usize {
+    pub(crate) fn activation_bytes(&self) -> usize {
         self.arena.mapped()
     }
 
@@ -131,7 +133,14 @@ impl Cuda {
 /// cuDNN loads its engines when the first plan of each kind is made, which takes a second or more.
 fn start_cudnn(gpu: &Gpu) -> Result<Cudnn> {
     let cudnn = Cudnn::new(gpu)?;
-    cudnn.plan(Graph::Attention { length: 1024, heads: 1, head_size: 128, strides: [128; 4] })?;
+    cudnn.plan(Graph::Attention {
+        queries: 1024,
+        keys: 1024,
+        heads: 1,
+        head_size: 128,
+        strides: [128; 4],
+        sums: None,
+    })?;
     cudnn.plan(Graph::Convolution { height: 128, width: 128, inputs: 128, outputs: 128, side: 3 })?;
     Ok(cudnn)
 }

@@ -13,6 +13,7 @@ mod diagnose;
 mod gpu;
 mod kernels;
 mod libraries;
+mod links;
 mod memory;
 mod ops;
 mod profile;
@@ -20,7 +21,8 @@ mod status;
 mod tensor;
 
 pub use backend::{Cuda, Options};
-pub use diagnose::{Finding, diagnose};
+pub use diagnose::{Finding, GpuInfo, diagnose, inventory};
 pub use gpu::gpu_present;
 pub use libraries::Libraries;
+pub use links::{EmulatedLinks, Nccl};
 pub use tensor::GpuTensor;

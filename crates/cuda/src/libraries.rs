@@ -25,6 +25,7 @@ pub(crate) const NVRTC: Library = Library { name: "NVRTC", stem: "nvrtc", major:
 pub(crate) const CUBLAS_LT: Library =
     Library { name: "cuBLASLt", stem: "cublasLt", major: 13, wheel: "nvidia-cublas==13.*" };
 pub(crate) const CUDNN: Library = Library { name: "cuDNN", stem: "cudnn", major: 9, wheel: "nvidia-cudnn-cu13>=9.14" };
+pub(crate) const NCCL: Library = Library { name: "NCCL", stem: "nccl", major: 2, wheel: "nvidia-nccl-cu13" };
 const REQUIRED: [&Library; 3] = [&NVRTC, &CUBLAS_LT, &CUDNN];
 
 impl Library {
@@ -33,7 +34,7 @@ impl Library {
     }
 
     pub fn remedy(&self) -> String {
-        format!("run `pip install '{}'`, or add its folder to LD_LIBRARY_PATH", self.wheel)
+        format!("run `pip install '{}'`, or put its folder first in LD_LIBRARY_PATH", self.wheel)
     }
 }
 
@@ -51,11 +52,16 @@ impl Libraries {
         let prefixes = [paths("VIRTUAL_ENV"), paths("CONDA_PREFIX")].into_iter().flatten();
         let prefixes = prefixes.chain(pythons.filter_map(|bin| Some(bin.parent()?.to_owned())));
         let prefixes = prefixes.chain(env::home_dir().map(|home| home.join(".local"))).chain(["/usr/local".into()]);
+        let prefixes = prefixes.chain(env::home_dir().map_or(Vec::new(), |home| matches(&home, ".pyenv/versions/*")));
         let toolkits = [paths("CUDA_HOME"), paths("CUDA_PATH"), matches(Path::new("/usr/local"), "cuda*")];
 
         let mut folders = paths("LD_LIBRARY_PATH");
         for prefix in prefixes {
-            folders.extend(matches(&prefix, "lib/python3*/*-packages/nvidia/*/lib"));
+            // CUDA 12's cuDNN wheel has the same file names as ours, and other libraries beneath it.
+            let installed = |wheel: &str| !matches(&prefix, &format!("lib/python3*/*-packages/{wheel}-*")).is_empty();
+            if installed("nvidia_cudnn_cu13") || !installed("nvidia_cudnn_cu12") {
+                folders.extend(matches(&prefix, "lib/python3*/*-packages/nvidia/*/lib"));
+            }
             folders.push(prefix.join("lib"));
         }
         folders.extend(toolkits.concat().iter().map(|toolkit| toolkit.join("lib64")));
@@ -80,6 +86,11 @@ impl Libraries {
         Err(Error::Device(format!("{}; or pass `--device cpu`", missing.join("; "))))
     }
 
+    /// Fails unless NCCL is there, which only a replica of several ranks needs.
+    pub fn require_nccl(&self) -> Result<()> {
+        self.find(&NCCL).map(drop).map_err(Error::Device)
+    }
+
     /// The `LD_LIBRARY_PATH` of a process that is to load these libraries.
     pub fn search_path(&self) -> Result<OsString> {
         let cache = omni_core::cache_folder().map(|cache| cache.join("libraries"));
@@ -96,7 +107,9 @@ impl Libraries {
     /// A folder of links under `cache`, named after its contents, or a temporary one if `cache` cannot be written.
     fn link(&self, cache: Option<&Path>) -> io::Result<PathBuf> {
         let mut links: Vec<(OsString, PathBuf)> = Vec::new();
-        for (library, path) in REQUIRED.iter().filter_map(|library| Some((library, self.find(library).ok()?))) {
+        for (library, path) in
+            REQUIRED.into_iter().chain([&NCCL]).filter_map(|library| Some((library, self.find(library).ok()?)))
+        {
             // Through any links, so that the companions are the library's own.
             let path = path.canonicalize()?;
             let companions = matches(path.parent().unwrap_or(&path), &format!("lib{}*.so.*", library.stem));

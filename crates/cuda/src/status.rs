@@ -1,6 +1,6 @@
 //! Turning the libraries' status codes into errors that say what was being done.
 
-use cudarc::{cublaslt, cudnn, driver, nvrtc};
+use cudarc::{cublaslt, cudnn, driver, nccl, nvrtc};
 use omni_backend::{Error, Result};
 
 pub(crate) trait Status {
@@ -48,6 +48,21 @@ impl<T> Status for std::result::Result<T, nvrtc::result::NvrtcError> {
 
     fn or_fail(self, doing: &str) -> Result<T> {
         self.map_err(|error| failure("NVRTC", doing, format_args!("{:?}", error.0)))
+    }
+}
+
+impl Status for nccl::sys::ncclResult_t {
+    type Value = ();
+
+    fn or_fail(self, doing: &str) -> Result<()> {
+        if self == Self::ncclSuccess {
+            return Ok(());
+        }
+        // SAFETY: NCCL returns a terminated string that it owns, and ignores the argument.
+        let detail = unsafe { std::ffi::CStr::from_ptr(nccl::sys::ncclGetLastError(std::ptr::null_mut())) };
+        let detail = detail.to_string_lossy();
+        let hint = if detail.contains("/dev/shm") { " (give /dev/shm at least 1 GiB)" } else { "" };
+        Err(failure("NCCL", doing, format_args!("{self:?} {}{hint}", detail.trim())))
     }
 }
 

@@ -10,7 +10,8 @@ use crate::memory::Block;
 /// A view of a row-major matrix on the GPU.
 #[derive(Clone)]
 pub struct GpuTensor {
-    block: Rc<Block>,
+    /// Keeps the memory.
+    _block: Rc<Block>,
     pub(crate) address: u64,
     rows: usize,
     cols: usize,
@@ -30,22 +31,12 @@ impl GpuTensor {
     /// A dense matrix at `offset` bytes into `block`.
     pub(crate) fn new(block: Rc<Block>, offset: usize, [rows, cols]: [usize; 2], precision: Precision) -> Self {
         assert!(offset + rows * cols * value_bytes(precision) <= block.bytes, "a tensor overruns its memory");
-        Self { address: block.address + offset as u64, block, rows, cols, stride: cols, precision }
+        Self { address: block.address + offset as u64, _block: block, rows, cols, stride: cols, precision }
     }
 
     /// The bytes from the first value to the last.
     pub(crate) fn span(&self) -> usize {
         self.rows.checked_sub(1).map_or(0, |last| (last * self.stride + self.cols) * value_bytes(self.precision))
-    }
-
-    pub(crate) fn is_only_view(&self) -> bool {
-        Rc::strong_count(&self.block) == 1
-    }
-
-    /// A dense vector as one row, however it is shaped.
-    pub(crate) fn as_row(&self) -> Self {
-        assert_eq!(self.stride, self.cols, "only a dense matrix is a vector");
-        Self { rows: 1, cols: self.rows * self.cols, stride: self.rows * self.cols, ..self.clone() }
     }
 
     /// For a kernel that reads single values.
@@ -79,6 +70,20 @@ impl Tensor for GpuTensor {
 
     fn cols(&self) -> usize {
         self.cols
+    }
+
+    fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    fn is_dense(&self) -> bool {
+        self.stride == self.cols || self.rows <= 1
+    }
+
+    fn reshape(&self, cols: usize) -> Self {
+        let values = self.rows * self.cols;
+        assert!(self.is_dense() && values.is_multiple_of(cols), "the matrix cannot be reshaped");
+        Self { rows: values / cols, cols, stride: cols, ..self.clone() }
     }
 
     fn slice_rows(&self, rows: Range<usize>) -> Self {

@@ -1,6 +1,7 @@
 //! The decoder of diffusers' `AutoencoderKL`, which FLUX and Z-Image share.
 
-use omni_backend::{Attention, Backend, Branch, Conv, FeatureMap, GroupNorm, Linear, Packing, Patches, Tensor};
+use omni_backend::{Backend, Branch, Conv, FeatureMap, GroupNorm, Linear, Packing, Patches, Tensor};
+use omni_parallel::{Strip, Tiling};
 use serde::Deserialize;
 
 use crate::Result;
@@ -34,6 +35,24 @@ impl VaeConfig {
     pub fn upscale(&self) -> usize {
         1 << (self.block_out_channels.len() - 1)
     }
+
+    /// Tiles of the model's own size, which overlap by a quarter.
+    pub fn tiling(&self) -> Tiling {
+        let side = (self.sample_size as usize / self.upscale()).max(2);
+        Tiling { side, stride: side * 3 / 4, upscale: self.upscale(), channels: CHANNEL_ALIGNMENT }
+    }
+
+    /// The convolutions' arithmetic, and the most activations held at once, for each pixel of the picture.
+    pub fn cost_per_pixel(&self) -> (f64, f64) {
+        let (levels, resnets) = (&self.block_out_channels, self.layers_per_block + 1);
+        let cost = |level: usize| {
+            let (width, coarser, pixels) =
+                (levels[level], levels[(level + 1).min(levels.len() - 1)], 0.25f64.powi(level as i32));
+            let weights = coarser * coarser + coarser * width + (2 * resnets - 1) * width * width;
+            ((18 * weights) as f64 * pixels, (2 * coarser + width).max(3 * width) as f64 * pixels)
+        };
+        (0..levels.len()).map(cost).fold((0.0, 0.0), |(flops, held), level| (flops + level.0, level.1.max(held)))
+    }
 }
 
 impl Config for VaeConfig {
@@ -60,15 +79,10 @@ pub(crate) struct Vae<T> {
 
 enum Layer<T> {
     Conv(Conv<T>),
-    Norm(Grouped<T>),
-    Resnet { norm1: Grouped<T>, conv1: Conv<T>, norm2: Grouped<T>, conv2: Conv<T>, shortcut: Option<Conv<T>> },
-    Attention { norm: Grouped<T>, qkv: Linear<T>, out: Linear<T> },
+    Norm(GroupNorm<T>),
+    Resnet { norm1: GroupNorm<T>, conv1: Conv<T>, norm2: GroupNorm<T>, conv2: Conv<T>, shortcut: Option<Conv<T>> },
+    Attention { norm: GroupNorm<T>, qkv: Linear<T>, out: Linear<T> },
     Upsample,
-}
-
-struct Grouped<T> {
-    groups: usize,
-    norm: GroupNorm<T>,
 }
 
 impl<T> Vae<T> {
@@ -95,26 +109,38 @@ impl<T> Vae<T> {
                 layers.extend([Layer::Upsample, Layer::Conv(conv(&block.at("upsamplers.0.conv"), width, width, 3)?)]);
             }
         }
-        layers.push(Layer::Norm(Grouped::new(&decoder.at("conv_norm_out"), width, groups, true)?));
+        layers.push(Layer::Norm(group_norm(&decoder.at("conv_norm_out"), width, groups, true)?));
         layers.push(Layer::Conv(conv(&decoder.at("conv_out"), config.out_channels, width, 3)?));
         Ok(Self { scaling_factor: config.scaling_factor, shift_factor: config.shift_factor, layers })
     }
 }
 
 impl<T: Tensor> Vae<T> {
-    /// The picture of `latents`, which are in patches and scaled as the DiT has them.
-    pub fn decode<B: Backend<Tensor = T>>(&self, backend: &B, latents: &T, patches: Patches) -> Result<FeatureMap<T>> {
-        let x = backend.unpatchify(latents, patches, self.scaling_factor.recip(), self.shift_factor)?;
-        self.layers.iter().try_fold(x, |x, layer| layer.forward(backend, x))
+    /// Turns latents that are in patches and scaled as the DiT has them into the decoder's input.
+    pub fn unpatchify<B: Backend<Tensor = T>>(
+        &self,
+        backend: &B,
+        latents: &T,
+        patches: Patches,
+    ) -> Result<FeatureMap<T>> {
+        Ok(backend.unpatchify(latents, patches, self.scaling_factor.recip(), self.shift_factor)?)
+    }
+
+    pub fn decode<B: Backend<Tensor = T>>(
+        &self,
+        strip: &Strip<'_, B>,
+        latents: FeatureMap<T>,
+    ) -> Result<FeatureMap<T>> {
+        self.layers.iter().try_fold(latents, |x, layer| layer.forward(strip, x))
     }
 }
 
 impl<T> Layer<T> {
     fn resnet(weights: &Weights<'_, '_, T>, outputs: usize, inputs: usize, groups: usize) -> Result<Self> {
         Ok(Self::Resnet {
-            norm1: Grouped::new(&weights.at("norm1"), inputs, groups, true)?,
+            norm1: group_norm(&weights.at("norm1"), inputs, groups, true)?,
             conv1: conv(&weights.at("conv1"), outputs, inputs, 3)?,
-            norm2: Grouped::new(&weights.at("norm2"), outputs, groups, true)?,
+            norm2: group_norm(&weights.at("norm2"), outputs, groups, true)?,
             conv2: conv(&weights.at("conv2"), outputs, outputs, 3)?,
             shortcut: (inputs != outputs)
                 .then(|| conv(&weights.at("conv_shortcut"), outputs, inputs, 1))
@@ -124,7 +150,7 @@ impl<T> Layer<T> {
 
     fn attention(weights: &Weights<'_, '_, T>, width: usize, groups: usize) -> Result<Self> {
         Ok(Self::Attention {
-            norm: Grouped::new(&weights.at("group_norm"), width, groups, false)?,
+            norm: group_norm(&weights.at("group_norm"), width, groups, false)?,
             qkv: weights.merged(&["to_q", "to_k", "to_v"].map(|name| (name, width)), width, true)?,
             out: weights.linear("to_out.0", width, width, true)?,
         })
@@ -132,43 +158,34 @@ impl<T> Layer<T> {
 }
 
 impl<T: Tensor> Layer<T> {
-    fn forward<B: Backend<Tensor = T>>(&self, backend: &B, x: FeatureMap<T>) -> Result<FeatureMap<T>> {
+    fn forward<B: Backend<Tensor = T>>(&self, strip: &Strip<'_, B>, x: FeatureMap<T>) -> Result<FeatureMap<T>> {
         Ok(match self {
-            Self::Conv(conv) => backend.conv(&x, conv, None)?,
-            Self::Norm(norm) => norm.forward(backend, &x)?,
-            Self::Upsample => backend.upsample(&x)?,
+            Self::Conv(conv) => strip.conv(&x, conv, None)?,
+            Self::Norm(norm) => strip.group_norm(&x, norm)?,
+            Self::Upsample => strip.upsample(&x)?,
             Self::Resnet { norm1, conv1, norm2, conv2, shortcut } => {
                 // Each map is freed as soon as it is spent: these are the largest tensors of a request.
-                let mut hidden = backend.conv(&norm1.forward(backend, &x)?, conv1, None)?;
-                hidden = norm2.forward(backend, &hidden)?;
+                let mut hidden = strip.conv(&strip.group_norm(&x, norm1)?, conv1, None)?;
+                hidden = strip.group_norm(&hidden, norm2)?;
                 let skip = match shortcut {
-                    Some(shortcut) => backend.conv(&{ x }, shortcut, None)?,
+                    Some(shortcut) => strip.conv(&{ x }, shortcut, None)?,
                     None => x,
                 };
-                backend.conv(&hidden, conv2, Some(&skip.values))?
+                strip.conv(&hidden, conv2, Some(&skip.values))?
             }
             Self::Attention { norm, qkv, out } => {
-                let all_pixels = Packing::new([x.values.rows()]);
-                let qkv = backend.linear(&norm.forward(backend, &x)?.values, qkv)?;
-                let mixed = backend.attention(&Attention::over(&qkv, 1, x.values.cols(), &all_pixels, false))?;
-                x.with(backend.add(&x.values, &Branch::plain(backend.linear(&mixed, out)?), &all_pixels)?)
+                let backend = strip.backend();
+                let qkv = x.with(backend.linear(&strip.group_norm(&x, norm)?.values, qkv)?);
+                let output = backend.linear(&strip.attention(&qkv)?, out)?;
+                x.with(backend.add(&x.values, &Branch::plain(output), &Packing::new([x.values.rows()]))?)
             }
         })
     }
 }
 
-impl<T> Grouped<T> {
-    fn new(weights: &Weights<'_, '_, T>, channels: usize, groups: usize, silu: bool) -> Result<Self> {
-        let (weight, bias) = (weights.vector("weight", channels)?, weights.vector("bias", channels)?);
-        Ok(Self { groups, norm: GroupNorm { weight, bias, eps: 1e-6, silu } })
-    }
-}
-
-impl<T: Tensor> Grouped<T> {
-    fn forward<B: Backend<Tensor = T>>(&self, backend: &B, x: &FeatureMap<T>) -> Result<FeatureMap<T>> {
-        let moments = backend.group_moments(&x.values, self.groups, x.values.rows())?;
-        Ok(x.with(backend.group_norm(&x.values, &moments, &self.norm)?))
-    }
+fn group_norm<T>(weights: &Weights<'_, '_, T>, channels: usize, groups: usize, silu: bool) -> Result<GroupNorm<T>> {
+    let (weight, bias) = (weights.vector("weight", channels)?, weights.vector("bias", channels)?);
+    Ok(GroupNorm { groups, weight, bias, eps: 1e-6, silu })
 }
 
 fn conv<T>(weights: &Weights<'_, '_, T>, outputs: usize, inputs: usize, side: usize) -> Result<Conv<T>> {

@@ -19,17 +19,17 @@ pub enum Error {
         /// What is wrong, and what to do about it.
         problem: String,
     },
-    /// The weights alone exceed the device's free memory.
+    /// The weights and one image of the default size exceed the device's free memory.
     #[error(
-        "the model is too large for {device}: its weights need {:.1} GiB and {:.1} GiB are free; \
-         stop other programs that use the device, or choose one with more memory",
+        "the model is too large for {device}: it needs {:.1} GiB and {:.1} GiB are free; \
+         stop other programs that use the device, or split the model over more with --tensor-parallel-size",
         *.needed as f64 / GIB,
         *.free as f64 / GIB
     )]
     TooLarge {
         /// The device's name.
         device: String,
-        /// Bytes of weights.
+        /// Bytes in all.
         needed: usize,
         /// Bytes free.
         free: usize,
@@ -52,8 +52,8 @@ impl Error {
         Self::File { path: path.to_owned(), problem: problem.to_string() }
     }
 
-    /// Whether the device is lost. After any other error, only the jobs concerned have failed.
+    /// Whether the device or the checkpoint is lost. After any other error, only the jobs concerned have failed.
     pub fn is_fatal(&self) -> bool {
-        matches!(self, Self::Backend(omni_backend::Error::Device(_)))
+        matches!(self, Self::File { .. } | Self::Backend(omni_backend::Error::Device(_)))
     }
 }

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use omni_backend::{Backend, FeatureMap, Patches, Tensor};
+use omni_backend::{Backend, FeatureMap, Patches};
 use omni_core::{Guidance, ModelInfo};
+use omni_parallel::{Rank, Strip, Tiling};
 
 use crate::Result;
 use crate::checkpoint::Components;
@@ -21,9 +22,13 @@ pub(crate) trait Family: Sized + 'static {
 
     fn configure(folder: &Path) -> Result<Self>;
 
+    /// The counts of weights in its shape are left to the loader.
     fn info(&self) -> ModelInfo;
 
     fn latent_space(&self) -> LatentSpace;
+
+    /// The tiles that diffusers decodes this VAE in.
+    fn tiling(&self) -> Tiling;
 
     /// Asks for every weight in use, in the same order each time.
     fn networks<T>(&self, weights: &Components<'_, '_, T>) -> Result<Self::Networks<T>>;
@@ -34,22 +39,25 @@ pub(crate) trait Family: Sized + 'static {
     /// The noise level before each step, and then zero.
     fn sigmas(&self, steps: usize) -> Vec<f32>;
 
+    /// Refuses a prompt that cannot be encoded. Every rank asks, so that all refuse together.
+    fn check_tokens<T>(networks: &Self::Networks<T>, tokens: &[u32]) -> Result<()>;
+
     /// The text encoder's output.
-    fn embed<B: Backend>(networks: &Self::Networks<B::Tensor>, backend: &B, tokens: &[u32]) -> Result<B::Tensor>;
+    fn embed<B: Backend>(networks: &Self::Networks<B::Tensor>, rank: &Rank<B>, tokens: &[u32]) -> Result<B::Tensor>;
 
     /// All the DiT's work that does not depend on the step.
     fn condition<B: Backend>(
         networks: &Self::Networks<B::Tensor>,
-        backend: &B,
+        rank: &Rank<B>,
         embedding: &B::Tensor,
         patches: Patches,
     ) -> Result<Self::Condition<B::Tensor>>;
 
-    /// The DiT's output for each of `passes`, from one packed forward pass.
+    /// The DiT's output for each of `passes`, whole on every rank, from one packed forward pass.
     fn predict<B: Backend>(
         networks: &Self::Networks<B::Tensor>,
-        backend: &B,
-        passes: &[Pass<'_, B::Tensor, Self::Condition<B::Tensor>>],
+        rank: &Rank<B>,
+        passes: &[PassOf<'_, Self, B::Tensor>],
     ) -> Result<Vec<B::Tensor>>;
 
     /// Merges the outputs for the prompt and for the negative prompt.
@@ -60,17 +68,26 @@ pub(crate) trait Family: Sized + 'static {
         guidance: &Guidance,
     ) -> Result<B::Tensor>;
 
-    /// The picture of clean latents, with RGB from -1 to 1 in its first three channels.
-    fn decode<B: Backend>(
+    /// The VAE's input: clean latents as a map, at its own scale.
+    fn unpatchify<B: Backend>(
         networks: &Self::Networks<B::Tensor>,
         backend: &B,
         latents: &B::Tensor,
         patches: Patches,
     ) -> Result<FeatureMap<B::Tensor>>;
+
+    /// A strip of the picture, with RGB from -1 to 1 in its first three channels.
+    fn decode<B: Backend>(
+        networks: &Self::Networks<B::Tensor>,
+        strip: &Strip<'_, B>,
+        latents: FeatureMap<B::Tensor>,
+    ) -> Result<FeatureMap<B::Tensor>>;
 }
 
+pub(crate) type PassOf<'a, F, T> = Pass<'a, T, <F as Family>::Condition<T>>;
+
 /// One sequence of a forward pass.
-pub(crate) struct Pass<'a, T: Tensor, C> {
+pub(crate) struct Pass<'a, T, C> {
     /// `[patches, patch values]` in f32.
     pub latents: &'a T,
     pub condition: &'a C,

@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use omni_backend::{Backend, Weight};
-use omni_core::ModelInfo;
+use omni_core::{DiffusionParallelConfig, ModelInfo};
+use omni_parallel::{Rank, Topology};
 use serde::Deserialize;
 
 use crate::checkpoint::{Checkpoint, Components, Config, read_config};
 use crate::family::Family;
-use crate::pipeline::Runner;
+use crate::runner::{Runner, working_memory};
 use crate::text::Tokenizer;
 use crate::z_image::ZImage;
 use crate::{Error, Pipeline, Result};
@@ -71,9 +72,16 @@ impl Model {
             fn run<F: Family>(self) -> Result<Model> {
                 let family = F::configure(self.0)?;
                 let checkpoint = Checkpoint::open(self.0)?;
-                survey(&family, &checkpoint)?;
+                let held = |tensor_parallel_size, index| -> Result<usize> {
+                    let config = DiffusionParallelConfig { tensor_parallel_size, ..DiffusionParallelConfig::SINGLE };
+                    Ok(survey(&family, &checkpoint, Topology { config, index })?.iter().map(Weight::values).sum())
+                };
+                // Two halves together hold the split weights once and the others twice.
+                let (mut info, all) = (family.info(), held(1, 0)?);
+                info.shape.whole_weights = held(2, 0)? + held(2, 1)? - all;
+                info.shape.split_weights = all - info.shape.whole_weights;
                 Tokenizer::locate(self.0)?;
-                Ok(Model { checkpoint, info: family.info() })
+                Ok(Model { checkpoint, info })
             }
         }
         let model_index = folder.join("model_index.json");
@@ -89,23 +97,23 @@ impl Model {
         &self.info
     }
 
-    /// Puts the weights on `backend`. `progress` hears the bytes loaded so far and their total.
-    pub fn load<B: Backend>(self, backend: B, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Box<dyn Pipeline>> {
+    /// Puts this rank's share of the weights on its device. `progress` hears the bytes loaded so far and their total.
+    pub fn load<B: Backend>(self, rank: Rank<B>, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Box<dyn Pipeline>> {
         let model_index = self.checkpoint.folder.join("model_index.json");
-        for_family(&model_index, Load { checkpoint: self.checkpoint, backend, progress })
+        for_family(&model_index, Load { model: self, rank, progress })
     }
 }
 
-/// Every weight that `family` asks for, in order.
-fn survey<'a, F: Family>(family: &F, checkpoint: &'a Checkpoint) -> Result<Vec<Weight<'a>>> {
+/// Every weight that `family` asks for on one rank, in order.
+fn survey<'a, F: Family>(family: &F, checkpoint: &'a Checkpoint, topology: Topology) -> Result<Vec<Weight<'a>>> {
     let list = RefCell::new(Vec::new());
-    family.networks(&Components::new(checkpoint, &|weight| list.borrow_mut().push(weight)))?;
+    family.networks(&Components::new(checkpoint, topology, &|weight| list.borrow_mut().push(weight)))?;
     Ok(list.into_inner())
 }
 
-struct Load<'a, B> {
-    checkpoint: Checkpoint,
-    backend: B,
+struct Load<'a, B: Backend> {
+    model: Model,
+    rank: Rank<B>,
     progress: &'a (dyn Fn(u64, u64) + Sync),
 }
 
@@ -113,30 +121,29 @@ impl<B: Backend> Task for Load<'_, B> {
     type Output = Box<dyn Pipeline>;
 
     fn run<F: Family>(self) -> Result<Self::Output> {
-        let Self { checkpoint, backend, progress } = self;
+        let Self { model: Model { checkpoint, info }, rank, progress } = self;
         let family = F::configure(&checkpoint.folder)?;
-        let weights = survey(&family, &checkpoint)?;
-        let device = backend.device()?;
-        let needed = weights.iter().map(Weight::values).sum::<usize>() * device.value_bytes;
+        let weights = survey(&family, &checkpoint, rank.topology)?;
+        let device = rank.backend.device()?;
+        let bytes = weights.iter().map(Weight::values).sum::<usize>() * device.value_bytes;
+        let (reserved, per_pixel) = working_memory(&rank, &info, device.value_bytes);
+        let needed = bytes + reserved + (per_pixel * info.defaults.size.pixels() as f64) as usize;
         if let Some(free) = device.free_bytes.filter(|&free| free < needed) {
             return Err(Error::TooLarge { device: device.name, needed, free });
         }
+        let tokenizer = Tokenizer::open(&checkpoint.folder)?;
 
         let done = AtomicUsize::new(0);
         let advance = |values| {
             let done = done.fetch_add(values, Ordering::Relaxed) + values;
-            progress((done * device.value_bytes) as u64, needed as u64);
+            progress((done * device.value_bytes) as u64, bytes as u64);
         };
-        let (tensors, tokenizer) = thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| Tokenizer::open(&checkpoint.folder));
-            (backend.load(&weights, &advance), tokenizer.join().expect("reading a tokenizer does not panic"))
-        });
-        let tensors = RefCell::new(tensors?.into_iter());
+        let tensors = RefCell::new(rank.backend.load(&weights, &advance)?.into_iter());
         let next = |_| tensors.borrow_mut().next().expect("a network asks for the same weights each time");
-        let networks = family.networks(&Components::new(&checkpoint, &next))?;
+        let networks = family.networks(&Components::new(&checkpoint, rank.topology, &next))?;
 
         // Unmapping tens of gigabytes takes long enough to delay the first image.
         thread::spawn(move || drop(checkpoint));
-        Ok(Box::new(Runner::new(backend, family, networks, tokenizer?)?))
+        Ok(Box::new(Runner::new(rank, family, info, networks, tokenizer)?))
     }
 }

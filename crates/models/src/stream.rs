@@ -8,7 +8,7 @@ use omni_backend::{Backend, Branch, Norm, Packing, Result};
 /// one pass over memory, even across the boundary between two blocks.
 pub(crate) struct Stream<'a, B: Backend> {
     backend: &'a B,
-    pub packing: &'a Packing,
+    packing: &'a Packing,
     x: B::Tensor,
     pending: Option<Branch<B::Tensor>>,
 }

@@ -28,7 +28,7 @@ pub fn run(model: &ModelSpec, rounds: Receiver<Round>, reporter: &Reporter) -> R
             reporter.send(Report::Loading { done, total });
         }
     })?;
-    reporter.send(Report::Loaded { max_pixels: u64::MAX });
+    reporter.send(Report::Loaded { max_pixels: pipeline.max_pixels()? });
 
     let mut engine = Engine { pipeline, live: HashSet::new(), reporter, profile: model.profile.as_deref() };
     rounds.into_iter().try_for_each(|round| engine.run(round))
@@ -88,7 +88,8 @@ impl Engine<'_> {
         }
         let enqueued = Instant::now();
         let image = match self.pipeline.decode(id) {
-            Ok(image) => image,
+            Ok(Some(image)) => image,
+            Ok(None) => return Ok(()),
             Err(error) => return self.fail(vec![id], error),
         };
         if let Some(path) = self.profile {

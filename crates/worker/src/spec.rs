@@ -3,10 +3,11 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use omni_core::Device;
+use omni_core::{Device, DiffusionParallelConfig};
 use omni_cpu::Cpu;
 use omni_cuda::{Cuda, Options};
 use omni_models::{Model, Pipeline};
+use omni_parallel::Rank;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -44,10 +45,10 @@ impl ModelSpec {
     pub fn load(&self, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Box<dyn Pipeline>, Error> {
         let model = Model::open(&self.folder)?;
         Ok(match self.device {
-            Device::Cpu => model.load(Cpu, progress)?,
+            Device::Cpu => model.load(Rank::alone(Cpu, DiffusionParallelConfig::SINGLE), progress)?,
             Device::Cuda => {
                 let options = Options { ordinal: self.ordinal, profile: self.profile.is_some(), ..Options::default() };
-                model.load(Cuda::new(options)?, progress)?
+                model.load(Rank::alone(Cuda::new(options)?, DiffusionParallelConfig::SINGLE), progress)?
             }
         })
     }

@@ -12,8 +12,9 @@ use super::descriptor::{Descriptor, Value};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Graph {
     /// Attention within one sequence. The operands are the queries, keys, values and output, whose rows are `strides`
-    /// apart, and then the scale: an f32 in host memory.
-    Attention { length: usize, heads: usize, head_size: usize, strides: [usize; 4] },
+    /// apart, and then the scale: an f32 in host memory. With `sums`, the f32 log-sum-exp follows, its heads that far
+    /// apart.
+    Attention { queries: usize, keys: usize, heads: usize, head_size: usize, strides: [usize; 4], sums: Option<usize> },
     /// A convolution that keeps the size. The operands are the input, weight and output, all dense with channels last.
     Convolution { height: usize, width: usize, inputs: usize, outputs: usize, side: usize },
 }
@@ -22,26 +23,32 @@ impl Graph {
     /// The operation's descriptor, and then those that it refers to.
     pub(super) fn describe(self) -> Result<Vec<Descriptor>> {
         match self {
-            Self::Attention { length, heads, head_size, strides } => {
-                let [q, k, v, out] = std::array::from_fn(|i| {
-                    tensor(i, [1, heads, length, head_size], [length * strides[i], head_size, strides[i], 1], false)
-                });
-                let (q, k, v, out, scale) = (q?, k?, v?, out?, tensor(4, [1; 4], [1; 4], true)?);
-                let operation = Descriptor::build(
-                    CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR,
-                    &[
-                        (CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC, Value::Descriptor(&q)),
-                        (CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC, Value::Descriptor(&k)),
-                        (CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC, Value::Descriptor(&v)),
-                        (CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC, Value::Descriptor(&out)),
-                        (CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC, Value::Descriptor(&scale)),
-                    ],
-                )?;
-                Ok(vec![operation, q, k, v, out, scale])
+            Self::Attention { queries, keys, heads, head_size, strides, sums } => {
+                let by_head = |index: usize, rows: usize| {
+                    let stride = strides[index];
+                    tensor(index, [1, heads, rows, head_size], [rows * stride, head_size, stride, 1], Kind::Bf16)
+                };
+                let mut parts = vec![by_head(0, queries)?, by_head(1, keys)?, by_head(2, keys)?, by_head(3, queries)?];
+                parts.push(tensor(4, [1; 4], [1; 4], Kind::HostF32)?);
+                if let Some(stride) = sums {
+                    parts.push(tensor(5, [1, heads, queries, 1], [heads * stride, stride, 1, 1], Kind::F32)?);
+                }
+                let roles = [
+                    CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC,
+                    CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC,
+                    CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC,
+                    CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC,
+                    CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC,
+                    CUDNN_ATTR_OPERATION_SDPA_FWD_STATSDESC,
+                ];
+                let operands: Vec<_> = roles.into_iter().zip(parts.iter().map(Value::Descriptor)).collect();
+                let operation = Descriptor::build(CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR, &operands)?;
+                parts.insert(0, operation);
+                Ok(parts)
             }
             Self::Convolution { height, width, inputs, outputs, side } => {
                 let channels_last =
-                    |index, [n, c, h, w]: [usize; 4]| tensor(index, [n, c, h, w], [h * w * c, 1, w * c, c], false);
+                    |index, [n, c, h, w]: [usize; 4]| tensor(index, [n, c, h, w], [h * w * c, 1, w * c, c], Kind::Bf16);
                 let x = channels_last(0, [1, inputs, height, width])?;
                 let weight = channels_last(1, [outputs, inputs, side, side])?;
                 let out = channels_last(2, [1, outputs, height, width])?;
@@ -75,9 +82,16 @@ impl Graph {
     }
 }
 
-/// Operand `index`: bf16 on the GPU, or f32 on the host.
-fn tensor(index: usize, shape: [usize; 4], strides: [usize; 4], on_host: bool) -> Result<Descriptor> {
-    let (data_type, alignment) = if on_host { (CUDNN_DATA_FLOAT, 4) } else { (CUDNN_DATA_BFLOAT16, 16) };
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Bf16,
+    F32,
+    HostF32,
+}
+
+/// Operand `index`.
+fn tensor(index: usize, shape: [usize; 4], strides: [usize; 4], kind: Kind) -> Result<Descriptor> {
+    let (data_type, alignment) = if kind == Kind::Bf16 { (CUDNN_DATA_BFLOAT16, 16) } else { (CUDNN_DATA_FLOAT, 4) };
     Descriptor::build(
         CUDNN_BACKEND_TENSOR_DESCRIPTOR,
         &[
@@ -86,7 +100,7 @@ fn tensor(index: usize, shape: [usize; 4], strides: [usize; 4], on_host: bool) -
             (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Value::Integers(&[alignment])),
             (CUDNN_ATTR_TENSOR_DIMENSIONS, Value::Integers(&shape.map(|n| n as i64))),
             (CUDNN_ATTR_TENSOR_STRIDES, Value::Integers(&strides.map(|n| n as i64))),
-            (CUDNN_ATTR_TENSOR_IS_BY_VALUE, Value::Flag(on_host)),
+            (CUDNN_ATTR_TENSOR_IS_BY_VALUE, Value::Flag(kind == Kind::HostF32)),
         ],
     )
 }

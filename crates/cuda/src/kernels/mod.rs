@@ -82,12 +82,24 @@ impl Kernels {
     /// # Safety
     /// `arguments` and `grid` must be what the kernel's source asks for.
     pub unsafe fn launch(&self, name: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.launch_on(self.gpu.raw_stream(), name, grid, arguments) }
+    }
+
+    /// [`launch`](Self::launch) on another stream, with the same duties.
+    pub unsafe fn launch_on(
+        &self,
+        stream: sys::CUstream,
+        name: &str,
+        grid: Grid,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
         if grid.blocks.contains(&0) {
             return Ok(());
         }
         let mut pointers: Vec<_> = arguments.iter().map(|argument| argument.pointer()).collect();
         let ([x, y, z], [width, height]) = (grid.blocks.map(|n| n as u32), grid.threads.map(|n| n as u32));
-        let (function, shared, stream) = (self.functions[name], grid.shared_bytes as u32, self.gpu.raw_stream());
+        let (function, shared) = (self.functions[name], grid.shared_bytes as u32);
         // SAFETY: the caller vouches for the arguments, which are copied before the call returns.
         let launched =
             unsafe { result::launch_kernel(function, (x, y, z), (width, height, 1), shared, stream, &mut pointers) };

@@ -6,13 +6,16 @@
 //! | images: long, with heads of 128 | cuDNN's fused attention, a call for each sequence |
 //! | a VAE's one wide head, where cuDNN is slow | two GEMMs with `kernels/softmax.cu` between them |
 
-use omni_backend::{Attention, Error, Precision, Result, Tensor};
+use std::ops::Range;
 
+use omni_backend::{Attention, Error, Partial, Precision, Result, Tensor};
+
+use super::elementwise::eight_each;
 use super::linear::multiply;
 use crate::blas::Product;
 use crate::cudnn::Graph;
 use crate::kernels::{Argument, Grid};
-use crate::tensor::Starts;
+use crate::tensor::{Starts, View};
 use crate::{Cuda, GpuTensor};
 
 /// Up to this length, a plan of cuDNN's costs more than it saves. Every prompt is this short.
@@ -20,30 +23,32 @@ const SHORT: usize = 512;
 /// The scores that are held at once for a wide head.
 const SCORES: usize = 64 << 20;
 
-pub(super) fn attend(cuda: &Cuda, op: &Attention<'_, GpuTensor>) -> Result<GpuTensor> {
-    let (rows, width, size) = (op.q.rows(), op.q.cols(), op.head_size);
-    let out = cuda.empty(rows, width, Precision::Model)?;
-    let views = [out.view()?, op.q.bf16(rows, width)?, op.k.bf16(rows, op.k.cols())?, op.v.bf16(rows, op.k.cols())?];
-    let starts = Starts::new(op.packing, rows);
-    assert!(op.k.cols().is_multiple_of(size) && width.is_multiple_of(op.k.cols()), "the heads do not divide");
+type Op<'a> = Attention<'a, GpuTensor>;
 
-    let longest = op.packing.sequences().map(|rows| rows.len()).max().unwrap_or(0);
-    let plain = !op.causal && op.k.cols() == width;
-    let flops = op.packing.sequences().map(|rows| 4 * rows.len().pow(2) * width).sum();
+/// The rows of the queries and of the keys of each sequence that has queries.
+fn sequences<'a>(op: &'a Op<'_>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + 'a {
+    op.queries.sequences().zip(op.keys.sequences()).filter(|(queries, _)| !queries.is_empty())
+}
+
+/// Fills in `sums`, the log-sum-exp, if it is given.
+pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, sums: Option<&GpuTensor>) -> Result<GpuTensor> {
+    let (rows, width, size) = (op.queries.rows(), op.q.cols(), op.head_size);
+    let out = cuda.empty(rows, width, Precision::Model)?;
+    op.q.bf16(rows, width)?;
+    [&op.k, &op.v].into_iter().try_for_each(|x| x.bf16(op.keys.rows(), op.k.cols()).map(drop))?;
+    assert!(op.k.cols().is_multiple_of(size) && width.is_multiple_of(op.k.cols()), "the heads do not divide");
+    assert_eq!(op.queries.sequences().len(), op.keys.sequences().len(), "the sequences do not pair up");
+
+    let long = sequences(op).any(|(_, keys)| keys.len() > SHORT);
+    let plain = !op.causal && op.k.cols() == width && sequences(op).all(|(_, keys)| !keys.is_empty());
+    let flops = sequences(op).map(|(queries, keys)| 4 * queries.len() * keys.len() * width).sum();
     let timed = |enqueue: &dyn Fn() -> Result<()>| {
         cuda.timed(format_args!("attention {rows} x {} heads of {size}", width / size), flops, enqueue)
     };
     match size {
-        128 if plain && longest > SHORT => timed(&|| with_cudnn(cuda, op, &out))?,
-        32 | 64 | 128 => {
-            let blocks = [longest.div_ceil(64), width / size, op.packing.sequences().len()];
-            let (kernels, grid) = (cuda.kernels()?, Grid { blocks, ..Grid::new(0, 128) });
-            let arguments: [&dyn Argument; 6] =
-                [&views[0], &views[1], &views[2], &views[3], &starts, &i32::from(op.causal)];
-            // SAFETY: every shape was checked above.
-            timed(&|| unsafe { kernels.launch(&format!("attention_{size}"), grid, &arguments) })?;
-        }
-        _ if plain && width == size => with_gemms(cuda, op, &out)?,
+        128 if plain && long => timed(&|| with_cudnn(cuda, op, &out, sums))?,
+        32 | 64 | 128 => timed(&|| with_kernel(cuda, op, &out, sums))?,
+        _ if plain && width == size && sums.is_none() => with_gemms(cuda, op, &out)?,
         _ => {
             let problem =
                 format!("the model has heads of {size}, and the GPU takes 32, 64 or 128: pass `--device cpu`");
@@ -53,22 +58,62 @@ pub(super) fn attend(cuda: &Cuda, op: &Attention<'_, GpuTensor>) -> Result<GpuTe
     Ok(out)
 }
 
-fn with_cudnn(cuda: &Cuda, op: &Attention<'_, GpuTensor>, out: &GpuTensor) -> Result<()> {
+pub(super) fn merge(
+    cuda: &Cuda,
+    a: &Partial<GpuTensor>,
+    b: &Partial<GpuTensor>,
+    precision: Precision,
+) -> Result<Partial<GpuTensor>> {
+    let shape = |x: &Partial<GpuTensor>| [x.output.rows(), x.output.cols(), x.log_sum_exp.rows(), x.log_sum_exp.cols()];
+    let [rows, width, heads, _] = shape(a);
+    assert!(shape(a) == shape(b) && shape(a)[3] == rows && width.is_multiple_of(8 * heads), "the parts do not fit");
+    let both =
+        Partial { output: cuda.empty(rows, width, precision)?, log_sum_exp: cuda.empty(heads, rows, Precision::Full)? };
+    let [sums, a_sums, b_sums] = [&both, a, b].map(|x| x.log_sum_exp.unaligned_view());
+    let arguments: [&dyn Argument; 6] =
+        [&both.output.view()?, &sums, &a.output.view()?, &a_sums, &b.output.view()?, &b_sums];
+    // SAFETY: the shapes were checked above.
+    unsafe { cuda.launch("merge", eight_each(&both.output), &arguments) }?;
+    Ok(both)
+}
+
+fn with_kernel(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor, sums: Option<&GpuTensor>) -> Result<()> {
+    let longest = sequences(op).map(|(queries, _)| queries.len()).max().unwrap_or(0);
+    let blocks = [longest.div_ceil(64), out.cols() / op.head_size, op.queries.sequences().len()];
+    let arguments: [&dyn Argument; 8] = [
+        &out.view()?,
+        &sums.map_or(View::default(), GpuTensor::unaligned_view),
+        &op.q.view()?,
+        &op.k.view()?,
+        &op.v.view()?,
+        &Starts::new(op.queries, op.q.rows()),
+        &Starts::new(op.keys, op.k.rows()),
+        &i32::from(op.causal),
+    ];
+    let (name, grid) = (format!("attention_{}", op.head_size), Grid { blocks, ..Grid::new(0, 128) });
+    // SAFETY: `attend` checked every shape.
+    unsafe { cuda.kernels()?.launch(&name, grid, &arguments) }
+}
+
+fn with_cudnn(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor, sums: Option<&GpuTensor>) -> Result<()> {
     let (head_size, scale) = (op.head_size, (op.head_size as f32).sqrt().recip());
-    let (operands, heads) = ([&op.q, &op.k, &op.v, out], out.cols() / head_size);
-    for rows in op.packing.sequences().filter(|rows| !rows.is_empty()) {
-        let graph = Graph::Attention { length: rows.len(), heads, head_size, strides: operands.map(|x| x.stride) };
-        let [q, k, v, out] = operands.map(|x| x.slice_rows(rows.clone()).address);
+    let (heads, strides) = (out.cols() / head_size, [&op.q, &op.k, &op.v, out].map(|x| x.stride));
+    for (queries, keys) in sequences(op) {
+        let operands = [(&op.q, &queries), (&op.k, &keys), (&op.v, &keys), (out, &queries)];
+        let mut addresses = operands.map(|(x, rows)| x.slice_rows(rows.clone()).address).to_vec();
+        addresses.push(&raw const scale as u64);
+        addresses.extend(sums.map(|sums| sums.slice_cols(queries.clone()).address));
+        let (queries, keys, sums) = (queries.len(), keys.len(), sums.map(|sums| sums.stride));
         // SAFETY: the graph was made from these operands, and cuDNN reads the scale before the call returns.
-        unsafe { cuda.run_cudnn(graph, &[q, k, v, out, &raw const scale as u64]) }?;
+        unsafe { cuda.run_cudnn(Graph::Attention { queries, keys, heads, head_size, strides, sums }, &addresses) }?;
     }
     Ok(())
 }
 
-fn with_gemms(cuda: &Cuda, op: &Attention<'_, GpuTensor>, out: &GpuTensor) -> Result<()> {
+fn with_gemms(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor) -> Result<()> {
     let scale = (op.head_size as f32).sqrt().recip();
-    for rows in op.packing.sequences().filter(|rows| !rows.is_empty()) {
-        let (k, v, keys) = (op.k.slice_rows(rows.clone()), op.v.slice_rows(rows.clone()), rows.len());
+    for (rows, keys) in sequences(op) {
+        let (k, v, keys) = (op.k.slice_rows(keys.clone()), op.v.slice_rows(keys.clone()), keys.len());
         let block = (SCORES / keys).next_multiple_of(256).max(256);
         for queries in rows.clone().step_by(block).map(|first| first..rows.end.min(first + block)) {
             let padded = |precision| cuda.empty(queries.len(), keys.next_multiple_of(8), precision);

@@ -1,8 +1,8 @@
 //! Operations on single values: `kernels/elementwise.cu` and `kernels/guide.cu`.
 
-use omni_backend::{Precision, Result, Tensor};
+use omni_backend::{Fade, Precision, Result, Tensor};
 
-use crate::kernels::Grid;
+use crate::kernels::{Argument, Grid};
 use crate::tensor::View;
 use crate::{Cuda, GpuTensor};
 
@@ -17,23 +17,42 @@ fn like_both(cuda: &Cuda, x: &GpuTensor, y: &GpuTensor) -> Result<GpuTensor> {
     cuda.empty(x.rows(), x.cols(), Precision::Full)
 }
 
-pub(super) fn concat(cuda: &Cuda, parts: &[GpuTensor], precision: Precision) -> Result<GpuTensor> {
-    let cols = parts[0].cols();
-    assert!(parts.iter().all(|part| part.cols() == cols), "the parts differ in width");
-    let filled: Vec<_> = parts.iter().filter(|part| part.rows() > 0).collect();
-    if let [only] = filled[..]
-        && (only.precision, only.stride) == (precision, cols)
-    {
-        return Ok(only.clone());
+/// Mirrors `Copies` in `kernels/elementwise.cu`.
+#[derive(Default)]
+#[repr(C)]
+struct Copies([[View; 2]; 16]);
+
+impl Argument for Copies {}
+
+pub(super) fn copy(cuda: &Cuda, pairs: &[(GpuTensor, GpuTensor)]) -> Result<()> {
+    let filled: Vec<_> = pairs.iter().filter(|(out, _)| out.rows() * out.cols() > 0).collect();
+    for pairs in filled.chunks(16) {
+        let (mut copies, mut blocks) = (Copies::default(), [0, pairs.len(), 1]);
+        for (views, (out, x)) in copies.0.iter_mut().zip(pairs) {
+            assert_eq!((out.rows(), out.cols()), (x.rows(), x.cols()), "the operands differ in shape");
+            *views = [out.view()?, x.view()?];
+            blocks[0] = blocks[0].max(eight_each(out).blocks[0]);
+        }
+        // SAFETY: the two of each pair have one shape.
+        unsafe { cuda.launch("copy", Grid { blocks, ..Grid::covering(0) }, &[&copies]) }?;
     }
-    let (out, mut first) = (cuda.empty(parts.iter().map(Tensor::rows).sum(), cols, precision)?, 0);
-    for part in filled {
-        let place = out.slice_rows(first..first + part.rows());
-        // SAFETY: the two have one shape.
-        unsafe { cuda.launch("copy", eight_each(part), &[&place.view()?, &part.view()?]) }?;
-        first += part.rows();
-    }
-    Ok(out)
+    Ok(())
+}
+
+pub(super) fn sum(cuda: &Cuda, out: &GpuTensor, terms: &GpuTensor) -> Result<()> {
+    assert!(terms.cols() == out.cols() && terms.rows().is_multiple_of(out.rows()), "the terms do not fit");
+    // SAFETY: the shapes were checked above.
+    unsafe { cuda.launch("sum", eight_each(out), &[&out.view()?, &terms.view()?]) }
+}
+
+pub(super) fn fade(cuda: &Cuda, out: &GpuTensor, from: &GpuTensor, fade: Fade) -> Result<()> {
+    let channels = match fade {
+        Fade::Down => 0,
+        Fade::Across { channels } => channels as i32,
+    };
+    let [to, from] = [out, from].map(|x| x.bf16(out.rows(), out.cols()));
+    // SAFETY: the two have one shape.
+    unsafe { cuda.launch("fade", eight_each(out), &[&to?, &from?, &channels]) }
 }
 
 pub(super) fn gated_silu(cuda: &Cuda, gate: &GpuTensor, up: Option<&GpuTensor>) -> Result<GpuTensor> {

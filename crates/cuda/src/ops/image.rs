@@ -44,7 +44,7 @@ pub(super) fn conv(cuda: &Cuda, x: &Map, conv: &Conv<GpuTensor>, residual: Optio
         // SAFETY: the shapes were checked above.
         unsafe { cuda.run_cudnn(graph, &[x.values.address, conv.weight.address, out.address]) }
     })?;
-    let (bias, residual) = (conv.bias.as_row().bf16(1, outputs)?, View::optional(residual, pixels, outputs)?);
+    let (bias, residual) = (conv.bias.reshape(outputs).bf16(1, outputs)?, View::optional(residual, pixels, outputs)?);
     // SAFETY: the shapes were checked above.
     unsafe { cuda.launch("add_bias", eight_each(&out), &[&out.view()?, &bias, &residual]) }?;
     Ok(x.with(out))
@@ -62,16 +62,15 @@ fn over_pixels(cuda: &Cuda, x: &GpuTensor) -> Result<Grid> {
     Ok(Grid { threads, ..Grid::new(x.rows().div_ceil(threads[1]).clamp(1, 4 * cuda.gpu.multiprocessors), 0) })
 }
 
-pub(super) fn group_moments(cuda: &Cuda, x: &GpuTensor, groups: usize, pixels: usize) -> Result<GpuTensor> {
-    assert!(x.cols().is_multiple_of(groups), "the groups do not divide the channels");
+pub(super) fn moments(cuda: &Cuda, x: &GpuTensor, pixels: usize) -> Result<GpuTensor> {
     let grid = Grid { shared_bytes: 64 * 256, ..over_pixels(cuda, x)? };
-    let partials = cuda.empty(grid.blocks[0], 2 * groups, Precision::Full)?;
-    let moments = cuda.empty(1, 2 * groups, Precision::Full)?;
-    let (sums, count) = (partials.unaligned_view(), (pixels * x.cols() / groups) as f32);
-    // SAFETY: `partials` has a row for each block of the first launch, and a column for each block of the second.
+    let partials = cuda.empty(grid.blocks[0], 2 * x.cols(), Precision::Full)?;
+    let moments = cuda.empty(2, x.cols(), Precision::Full)?;
+    // SAFETY: `partials` has a row for each block of the first launch, and eight columns for each block of the second.
     unsafe {
-        cuda.launch("group_sums", grid, &[&sums, &x.view()?])?;
-        cuda.launch("group_moments", Grid::new(2 * groups, 256), &[&moments.unaligned_view(), &sums, &count])?;
+        cuda.launch("channel_sums", grid, &[&partials.view()?, &x.view()?])?;
+        let grid = Grid::new(partials.cols() / 8, 256);
+        cuda.launch("moments", grid, &[&moments.view()?, &partials.view()?, &(pixels as f32)])?;
     }
     Ok(moments)
 }
@@ -83,21 +82,25 @@ pub(super) fn group_norm(
     norm: &GroupNorm<GpuTensor>,
 ) -> Result<GpuTensor> {
     let channels = x.cols();
-    assert!(
-        moments.precision == Precision::Full && channels.is_multiple_of(moments.cols() / 2),
-        "the moments do not fit"
+    assert_eq!(
+        (moments.precision, moments.rows(), moments.cols()),
+        (Precision::Full, 2, channels),
+        "misshapen moments"
     );
+    assert!(channels.is_multiple_of(norm.groups), "the groups do not divide the channels");
     let out = cuda.empty(x.rows(), channels, Precision::Model)?;
-    let arguments: [&dyn Argument; 7] = [
+    let arguments: [&dyn Argument; 8] = [
         &out.view()?,
         &x.view()?,
-        &moments.unaligned_view(),
+        &moments.view()?,
         &norm.weight.bf16(1, channels)?,
         &norm.bias.bf16(1, channels)?,
+        &(norm.groups as i32),
         &norm.eps,
         &i32::from(norm.silu),
     ];
+    let grid = Grid { shared_bytes: 8 * norm.groups, ..over_pixels(cuda, x)? };
     // SAFETY: every shape was checked above.
-    unsafe { cuda.launch("group_norm", over_pixels(cuda, x)?, &arguments) }?;
+    unsafe { cuda.launch("group_norm", grid, &arguments) }?;
     Ok(out)
 }

@@ -8,8 +8,8 @@ mod norm;
 mod transfer;
 
 use omni_backend::{
-    Attention, Backend, Branch, Conv, Device, FeatureMap, Fence, GroupNorm, Linear, Norm, OpTime, Packing, Patches,
-    Precision, QkNormRope, Result, Tensor, Weight,
+    Attention, Backend, Branch, Conv, Device, Fade, FeatureMap, Fence, GroupNorm, Linear, Norm, OpTime, Packing,
+    Partial, Patches, Precision, QkNormRope, Result, Tensor, Weight,
 };
 
 use crate::memory::load_weights;
@@ -29,8 +29,14 @@ impl Backend for Cuda {
         })
     }
 
+    fn peak_bytes(&self) -> usize {
+        self.weight_bytes.get() + self.activation_bytes()
+    }
+
     fn load(&self, weights: &[Weight<'_>], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<GpuTensor>> {
-        load_weights(&self.gpu, weights, progress)
+        let tensors = load_weights(&self.gpu, weights, progress)?;
+        self.weight_bytes.update(|bytes| bytes + tensors.iter().map(GpuTensor::span).sum::<usize>());
+        Ok(tensors)
     }
 
     fn upload(&self, values: &[f32], cols: usize, precision: Precision) -> Result<GpuTensor> {
@@ -41,8 +47,16 @@ impl Backend for Cuda {
         transfer::download(self, x)
     }
 
-    fn concat(&self, parts: &[GpuTensor], precision: Precision) -> Result<GpuTensor> {
-        elementwise::concat(self, parts, precision)
+    fn blank(&self, rows: usize, cols: usize, precision: Precision) -> Result<GpuTensor> {
+        self.empty(rows, cols, precision)
+    }
+
+    fn copy(&self, pairs: &[(GpuTensor, GpuTensor)]) -> Result<()> {
+        elementwise::copy(self, pairs)
+    }
+
+    fn sum(&self, out: &GpuTensor, terms: &GpuTensor) -> Result<()> {
+        elementwise::sum(self, out, terms)
     }
 
     fn linear(&self, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
@@ -90,12 +104,26 @@ impl Backend for Cuda {
         Ok((sum, normed))
     }
 
-    fn qk_norm_rope(&self, qkv: GpuTensor, op: &QkNormRope<'_, GpuTensor>) -> Result<GpuTensor> {
-        norm::qk_norm_rope(self, qkv, op)
+    fn qk_norm_rope(&self, out: &GpuTensor, qkv: &GpuTensor, op: &QkNormRope<'_, GpuTensor>) -> Result<()> {
+        norm::qk_norm_rope(self, out, qkv, op)
     }
 
     fn attention(&self, op: &Attention<'_, GpuTensor>) -> Result<GpuTensor> {
-        attention::attend(self, op)
+        attention::attend(self, op, None)
+    }
+
+    fn partial_attention(&self, op: &Attention<'_, GpuTensor>) -> Result<Partial<GpuTensor>> {
+        let log_sum_exp = self.empty(op.q.cols() / op.head_size, op.q.rows(), Precision::Full)?;
+        Ok(Partial { output: attention::attend(self, op, Some(&log_sum_exp))?, log_sum_exp })
+    }
+
+    fn merge(
+        &self,
+        a: &Partial<GpuTensor>,
+        b: &Partial<GpuTensor>,
+        precision: Precision,
+    ) -> Result<Partial<GpuTensor>> {
+        attention::merge(self, a, b, precision)
     }
 
     fn guide(
@@ -129,8 +157,12 @@ impl Backend for Cuda {
         image::upsample(self, x)
     }
 
-    fn group_moments(&self, x: &GpuTensor, groups: usize, pixels: usize) -> Result<GpuTensor> {
-        image::group_moments(self, x, groups, pixels)
+    fn moments(&self, x: &GpuTensor, pixels: usize) -> Result<GpuTensor> {
+        image::moments(self, x, pixels)
+    }
+
+    fn fade(&self, out: &GpuTensor, from: &GpuTensor, fade: Fade) -> Result<()> {
+        elementwise::fade(self, out, from, fade)
     }
 
     fn group_norm(&self, x: &GpuTensor, moments: &GpuTensor, norm: &GroupNorm<GpuTensor>) -> Result<GpuTensor> {

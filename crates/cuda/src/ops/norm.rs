@@ -64,15 +64,20 @@ pub(super) fn add_norm(
     unsafe { cuda.launch("add_norm", Grid::new(rows, threads), &arguments) }
 }
 
-pub(super) fn qk_norm_rope(cuda: &Cuda, qkv: GpuTensor, op: &QkNormRope<'_, GpuTensor>) -> Result<GpuTensor> {
+pub(super) fn qk_norm_rope(
+    cuda: &Cuda,
+    out: &GpuTensor,
+    qkv: &GpuTensor,
+    op: &QkNormRope<'_, GpuTensor>,
+) -> Result<()> {
     let (rows, size) = (qkv.rows(), op.rotations.cols());
-    assert!(qkv.is_only_view(), "queries and keys are rotated in place");
     assert_eq!((op.rotations.rows(), op.rotations.precision), (rows, Precision::Full), "the rotations do not fit");
     if !size.is_power_of_two() || !(16..=256).contains(&size) {
         let problem = format!("the model has heads of {size}, and the GPU takes 32, 64 or 128: pass `--device cpu`");
         return Err(Error::Unsupported(problem));
     }
-    let arguments: [&dyn Argument; 7] = [
+    let arguments: [&dyn Argument; 8] = [
+        &out.bf16(rows, qkv.cols())?,
         &qkv.bf16(rows, (op.heads + 2 * op.kv_heads) * size)?,
         &View::optional(op.weights, 2, size)?,
         &op.rotations.view()?,
@@ -82,6 +87,5 @@ pub(super) fn qk_norm_rope(cuda: &Cuda, qkv: GpuTensor, op: &QkNormRope<'_, GpuT
         &i32::from(op.pairs == RopePairs::Halves),
     ];
     // SAFETY: every shape was checked above.
-    unsafe { cuda.launch("qk_norm_rope", Grid::new(rows, 256), &arguments) }?;
-    Ok(qkv)
+    unsafe { cuda.launch("qk_norm_rope", Grid::new(rows, 256), &arguments) }
 }

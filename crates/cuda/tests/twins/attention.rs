@@ -1,8 +1,8 @@
 //! Attention, by each of its routes.
 
-use omni_backend::{Attention, Backend, Packing, Precision};
+use omni_backend::{Attention, Backend, Packing, Precision, Tensor};
 
-use crate::harness::{ROUNDED_THRICE, gpu};
+use crate::harness::{FULL, ROUNDED_THRICE, gpu};
 
 /// Inputs reach to `reach`, and scores to a few times its square.
 fn compare(cases: &[(&[usize], usize, usize, usize)], causal: bool) {
@@ -40,4 +40,26 @@ fn long_sequences() {
 #[ignore = "needs a GPU"]
 fn one_wide_head() {
     compare(&[(&[4], 1, 1, 512), (&[140], 1, 1, 384), (&[1033], 1, 1, 512), (&[8300], 1, 1, 16)], false);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn parts_merge_by_their_log_sum_exp() {
+    let gpu = &gpu();
+    let cases = [([5, 70], [[0, 3], [0, 65], [9, 1]], 32), ([131, 601], [[600, 77], [513, 1033], [0, 640]], 128)];
+    for (case @ (queries, blocks, size), sums) in cases.into_iter().flat_map(|case| [(case, false), (case, true)]) {
+        twins!(gpu, if sums { FULL } else { ROUNDED_THRICE }, (case, sums), |b, random| {
+            let queries = &Packing::new(queries);
+            let q = random.model(queries.rows(), 3 * size);
+            let [first, second, third] = blocks.map(|lengths| {
+                let keys = &Packing::new(lengths);
+                let kv = random.model(keys.rows(), 6 * size);
+                let (k, v) = (kv.slice_cols(0..3 * size), kv.slice_cols(3 * size..6 * size));
+                let op = Attention { q: q.clone(), k, v, head_size: size, queries, keys, causal: false };
+                b.partial_attention(&op).unwrap()
+            });
+            let all = b.merge(&b.merge(&first, &second, Precision::Full).unwrap(), &third, Precision::Model).unwrap();
+            if sums { all.log_sum_exp } else { all.output }
+        });
+    }
 }

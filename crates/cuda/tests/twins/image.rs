@@ -1,6 +1,6 @@
 //! The VAE's operations.
 
-use omni_backend::{Backend, Conv, Error, FeatureMap, GroupNorm, Patches, Precision, Tensor};
+use omni_backend::{Backend, Conv, Error, Fade, FeatureMap, GroupNorm, Patches, Precision, Tensor};
 use omni_cpu::Cpu;
 
 use crate::harness::{EXACT, FULL, Inputs, ROUNDED_ONCE, ROUNDED_THRICE, gpu};
@@ -48,14 +48,17 @@ fn group_norm() {
     for case @ (pixels, channels, groups, silu) in
         [(4, 8, 2, true), (35, 24, 4, false), (9001, 128, 32, true), (1033, 512, 32, true)]
     {
-        twins!(gpu, FULL, case, |b, random| b
-            .group_moments(&random.model(pixels, channels), groups, 2 * pixels)
-            .unwrap());
+        twins!(gpu, FULL, case, |b, random| b.moments(&random.model(pixels, channels), 2 * pixels).unwrap());
         twins!(gpu, ROUNDED_ONCE, case, |b, random| {
             let x = random.model(pixels, channels);
-            let norm =
-                GroupNorm { weight: random.model(1, channels), bias: random.model(1, channels), eps: 0.01, silu };
-            b.group_norm(&x, &b.group_moments(&x, groups, x.rows()).unwrap(), &norm).unwrap()
+            let norm = GroupNorm {
+                groups,
+                weight: random.model(1, channels),
+                bias: random.model(1, channels),
+                eps: 0.01,
+                silu,
+            };
+            b.group_norm(&x, &b.moments(&x, x.rows()).unwrap(), &norm).unwrap()
         });
     }
 }
@@ -70,5 +73,18 @@ fn pixels_are_rounded_alike_and_must_be_finite() {
         let mut values = [0.0; 16];
         values[10] = bad;
         assert!(matches!(gpu.pixels(&gpu.upload(&values, 8, Precision::Model).unwrap()), Err(Error::NotFinite)));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn fade() {
+    let gpu = &gpu();
+    for fade in [Fade::Down, Fade::Across { channels: 8 }] {
+        twins!(gpu, ROUNDED_ONCE, fade, |b, random| {
+            let tile = random.model(21, 80);
+            b.fade(&tile.slice_rows(0..13).slice_cols(0..56), &random.model(13, 56), fade).unwrap();
+            tile
+        });
     }
 }

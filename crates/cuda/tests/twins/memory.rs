@@ -34,11 +34,11 @@ fn memory_is_reused_and_running_out_is_survived() {
     let mut random = Inputs::new(&gpu);
     let (x, layer) = (random.model(4096, 8), Linear { weight: random.weight(4096, 8), bias: None });
     let work = || gpu.download(&gpu.silu(&gpu.linear(&x, &layer).unwrap()).unwrap()).unwrap();
-    let (first, held) = (work(), gpu.activation_bytes());
+    let (first, held) = (work(), gpu.peak_bytes());
 
     let tall = random.model(1 << 20, 8);
     assert!(matches!(gpu.linear(&tall, &Linear { weight: tall.clone(), bias: None }), Err(Error::OutOfMemory { .. })));
     drop(tall);
     assert!(work() == first);
-    assert!(held >= 64 << 20 && gpu.activation_bytes() == held);
+    assert!(held >= 64 << 20 && gpu.peak_bytes() == held);
 }

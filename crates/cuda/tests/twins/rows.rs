@@ -76,7 +76,12 @@ fn qk_norm_rope() {
             twins!(gpu, ROUNDED_ONCE, (heads, size, pairs), |b, random| {
                 let (weights, rotations) = (normed.then(|| random.model(2, size)), &random.full(7, size));
                 let op = QkNormRope { heads, kv_heads, weights: weights.as_ref(), eps: 0.01, rotations, pairs };
-                b.qk_norm_rope(random.model(7, (heads + 2 * kv_heads) * size), &op).unwrap()
+                let width = (heads + 2 * kv_heads) * size;
+                let (qkv, packed) =
+                    (random.model(7, width + 8).slice_cols(8..width + 8), b.blank(7, width, Precision::Model).unwrap());
+                b.qk_norm_rope(&packed, &qkv, &op).unwrap();
+                b.qk_norm_rope(&qkv, &qkv, &op).unwrap();
+                b.concat(&[packed, qkv], Precision::Model).unwrap()
             });
         }
     }
@@ -108,6 +113,20 @@ fn concat_converts_and_gathers_views() {
             b.concat(&[random.full(3, 24), wide.slice_rows(5..5), wide.slice_rows(5..38)], precision).unwrap()
         });
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn many_copies_and_sums() {
+    let gpu = &gpu();
+    twins!(gpu, EXACT, "copies", |b, random| {
+        b.concat(&(0..40).map(|rows| random.model(rows * 7, 24)).collect::<Vec<_>>(), Precision::Model).unwrap()
+    });
+    twins!(gpu, ROUNDED_ONCE, "sum", |b, random| {
+        let out = b.blank(37, 200, Precision::Model).unwrap();
+        b.sum(&out, &random.model(3 * 37, 200)).unwrap();
+        out
+    });
 }
 
 #[test]

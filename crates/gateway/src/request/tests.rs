@@ -11,6 +11,7 @@ const fn size(width: u32, height: u32) -> Size {
 fn plan(mut fields: Value) -> Result<Plan, Error> {
     let defaults = Defaults { size: size(1024, 768), steps: 50, guidance_scale: 4.0, negative_prompt: " " };
     let model = ModelInfo {
+        shape: Default::default(),
         family: "test",
         size_multiple: 16,
         max_size: size(32768, 8192),

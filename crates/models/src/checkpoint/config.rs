@@ -18,7 +18,7 @@ pub(crate) trait Config: DeserializeOwned {
 pub(crate) fn read_config<C: Config>(path: &Path) -> Result<C> {
     let text = std::fs::read_to_string(path).map_err(|e| Error::file(path, format!("{e}; {FETCH_AGAIN}")))?;
     let config: C = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|e| Error::file(path, format!("{e}; {FETCH_AGAIN}")))?;
+        .map_err(|e| Error::file(path, format!("{e}; correct it, or {FETCH_AGAIN}")))?;
     config.check().map_err(|problem| Error::file(path, problem))?;
     Ok(config)
 }

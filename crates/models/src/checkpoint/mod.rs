@@ -7,7 +7,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 pub(crate) use config::{Config, read_config, require};
-pub(crate) use shards::Stored;
+pub(crate) use shards::Table;
 pub(crate) use weights::{Components, Weights};
 
 use crate::Result;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -23,12 +24,12 @@ impl Config for Index {}
 
 struct Shard {
     path: PathBuf,
+    file: Arc<File>,
     bytes: Mmap,
 }
 
-/// A tensor in a shard, which it keeps mapped.
-#[derive(Clone)]
-pub(crate) struct Stored {
+/// A tensor in a shard.
+pub(super) struct Stored {
     shard: Arc<Shard>,
     range: Range<usize>,
     shape: Vec<usize>,
@@ -41,13 +42,46 @@ impl Stored {
     pub fn matrix(&self) -> Part<'_> {
         let rows = if self.shape.len() > 1 { self.shape[0] } else { 1 };
         let cols = self.shape.iter().product::<usize>() / rows.max(1);
-        let dtype = self.dtype.expect("`Shards::get` hands out no other type");
-        Part::matrix(&self.shard.bytes[self.range.clone()], dtype, rows, cols)
+        Part::matrix(&self.shard.bytes[self.range.clone()], self.dtype(), rows, cols)
+    }
+
+    pub fn table(&self) -> Table {
+        let (path, file) = (self.shard.path.clone(), self.shard.file.clone());
+        Table {
+            path,
+            file,
+            start: self.range.start,
+            row_bytes: self.range.len() / self.shape[0].max(1),
+            dtype: self.dtype(),
+        }
+    }
+
+    fn dtype(&self) -> Dtype {
+        self.dtype.expect("`Shards::get` hands out no other type")
+    }
+}
+
+/// A matrix whose rows are read when they are needed. It is not mapped, so a file that is cut later is only an error.
+pub(crate) struct Table {
+    path: PathBuf,
+    file: Arc<File>,
+    start: usize,
+    row_bytes: usize,
+    dtype: Dtype,
+}
+
+impl Table {
+    pub fn read_row(&self, row: usize, out: &mut [f32]) -> Result<()> {
+        let mut bytes = vec![0; self.row_bytes];
+        let read = self.file.read_exact_at(&mut bytes, (self.start + row * self.row_bytes) as u64);
+        read.map_err(|e| Error::file(&self.path, format!("cannot read this shard any more: {e}; {FETCH_AGAIN}")))?;
+        Part::matrix(&bytes, self.dtype, 1, out.len()).read_row(0, out);
+        Ok(())
     }
 }
 
 /// The tensors of one component, by name.
-pub(crate) struct Shards {
+pub(super) struct Shards {
     folder: PathBuf,
     tensors: HashMap<String, Stored>,
 }
@@ -68,9 +102,10 @@ impl Shards {
 
     fn map(&mut self, path: PathBuf) -> Result<()> {
         #[allow(unsafe_code)]
-        // SAFETY: the map is read-only. As with any mapped checkpoint, its files must not be rewritten while in use.
-        let bytes = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
-        let bytes = bytes.map_err(|e| Error::file(&path, format!("cannot open this shard: {e}; {FETCH_AGAIN}")))?;
+        // SAFETY: the map is read-only. As with any mapped checkpoint, its files must not be rewritten while it loads.
+        let opened = File::open(&path).and_then(|file| Ok((unsafe { Mmap::map(&file) }?, Arc::new(file))));
+        let (bytes, file) =
+            opened.map_err(|e| Error::file(&path, format!("cannot open this shard: {e}; {FETCH_AGAIN}")))?;
         let (header, metadata) = SafeTensors::read_metadata(&bytes).map_err(|error| {
             let problem = match error {
                 _ if bytes.starts_with(b"version https://git-lfs") => {
@@ -88,7 +123,7 @@ impl Shards {
             };
             Error::file(&path, problem)
         })?;
-        let (shard, data) = (Arc::new(Shard { path, bytes }), size_of::<u64>() + header);
+        let (shard, data) = (Arc::new(Shard { path, file, bytes }), size_of::<u64>() + header);
         for (name, info) in metadata.tensors() {
             let dtype = match info.dtype {
                 safetensors::Dtype::F32 => Ok(Dtype::F32),

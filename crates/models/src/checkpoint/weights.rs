@@ -5,11 +5,13 @@
 //! again and is handed the tensors in the same order.
 
 use std::fmt::Display;
+use std::ops::Range;
 
 use omni_backend::{Linear, Norm, NormKind, Part, Weight};
+use omni_parallel::Topology;
 
-use super::shards::Shards;
-use super::{Checkpoint, Stored};
+use super::Checkpoint;
+use super::shards::{Shards, Stored, Table};
 use crate::Result;
 
 /// The weights of a checkpoint's three networks.
@@ -21,8 +23,8 @@ pub(crate) struct Components<'a, 's, T> {
 
 impl<'a, 's, T> Components<'a, 's, T> {
     /// `supply` gives the tensor for each weight that is asked for.
-    pub fn new(checkpoint: &'a Checkpoint, supply: &'s dyn Fn(Weight<'a>) -> T) -> Self {
-        let root = |shards| Weights { shards, prefix: String::new(), supply };
+    pub fn new(checkpoint: &'a Checkpoint, topology: Topology, supply: &'s dyn Fn(Weight<'a>) -> T) -> Self {
+        let root = |shards| Weights { shards, prefix: String::new(), topology, supply };
         Self {
             text_encoder: root(&checkpoint.text_encoder),
             transformer: root(&checkpoint.transformer),
@@ -35,21 +37,27 @@ impl<'a, 's, T> Components<'a, 's, T> {
 pub(crate) struct Weights<'a, 's, T> {
     shards: &'a Shards,
     prefix: String,
+    /// The rank that they are for.
+    pub topology: Topology,
     supply: &'s dyn Fn(Weight<'a>) -> T,
 }
 
 impl<'a, T> Weights<'a, '_, T> {
     /// The tensors under `name`.
     pub fn at(&self, name: impl Display) -> Self {
-        Self { shards: self.shards, prefix: format!("{}{name}.", self.prefix), supply: self.supply }
+        Self { prefix: format!("{}{name}.", self.prefix), ..*self }
     }
 
     pub fn contains(&self, name: &str) -> bool {
         self.shards.contains(&format!("{}{name}", self.prefix))
     }
 
-    /// A tensor that stays in the file.
-    pub fn stored(&self, name: &str, shape: &[usize]) -> Result<&'a Stored> {
+    /// A matrix that stays in the file.
+    pub fn table(&self, name: &str, shape: [usize; 2]) -> Result<Table> {
+        Ok(self.stored(name, &shape)?.table())
+    }
+
+    fn stored(&self, name: &str, shape: &[usize]) -> Result<&'a Stored> {
         self.shards.get(&format!("{}{name}", self.prefix), shape)
     }
 
@@ -84,10 +92,34 @@ impl<'a, T> Weights<'a, '_, T> {
 
     /// Several linear layers of one input as a single layer, with their outputs side by side.
     pub fn merged(&self, layers: &[(impl Display, usize)], inputs: usize, bias: bool) -> Result<Linear<T>> {
-        let weights = layers.iter().map(|(name, outputs)| self.at(name).part("weight", &[*outputs, inputs]));
-        let weight = self.stack(weights.collect::<Result<Vec<_>>>()?);
-        let biases = layers.iter().map(|(name, outputs)| Ok(self.at(name).part("bias", &[*outputs])?.column()));
-        let bias = if bias { Some(self.stack(biases.collect::<Result<Vec<_>>>()?)) } else { None };
-        Ok(Linear { weight, bias })
+        let whole: Vec<_> = layers.iter().map(|(name, outputs)| (name, *outputs, 0..*outputs)).collect();
+        self.some_outputs(&whole, inputs, bias)
+    }
+
+    /// Like [`merged`](Self::merged), of a range of each layer's outputs.
+    pub fn some_outputs(
+        &self,
+        layers: &[(impl Display, usize, Range<usize>)],
+        inputs: usize,
+        bias: bool,
+    ) -> Result<Linear<T>> {
+        let (mut weights, mut biases) = (Vec::new(), Vec::new());
+        for (name, outputs, rows) in layers {
+            weights.push(self.at(name).part("weight", &[*outputs, inputs])?.slice_rows(rows.clone()));
+            if bias {
+                biases.push(self.at(name).part("bias", &[*outputs])?.column().slice_rows(rows.clone()));
+            }
+        }
+        Ok(Linear { weight: self.stack(weights), bias: bias.then(|| self.stack(biases)) })
+    }
+
+    /// A layer's term for a range of its inputs. The term for the first inputs has the bias.
+    pub fn some_inputs(&self, name: &str, shape: [usize; 2], inputs: Range<usize>, bias: bool) -> Result<Linear<T>> {
+        let (layer, bias) = (self.at(name), bias && inputs.start == 0);
+        let weight = self.stack([layer.part("weight", &shape)?.slice_cols(inputs)]);
+        Ok(Linear {
+            weight,
+            bias: bias.then(|| layer.part("bias", &shape[..1])).transpose()?.map(|bias| self.stack([bias.column()])),
+        })
     }
 }

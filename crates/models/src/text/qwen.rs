@@ -1,12 +1,14 @@
 //! The Qwen3 decoder as a text encoder, after transformers' `Qwen3Model`.
 //!
 //! It is causal, so the padding that diffusers appends and then drops is never computed. The embedding table stays in
-//! the mapped file: a prompt needs a few of its rows, and the device is spared the other 150,000.
+//! the file: a prompt needs a few of its rows, and the device is spared the other 150,000.
 
-use omni_backend::{Attention, Backend, Branch, Linear, Norm, Packing, Precision, QkNormRope, RopePairs};
+use omni_backend::{Backend, Branch, Norm, Precision, RopePairs, Tensor};
+use omni_parallel::{Rank, Tokens};
 use serde::Deserialize;
 
-use crate::checkpoint::{Config, Stored, Weights, require};
+use crate::checkpoint::{Config, Table, Weights, require};
+use crate::layers::{AttentionSpec, Context, SelfAttention, SwiGlu};
 use crate::stream::Stream;
 use crate::{Error, Result};
 
@@ -53,7 +55,8 @@ impl Config for QwenConfig {
         require(!self.use_sliding_window, "`use_sliding_window` must be false")?;
         require(ropes.all(|rope| rope.rope_type.as_deref() == Some("default")), "`rope_type` must be default")?;
         require(self.theta() > 0.0, "`rope_theta` must be given")?;
-        require(self.num_hidden_layers > 0, "`num_hidden_layers` must be positive")?;
+        let sizes = [self.num_hidden_layers, self.hidden_size, self.intermediate_size];
+        require(!sizes.contains(&0), "`num_hidden_layers`, `hidden_size` and `intermediate_size` must be positive")?;
         require(self.head_dim > 0 && self.head_dim.is_multiple_of(2), "`head_dim` must be even")?;
         require(heads > 0 && heads.is_multiple_of(kv_heads), "`num_key_value_heads` must divide `num_attention_heads`")
     }
@@ -61,18 +64,15 @@ impl Config for QwenConfig {
 
 pub(crate) struct Qwen<T> {
     config: QwenConfig,
-    embeddings: Stored,
+    embeddings: Table,
     layers: Vec<Layer<T>>,
 }
 
 struct Layer<T> {
     attention_norm: Norm<T>,
-    qkv: Linear<T>,
-    head_norms: T,
-    out: Linear<T>,
+    attention: SelfAttention<T>,
     mlp_norm: Norm<T>,
-    gate_up: T,
-    down: Linear<T>,
+    mlp: SwiGlu<T>,
 }
 
 impl<T> Qwen<T> {
@@ -81,48 +81,35 @@ impl<T> Qwen<T> {
         // Published files were saved from the model with its head; transformers 5 saves the bare one without a prefix.
         let prefixed = weights.at("model");
         let weights = if weights.contains("embed_tokens.weight") { weights } else { &prefixed };
-        let embeddings = weights.stored("embed_tokens.weight", &[config.vocab_size, config.hidden_size])?.clone();
+        let embeddings = weights.table("embed_tokens.weight", [config.vocab_size, config.hidden_size])?;
         let layers = (0..layers).map(|index| Layer::new(config, &weights.at("layers").at(index)));
         Ok(Self { config: config.clone(), embeddings, layers: layers.collect::<Result<_>>()? })
     }
 
-    /// The last loaded layer's output, `[tokens, hidden_size]`.
-    pub fn forward<B: Backend<Tensor = T>>(&self, backend: &B, tokens: &[u32]) -> Result<T>
-    where
-        T: omni_backend::Tensor,
-    {
-        let QwenConfig {
-            num_attention_heads: heads, num_key_value_heads: kv_heads, head_dim, rms_norm_eps: eps, ..
-        } = self.config;
-        let x = backend.upload(&self.look_up(tokens)?, self.config.hidden_size, Precision::Model)?;
-        let rotations = &backend.upload(&self.rotations(tokens.len()), head_dim, Precision::Full)?;
-        let packing = Packing::new([tokens.len()]);
-        let mut stream = Stream::new(backend, x, &packing);
-        for layer in &self.layers {
-            let qkv = backend.linear(&stream.read(&layer.attention_norm, None)?, &layer.qkv)?;
-            let weights = Some(&layer.head_norms);
-            let rope = QkNormRope { heads, kv_heads, weights, eps, rotations, pairs: RopePairs::Halves };
-            let qkv = backend.qk_norm_rope(qkv, &rope)?;
-            let mixed = backend.attention(&Attention::over(&qkv, heads, head_dim, &packing, true))?;
-            stream.add(Branch::plain(backend.linear(&mixed, &layer.out)?));
-
-            let hidden = backend.swiglu(&stream.read(&layer.mlp_norm, None)?, &layer.gate_up)?;
-            stream.add(Branch::plain(backend.linear(&hidden, &layer.down)?));
-        }
-        Ok(stream.finish()?)
+    pub fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        let Some(token) = tokens.iter().find(|&&token| token as usize >= self.config.vocab_size) else { return Ok(()) };
+        Err(Error::InvalidJob(format!("the text encoder has no token {token}: use the tokenizer that belongs to it")))
     }
+}
 
-    fn look_up(&self, tokens: &[u32]) -> Result<Vec<f32>> {
-        let (table, width) = (self.embeddings.matrix(), self.config.hidden_size);
+impl<T: Tensor> Qwen<T> {
+    /// The last loaded layer's output for [checked](Self::check_tokens) tokens, `[tokens, hidden_size]`.
+    pub fn forward<B: Backend<Tensor = T>>(&self, rank: &Rank<B>, tokens: &[u32]) -> Result<T> {
+        let (backend, width) = (&rank.backend, self.config.hidden_size);
         let mut rows = vec![0.0; tokens.len() * width];
         for (&token, row) in tokens.iter().zip(rows.chunks_exact_mut(width)) {
-            if token as usize >= self.config.vocab_size {
-                let problem = format!("the text encoder has no token {token}: use the tokenizer that belongs to it");
-                return Err(Error::InvalidJob(problem));
-            }
-            table.read_row(token as usize, row);
+            self.embeddings.read_row(token as usize, row)?;
         }
-        Ok(rows)
+        let rotations = backend.upload(&self.rotations(tokens.len()), self.config.head_dim, Precision::Full)?;
+        let context = Context { tokens: Tokens::whole(tokens.len()), rotations, causal: true };
+        let mut stream = Stream::new(backend, backend.upload(&rows, width, Precision::Model)?, &context.tokens.packing);
+        for layer in &self.layers {
+            let output = layer.attention.forward(rank, &stream.read(&layer.attention_norm, None)?, &context)?;
+            stream.add(Branch::plain(output));
+            let output = layer.mlp.forward(rank, &stream.read(&layer.mlp_norm, None)?)?;
+            stream.add(Branch::plain(output));
+        }
+        Ok(stream.finish()?)
     }
 
     fn rotations(&self, length: usize) -> Vec<f32> {
@@ -135,17 +122,26 @@ impl<T> Qwen<T> {
 
 impl<T> Layer<T> {
     fn new(config: &QwenConfig, weights: &Weights<'_, '_, T>) -> Result<Self> {
-        let QwenConfig { hidden_size: width, intermediate_size: inner, head_dim, rms_norm_eps: eps, .. } = *config;
-        let (queries, keys) = (config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim);
-        let (attention, mlp, bias) = (weights.at("self_attn"), weights.at("mlp"), config.attention_bias);
+        let QwenConfig { hidden_size: width, intermediate_size: inner, rms_norm_eps: eps, .. } = *config;
+        let attention = AttentionSpec {
+            width,
+            heads: config.num_attention_heads,
+            kv_heads: config.num_key_value_heads,
+            head_size: config.head_dim,
+            spread: false,
+            qkv: ["q_proj", "k_proj", "v_proj"],
+            qkv_bias: config.attention_bias,
+            norms: Some(["q_norm", "k_norm"]),
+            eps,
+            pairs: RopePairs::Halves,
+            out: "o_proj",
+            out_bias: config.attention_bias,
+        };
         Ok(Self {
             attention_norm: weights.rms_norm("input_layernorm", width, eps)?,
-            qkv: attention.merged(&[("q_proj", queries), ("k_proj", keys), ("v_proj", keys)], width, bias)?,
-            head_norms: attention.head_norms(["q_norm", "k_norm"], head_dim)?,
-            out: attention.linear("o_proj", width, queries, bias)?,
+            attention: SelfAttention::new(&attention, &weights.at("self_attn"))?,
             mlp_norm: weights.rms_norm("post_attention_layernorm", width, eps)?,
-            gate_up: mlp.merged(&[("gate_proj", inner), ("up_proj", inner)], width, false)?.weight,
-            down: mlp.linear("down_proj", width, inner, false)?,
+            mlp: SwiGlu::new(["gate_proj", "up_proj", "down_proj"], width, inner, &weights.at("mlp"))?,
         })
     }
 }

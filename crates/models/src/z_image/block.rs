@@ -1,41 +1,47 @@
 //! The DiT's block: attention and a SwiGLU feed-forward, each between two RMS norms.
 
-use omni_backend::{Attention, Backend, Branch, Gate, Linear, Norm, QkNormRope, RopePairs, Tensor};
+use omni_backend::{Backend, Branch, Gate, Norm, RopePairs, Tensor};
+use omni_parallel::Rank;
 
 use super::config::DitConfig;
 use crate::Result;
 use crate::checkpoint::Weights;
+use crate::layers::{AttentionSpec, Context, SelfAttention, SwiGlu};
 use crate::stream::Stream;
 
 /// A block's modulation is this many vectors: attention scale and gate, feed-forward scale and gate.
 pub(super) const MODULATIONS: usize = 4;
 
 pub(super) struct Block<T> {
-    heads: usize,
+    attention: SelfAttention<T>,
     attention_norms: [Norm<T>; 2],
-    qkv: Linear<T>,
-    head_norms: Option<T>,
-    out: Linear<T>,
+    feed_forward: SwiGlu<T>,
     feed_forward_norms: [Norm<T>; 2],
-    gate_up: T,
-    down: Linear<T>,
 }
 
 impl<T> Block<T> {
-    pub fn new(config: &DitConfig, weights: &Weights<'_, '_, T>) -> Result<Self> {
-        let (dim, inner) = (config.dim, config.feed_forward_width());
-        let (attention, feed_forward) = (weights.at("attention"), weights.at("feed_forward"));
-        let norm = |name| weights.rms_norm(name, dim, config.norm_eps);
-        let head_norms = || attention.head_norms(["norm_q", "norm_k"], config.head_size());
-        Ok(Self {
+    /// `spread` tells whether the block's tokens are spread over the ranks.
+    pub fn new(config: &DitConfig, weights: &Weights<'_, '_, T>, spread: bool) -> Result<Self> {
+        let attention = AttentionSpec {
+            width: config.dim,
             heads: config.n_heads,
+            kv_heads: config.n_heads,
+            head_size: config.head_size(),
+            spread,
+            qkv: ["to_q", "to_k", "to_v"],
+            qkv_bias: false,
+            norms: config.qk_norm.then_some(["norm_q", "norm_k"]),
+            eps: 1e-5,
+            pairs: RopePairs::Adjacent,
+            out: "to_out.0",
+            out_bias: false,
+        };
+        let (norm, inner) = (|name| weights.rms_norm(name, config.dim, config.norm_eps), config.feed_forward_width());
+        Ok(Self {
+            attention: SelfAttention::new(&attention, &weights.at("attention"))?,
             attention_norms: [norm("attention_norm1")?, norm("attention_norm2")?],
-            qkv: attention.merged(&["to_q", "to_k", "to_v"].map(|name| (name, dim)), dim, false)?,
-            head_norms: config.qk_norm.then(head_norms).transpose()?,
-            out: attention.linear("to_out.0", dim, dim, false)?,
+            feed_forward: SwiGlu::new(["w1", "w3", "w2"], config.dim, inner, &weights.at("feed_forward"))?,
             feed_forward_norms: [norm("ffn_norm1")?, norm("ffn_norm2")?],
-            gate_up: feed_forward.merged(&[("w1", inner), ("w3", inner)], dim, false)?.weight,
-            down: feed_forward.linear("w2", dim, inner, false)?,
         })
     }
 }
@@ -44,14 +50,15 @@ impl<T: Tensor> Block<T> {
     /// `modulation` is `[sequences, MODULATIONS * dim]`. The caption's refiner has none.
     pub fn forward<B: Backend<Tensor = T>>(
         &self,
-        backend: &B,
+        rank: &Rank<B>,
         stream: &mut Stream<'_, B>,
-        rotations: &T,
+        context: &Context<T>,
         modulation: Option<T>,
     ) -> Result<()> {
-        let dim = self.out.weight.rows();
+        let vector =
+            |all: &T, i: usize| all.slice_cols(i * all.cols() / MODULATIONS..(i + 1) * all.cols() / MODULATIONS);
         let [attention_scale, attention_gate, feed_forward_scale, feed_forward_gate] =
-            std::array::from_fn(|i| modulation.as_ref().map(|all| all.slice_cols(i * dim..(i + 1) * dim)));
+            std::array::from_fn(|i| modulation.as_ref().map(|all| vector(all, i)));
         let branch = |output, norm: &Norm<T>, gate: Option<T>| Branch {
             output,
             norm: Some(norm.clone()),
@@ -59,20 +66,12 @@ impl<T: Tensor> Block<T> {
         };
 
         let [before, after] = &self.attention_norms;
-        let x = stream.read(before, attention_scale.as_ref())?;
-        let mixed = self.attend(backend, &x, rotations, stream)?;
-        stream.add(branch(backend.linear(&mixed, &self.out)?, after, attention_gate));
+        let output = self.attention.forward(rank, &stream.read(before, attention_scale.as_ref())?, context)?;
+        stream.add(branch(output, after, attention_gate));
 
         let [before, after] = &self.feed_forward_norms;
-        let hidden = backend.swiglu(&stream.read(before, feed_forward_scale.as_ref())?, &self.gate_up)?;
-        stream.add(branch(backend.linear(&hidden, &self.down)?, after, feed_forward_gate));
+        let output = self.feed_forward.forward(rank, &stream.read(before, feed_forward_scale.as_ref())?)?;
+        stream.add(branch(output, after, feed_forward_gate));
         Ok(())
-    }
-
-    fn attend<B: Backend<Tensor = T>>(&self, backend: &B, x: &T, rotations: &T, stream: &Stream<'_, B>) -> Result<T> {
-        let (heads, weights) = (self.heads, self.head_norms.as_ref());
-        let rope = QkNormRope { heads, kv_heads: heads, weights, eps: 1e-5, rotations, pairs: RopePairs::Adjacent };
-        let qkv = backend.qk_norm_rope(backend.linear(x, &self.qkv)?, &rope)?;
-        Ok(backend.attention(&Attention::over(&qkv, heads, rotations.cols(), stream.packing, false))?)
     }
 }

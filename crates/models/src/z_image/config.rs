@@ -57,6 +57,7 @@ impl Config for DitConfig {
         require(patches.any(|sizes| sizes == (&PATCH, &1)), "`all_patch_size` must have 2, with a frame patch of 1")?;
         require(self.n_layers > 0 && self.in_channels > 0, "`n_layers` and `in_channels` must be positive")?;
         require(self.dim > 0 && self.dim.is_multiple_of(self.n_heads), "`n_heads` must divide `dim`")?;
+        require(!self.axes_lens.contains(&0), "`axes_lens` must be positive")?;
         require(axes.iter().all(|axis| axis.is_multiple_of(2)), "`axes_dims` must be even")?;
         require(axes.iter().sum::<usize>() == self.head_size(), "`axes_dims` must add up to `dim / n_heads`")
     }

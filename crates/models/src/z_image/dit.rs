@@ -2,14 +2,20 @@
 //!
 //! Image and caption each pass through a refiner of their own, and then through the main layers as one sequence,
 //! `[image, caption]`. The caption's refiner does not see the timestep, so it runs once a job.
+//!
+//! Under sequence parallelism, a rank holds its share of each padded image and of each padded caption.
+
+use std::ops::Range;
 
 use omni_backend::{Backend, Linear, Norm, NormKind, Packing, Patches, Precision, Tensor};
+use omni_parallel::{Rank, Share, Tokens};
 
 use super::block::{Block, MODULATIONS};
 use super::config::{DitConfig, PATCH, SEQUENCE_MULTIPLE};
-use super::positions::{Positions, padding};
+use super::positions::Positions;
 use crate::checkpoint::Weights;
 use crate::family::Pass;
+use crate::layers::Context;
 use crate::stream::Stream;
 use crate::{Result, sampling};
 
@@ -36,9 +42,13 @@ pub(super) struct Dit<T> {
     image_out: Linear<T>,
 }
 
-/// One prompt at one size.
+/// This rank's share of one prompt at one size.
 pub(crate) struct Condition<T> {
-    /// The padded caption, refined.
+    /// The padded lengths of the whole image and the whole caption.
+    lengths: [usize; 2],
+    /// This rank's tokens of the padded image.
+    image: Range<usize>,
+    /// Its tokens of the padded caption, refined.
     caption: T,
     /// Those of `[image, caption]`.
     rotations: T,
@@ -47,13 +57,13 @@ pub(crate) struct Condition<T> {
 impl<T> Dit<T> {
     pub fn new(config: &DitConfig, weights: &Weights<'_, '_, T>) -> Result<Self> {
         let (dim, time, token) = (config.dim, config.time_width(), PATCH * PATCH * config.in_channels);
-        let blocks = |name: &str, count: usize| -> Result<Vec<_>> {
-            (0..count).map(|index| Block::new(config, &weights.at(name).at(index))).collect()
+        let blocks = |name: &str, count: usize, spread| -> Result<Vec<_>> {
+            (0..count).map(|index| Block::new(config, &weights.at(name).at(index), spread)).collect()
         };
         let pads =
             |name| -> Result<T> { Ok(weights.stack([weights.part(name, &[1, dim])?.repeated(SEQUENCE_MULTIPLE)])) };
         let (image_refiner, layers) =
-            (blocks("noise_refiner", config.n_refiner_layers)?, blocks("layers", config.n_layers)?);
+            (blocks("noise_refiner", config.n_refiner_layers, true)?, blocks("layers", config.n_layers, true)?);
         let modulations: Vec<_> = [("noise_refiner", image_refiner.len()), ("layers", layers.len())]
             .into_iter()
             .flat_map(|(name, count)| {
@@ -67,7 +77,7 @@ impl<T> Dit<T> {
             caption_norm: weights.rms_norm("cap_embedder.0", config.cap_feat_dim, config.norm_eps)?,
             caption_in: weights.linear("cap_embedder.1", dim, config.cap_feat_dim, true)?,
             caption_pads: pads("cap_pad_token")?,
-            caption_refiner: blocks("context_refiner", config.n_refiner_layers)?,
+            caption_refiner: blocks("context_refiner", config.n_refiner_layers, false)?,
             image_in: weights.linear(&format!("all_x_embedder.{PATCH}-1"), dim, token, true)?,
             image_pads: pads("x_pad_token")?,
             image_refiner,
@@ -81,73 +91,101 @@ impl<T> Dit<T> {
             image_out: last.linear("linear", token, dim, true)?,
         })
     }
+
+    pub fn check_caption(&self, length: usize) -> Result<()> {
+        self.positions.check_caption(length)
+    }
 }
 
 impl<T: Tensor> Dit<T> {
     pub fn condition<B: Backend<Tensor = T>>(
         &self,
-        backend: &B,
+        rank: &Rank<B>,
         embedding: &T,
         patches: Patches,
     ) -> Result<Condition<T>> {
-        let normed = backend.norm(embedding, &self.caption_norm, None, &Packing::new([embedding.rows()]))?;
-        let pads = self.caption_pads.slice_rows(0..padding(embedding.rows()));
-        let caption = backend.concat(&[backend.linear(&normed, &self.caption_in)?, pads], Precision::Model)?;
+        self.check_caption(embedding.rows())?;
+        let backend = &rank.backend;
+        let upload = |rotations: &[f32]| backend.upload(rotations, self.config.head_size(), Precision::Full);
+        let lengths @ [_, length] =
+            [patches.count(), embedding.rows()].map(|real| real.next_multiple_of(SEQUENCE_MULTIPLE));
 
-        let rotations = self.positions.rotations(patches, caption.rows())?;
-        let rotations = backend.upload(&rotations, self.config.head_size(), Precision::Full)?;
-        let own_rotations = rotations.slice_rows(rotations.rows() - caption.rows()..rotations.rows());
-        let packing = Packing::new([caption.rows()]);
-        let mut stream = Stream::new(backend, caption, &packing);
+        let normed = backend.norm(embedding, &self.caption_norm, None, &Packing::new([embedding.rows()]))?;
+        let pads = self.caption_pads.slice_rows(0..length - embedding.rows());
+        let padded = backend.concat(&[backend.linear(&normed, &self.caption_in)?, pads], Precision::Model)?;
+        let rotations = upload(&self.positions.caption(0..length))?;
+        let context = Context { tokens: Tokens::whole(length), rotations, causal: false };
+        let mut stream = Stream::new(backend, padded, &context.tokens.packing);
         for block in &self.caption_refiner {
-            block.forward(backend, &mut stream, &own_rotations, None)?;
+            block.forward(rank, &mut stream, &context, None)?;
         }
-        Ok(Condition { caption: stream.finish()?, rotations })
+
+        let [image, caption] = lengths.map(|length| rank.topology.sequence().share(length));
+        let mut rotations = self.positions.image(image.clone(), patches, length);
+        rotations.extend(self.positions.caption(caption.clone()));
+        Ok(Condition { lengths, image, caption: stream.finish()?.slice_rows(caption), rotations: upload(&rotations)? })
     }
 
     /// Each pass's output, shaped like its latents.
-    pub fn forward<B: Backend<Tensor = T>>(&self, backend: &B, passes: &[Pass<'_, T, Condition<T>>]) -> Result<Vec<T>> {
+    pub fn forward<B: Backend<Tensor = T>>(
+        &self,
+        rank: &Rank<B>,
+        passes: &[Pass<'_, T, Condition<T>>],
+    ) -> Result<Vec<T>> {
+        let (backend, conditions) = (&rank.backend, || passes.iter().map(|pass| pass.condition));
         let time = self.embed_time(backend, passes)?;
         let (modulation, width) = (backend.linear(&time, &self.modulation)?, MODULATIONS * self.config.dim);
         let mut modulations = (0..).step_by(width).map(|first| modulation.slice_cols(first..first + width));
+        let context = |tokens, rotations: Vec<T>| -> Result<_> {
+            Ok(Context { tokens, rotations: backend.concat(&rotations, Precision::Full)?, causal: false })
+        };
 
-        let images = Packing::new(passes.iter().map(|pass| pass.latents.rows().next_multiple_of(SEQUENCE_MULTIPLE)));
-        let rotations = passes.iter().zip(images.sequences());
-        let rotations: Vec<T> =
-            rotations.map(|(pass, rows)| pass.condition.rotations.slice_rows(0..rows.len())).collect();
-        let rotations = backend.concat(&rotations, Precision::Full)?;
-        let mut stream = Stream::new(backend, self.embed_images(backend, passes)?, &images);
+        let images = context(
+            Tokens::spread(rank.topology, conditions().map(|own| [own.lengths[0]])),
+            conditions().map(|own| own.rotations.slice_rows(0..own.image.len())).collect(),
+        )?;
+        let mut stream = Stream::new(backend, self.embed_images(backend, passes)?, &images.tokens.packing);
         for block in &self.image_refiner {
-            block.forward(backend, &mut stream, &rotations, modulations.next())?;
+            block.forward(rank, &mut stream, &images, modulations.next())?;
         }
         let refined = stream.finish()?;
 
-        let joint = Packing::new(passes.iter().map(|pass| pass.condition.rotations.rows()));
-        let rotations: Vec<T> = passes.iter().map(|pass| pass.condition.rotations.clone()).collect();
-        let rotations = backend.concat(&rotations, Precision::Full)?;
-        let parts = passes.iter().zip(images.sequences());
-        let parts: Vec<T> =
-            parts.flat_map(|(pass, rows)| [refined.slice_rows(rows), pass.condition.caption.clone()]).collect();
-        let mut stream = Stream::new(backend, backend.concat(&parts, Precision::Model)?, &joint);
+        let joint = context(
+            Tokens::spread(rank.topology, conditions().map(|own| own.lengths)),
+            conditions().map(|own| own.rotations.clone()).collect(),
+        )?;
+        let parts = conditions().zip(images.tokens.packing.sequences());
+        let parts: Vec<T> = parts.flat_map(|(own, rows)| [refined.slice_rows(rows), own.caption.clone()]).collect();
+        let mut stream = Stream::new(backend, backend.concat(&parts, Precision::Model)?, &joint.tokens.packing);
         for block in &self.layers {
-            block.forward(backend, &mut stream, &rotations, modulations.next())?;
+            block.forward(rank, &mut stream, &joint, modulations.next())?;
         }
 
         let scale = backend.linear(&backend.silu(&time)?, &self.final_scale)?;
         let normed = stream.read(&Norm { kind: NormKind::Layer, weight: None, eps: 1e-6 }, Some(&scale))?;
         let output = backend.linear(&normed, &self.image_out)?;
-        let outputs = passes.iter().zip(joint.sequences());
-        Ok(outputs.map(|(pass, rows)| output.slice_rows(rows.start..rows.start + pass.latents.rows())).collect())
+        let share = |(own, rows): (&Condition<T>, Range<usize>)| Share {
+            own: output.slice_rows(rows.start..rows.start + own.image.len()),
+            total: own.lengths[0],
+            rows_each: 1,
+        };
+        let shares: Vec<_> = conditions().zip(joint.tokens.packing.sequences()).map(share).collect();
+        let padded = rank.all_gather(rank.topology.sequence(), &shares)?;
+        Ok(padded.iter().zip(passes).map(|(output, pass)| output.slice_rows(0..pass.latents.rows())).collect())
     }
 
-    /// Every pass's patches and image pads, end to end.
+    /// This rank's patches and image pads of every pass, end to end.
     fn embed_images<B: Backend<Tensor = T>>(&self, backend: &B, passes: &[Pass<'_, T, Condition<T>>]) -> Result<T> {
-        let latents: Vec<T> = passes.iter().map(|pass| pass.latents.clone()).collect();
-        let embedded = backend.linear(&backend.concat(&latents, Precision::Model)?, &self.image_in)?;
-        let padded: Vec<T> = Packing::new(latents.iter().map(T::rows))
-            .sequences()
-            .flat_map(|rows| [embedded.slice_rows(rows.clone()), self.image_pads.slice_rows(0..padding(rows.len()))])
-            .collect();
+        let own_patches = |&Pass { latents, condition, .. }: &Pass<'_, T, Condition<T>>| {
+            latents.slice_rows(condition.image.start.min(latents.rows())..condition.image.end.min(latents.rows()))
+        };
+        let patches: Vec<T> = passes.iter().map(own_patches).collect();
+        let embedded = backend.linear(&backend.concat(&patches, Precision::Model)?, &self.image_in)?;
+        let mut padded = Vec::new();
+        for (rows, pass) in Packing::new(patches.iter().map(T::rows)).sequences().zip(passes) {
+            let pads = self.image_pads.slice_rows(0..pass.condition.image.len() - rows.len());
+            padded.extend([embedded.slice_rows(rows), pads]);
+        }
         Ok(backend.concat(&padded, Precision::Model)?)
     }
 

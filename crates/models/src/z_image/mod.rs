@@ -8,7 +8,8 @@ mod positions;
 use std::path::Path;
 
 use omni_backend::{Backend, FeatureMap, Patches};
-use omni_core::{Defaults, Guidance, GuidanceKind, ModelInfo, Size};
+use omni_core::{Defaults, Guidance, GuidanceKind, ModelInfo, ModelShape, Size};
+use omni_parallel::{Rank, Strip, Tiling};
 
 use crate::autoencoder_kl::{Vae, VaeConfig};
 use crate::checkpoint::{Components, read_config};
@@ -62,7 +63,20 @@ impl Family for ZImage {
         let (steps, guidance_scale) = if self.schedule.shift <= TURBO_SHIFT { (8, 0.0) } else { (50, 4.0) };
         let size = Size { width: self.vae.sample_size, height: self.vae.sample_size };
         let [_, rows, cols] = self.dit.axes_lens.map(u32::from);
+        let (width, inner) = (self.dit.dim, self.dit.feed_forward_width());
+        let (decode_flops_per_pixel, decode_values_per_pixel) = self.vae.cost_per_pixel();
+        let shape = ModelShape {
+            heads: self.dit.n_heads,
+            width,
+            layers: self.dit.n_refiner_layers + self.dit.n_layers,
+            layer_flops_per_token: (2 * width * (4 * width + 3 * inner)) as f64,
+            step_values_per_pixel: (4 * width + 3 * inner) as f64 / f64::from(token * token),
+            decode_flops_per_pixel,
+            decode_values_per_pixel,
+            ..ModelShape::default()
+        };
         ModelInfo {
+            shape,
             family: "Z-Image",
             size_multiple: token,
             max_size: Size { width: cols * token, height: rows * token },
@@ -75,6 +89,10 @@ impl Family for ZImage {
 
     fn latent_space(&self) -> LatentSpace {
         LatentSpace { channels: self.dit.in_channels, patch: PATCH, upscale: self.vae.upscale() }
+    }
+
+    fn tiling(&self) -> Tiling {
+        self.vae.tiling()
     }
 
     fn networks<T>(&self, weights: &Components<'_, '_, T>) -> Result<Networks<T>> {
@@ -95,25 +113,30 @@ impl Family for ZImage {
         self.schedule.sigmas(steps)
     }
 
-    fn embed<B: Backend>(networks: &Networks<B::Tensor>, backend: &B, tokens: &[u32]) -> Result<B::Tensor> {
-        networks.text.forward(backend, tokens)
+    fn check_tokens<T>(networks: &Networks<T>, tokens: &[u32]) -> Result<()> {
+        networks.text.check_tokens(tokens)?;
+        networks.dit.check_caption(tokens.len())
+    }
+
+    fn embed<B: Backend>(networks: &Networks<B::Tensor>, rank: &Rank<B>, tokens: &[u32]) -> Result<B::Tensor> {
+        networks.text.forward(rank, tokens)
     }
 
     fn condition<B: Backend>(
         networks: &Networks<B::Tensor>,
-        backend: &B,
+        rank: &Rank<B>,
         embedding: &B::Tensor,
         patches: Patches,
     ) -> Result<Condition<B::Tensor>> {
-        networks.dit.condition(backend, embedding, patches)
+        networks.dit.condition(rank, embedding, patches)
     }
 
     fn predict<B: Backend>(
         networks: &Networks<B::Tensor>,
-        backend: &B,
+        rank: &Rank<B>,
         passes: &[Pass<'_, B::Tensor, Condition<B::Tensor>>],
     ) -> Result<Vec<B::Tensor>> {
-        networks.dit.forward(backend, passes)
+        networks.dit.forward(rank, passes)
     }
 
     /// The scale here is the usual one minus 1.
@@ -126,12 +149,20 @@ impl Family for ZImage {
         Ok(backend.guide(positive, negative, guidance.scale, guidance.normalization)?)
     }
 
-    fn decode<B: Backend>(
+    fn unpatchify<B: Backend>(
         networks: &Networks<B::Tensor>,
         backend: &B,
         latents: &B::Tensor,
         patches: Patches,
     ) -> Result<FeatureMap<B::Tensor>> {
-        networks.vae.decode(backend, latents, patches)
+        networks.vae.unpatchify(backend, latents, patches)
+    }
+
+    fn decode<B: Backend>(
+        networks: &Networks<B::Tensor>,
+        strip: &Strip<'_, B>,
+        latents: FeatureMap<B::Tensor>,
+    ) -> Result<FeatureMap<B::Tensor>> {
+        networks.vae.decode(strip, latents)
     }
 }

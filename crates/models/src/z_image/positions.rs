@@ -3,6 +3,8 @@
 //! With `L` the padded caption length, caption token `i` is at `(i + 1, 0, 0)`, a patch at `(L + 1, row, column)`
 //! and an image pad at the origin. A prompt and its negative prompt can therefore place the same image differently.
 
+use std::ops::Range;
+
 use omni_backend::Patches;
 
 use super::config::{DitConfig, SEQUENCE_MULTIPLE};
@@ -28,23 +30,31 @@ impl Positions {
         Self { axes: std::array::from_fn(axis) }
     }
 
-    /// The rotations of the padded image and then of a caption padded to `caption` tokens, a head's worth each.
-    pub fn rotations(&self, patches: Patches, caption: usize) -> Result<Vec<f32>> {
-        if caption + 1 >= self.axes[0].len() {
-            let problem = format!("the model has no positions for a prompt of {caption} tokens: shorten it");
-            return Err(Error::InvalidJob(problem));
+    /// Refuses a caption that, once padded, would put the image beyond the last position.
+    pub fn check_caption(&self, length: usize) -> Result<()> {
+        if length.next_multiple_of(SEQUENCE_MULTIPLE) + 1 < self.axes[0].len() {
+            return Ok(());
         }
-        let image = (0..patches.count()).map(|index| [caption + 1, index / patches.cols, index % patches.cols]);
-        let pads = std::iter::repeat_n([0; 3], padding(patches.count()));
-        let mut rotations = Vec::new();
-        for position in image.chain(pads).chain((1..=caption).map(|index| [index, 0, 0])) {
+        Err(Error::InvalidJob(format!("the model has no positions for a prompt of {length} tokens: shorten it")))
+    }
+
+    /// The rotations of some of the padded image's tokens, after a caption padded to `caption` tokens.
+    pub fn image(&self, tokens: Range<usize>, patches: Patches, caption: usize) -> Vec<f32> {
+        let position = |index| [caption + 1, index / patches.cols, index % patches.cols];
+        self.rotations(tokens.map(|index| if index < patches.count() { position(index) } else { [0; 3] }))
+    }
+
+    /// The rotations of some of the padded caption's tokens.
+    pub fn caption(&self, tokens: Range<usize>) -> Vec<f32> {
+        self.rotations(tokens.map(|index| [index + 1, 0, 0]))
+    }
+
+    fn rotations(&self, positions: impl ExactSizeIterator<Item = [usize; 3]>) -> Vec<f32> {
+        let mut rotations =
+            Vec::with_capacity(positions.len() * self.axes.iter().map(|axis| axis[0].len()).sum::<usize>());
+        for position in positions {
             self.axes.iter().zip(position).for_each(|(axis, index)| rotations.extend_from_slice(&axis[index]));
         }
-        Ok(rotations)
+        rotations
     }
-}
-
-/// The pad tokens that follow `length` real ones.
-pub(super) fn padding(length: usize) -> usize {
-    length.next_multiple_of(SEQUENCE_MULTIPLE) - length
 }

@@ -1,0 +1,53 @@
+//! Transports between GPUs. They work on a second stream, so that an exchange overlaps the work enqueued after it.
+
+mod emulated;
+mod nccl;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaEvent, CudaStream, result};
+use omni_backend::{Message, Result, Tensor};
+
+use crate::GpuTensor;
+use crate::gpu::Gpu;
+use crate::status::Status;
+pub use emulated::EmulatedLinks;
+pub use nccl::Nccl;
+
+const DOING: &str = "exchanging tensors";
+
+/// The second stream, and its ordering against the first.
+struct Lane {
+    gpu: Gpu,
+    stream: Arc<CudaStream>,
+    event: CudaEvent,
+    /// Memory is reused in the order of the first stream, so tensors in flight are held until that has waited.
+    in_flight: RefCell<Vec<Message<GpuTensor>>>,
+}
+
+impl Lane {
+    fn new(gpu: &Gpu) -> Result<Self> {
+        // Ahead of the GEMM that it overlaps, which would otherwise take every multiprocessor first.
+        let (_, highest) = result::stream::get_priority_range().or_fail(DOING)?;
+        let stream = gpu.context.new_stream_with_priority(highest).or_fail(DOING)?;
+        let event = gpu.context.new_event(None).or_fail(DOING)?;
+        Ok(Self { gpu: gpu.clone(), stream, event, in_flight: RefCell::default() })
+    }
+
+    /// The stream to enqueue an exchange on, once it follows the work so far.
+    fn begin(&self, messages: [&[Message<GpuTensor>]; 2]) -> Result<CUstream> {
+        assert!(messages.iter().copied().flatten().all(|(_, x)| x.is_dense()), "a message is not dense");
+        self.in_flight.borrow_mut().extend(messages.concat());
+        self.event.record(&self.gpu.stream).and_then(|()| self.stream.wait(&self.event)).or_fail(DOING)?;
+        Ok(self.stream.cu_stream())
+    }
+
+    fn wait(&self) -> Result<()> {
+        if self.in_flight.take().is_empty() {
+            return Ok(());
+        }
+        self.event.record(&self.stream).and_then(|()| self.gpu.stream.wait(&self.event)).or_fail(DOING)
+    }
+}

@@ -1,0 +1,61 @@
+//! Which attention heads a rank projects, and which it attends with.
+
+use std::ops::Range;
+
+use crate::{Group, Topology, split};
+
+/// A layer's heads. Tensor parallelism gives this rank some to project; Ulysses deals those out to be attended with.
+///
+/// Heads are counted in key heads, each with the run of query heads that it serves.
+#[derive(Clone, Debug)]
+pub struct Heads {
+    /// The features in a head.
+    pub size: usize,
+    pub(crate) queries_per_key: usize,
+    projected: Range<usize>,
+    pub(crate) ulysses: Group,
+}
+
+impl Heads {
+    /// The heads of a layer whose tokens are [spread](crate::Tokens::spread) over the ranks.
+    pub fn spread(topology: Topology, heads: usize, size: usize) -> Self {
+        Self { ulysses: topology.ulysses(), ..Self::whole(topology, heads, heads, size) }
+    }
+
+    /// The heads of a layer whose tokens every rank has [whole](crate::Tokens::whole).
+    pub fn whole(topology: Topology, heads: usize, kv_heads: usize, size: usize) -> Self {
+        let projected = topology.tensor().share(kv_heads);
+        Self { size, queries_per_key: heads / kv_heads, projected, ulysses: Group::ALONE }
+    }
+
+    /// The columns of the output projection that this rank holds. Empty if there are more ranks than heads.
+    pub fn features(&self) -> Range<usize> {
+        self.query_features(self.projected.clone())
+    }
+
+    /// The rows of the query, key and value weights to stack into this rank's projection, in order: `[q, k, v]` for the
+    /// next Ulysses member, for the one after it, and so on round to this one.
+    pub fn weight_rows(&self) -> impl Iterator<Item = [Range<usize>; 3]> + '_ {
+        (1..=self.ulysses.size).map(|steps| {
+            let dealt = self.dealt(self.ulysses.after(steps));
+            let heads = self.projected.start + dealt.start..self.projected.start + dealt.end;
+            let keys = heads.start * self.size..heads.end * self.size;
+            [self.query_features(heads), keys.clone(), keys]
+        })
+    }
+
+    /// The heads that a Ulysses member attends with, counted from the first that this rank projects.
+    pub(crate) fn dealt(&self, member: usize) -> Range<usize> {
+        split(self.projected.len(), self.ulysses.size, member)
+    }
+
+    /// The columns of a member's queries, keys and values together.
+    pub(crate) fn qkv_width(&self, member: usize) -> usize {
+        self.dealt(member).len() * (self.queries_per_key + 2) * self.size
+    }
+
+    pub(crate) fn query_features(&self, heads: Range<usize>) -> Range<usize> {
+        let each = self.queries_per_key * self.size;
+        heads.start * each..heads.end * each
+    }
+}

@@ -1,0 +1,28 @@
+//! Every kind of parallelism, written once over a [`Backend`](omni_backend::Backend) and a
+//! [`Transport`](omni_backend::Transport), so that CPU tests run the very code that GPUs run.
+//!
+//! No mode changes the picture: each computes what one rank would, up to rounding. Heads, tokens, features and rows are
+//! [`split`] unevenly when they do not divide, and a rank's share may be empty. One rank is the same code with groups of
+//! one, in which nothing is exchanged or copied.
+
+mod attention;
+mod heads;
+mod planner;
+mod rank;
+mod ring;
+mod strip;
+mod tiles;
+mod tokens;
+mod topology;
+
+pub use attention::{Qkv, Source, attend};
+pub use heads::Heads;
+pub use planner::{Estimate, Hardware, activation_values_per_pixel, check, plan};
+pub use rank::{Rank, Share};
+pub use strip::Strip;
+pub use tiles::{Tiling, decode_tiles};
+pub use tokens::Tokens;
+pub use topology::{Group, Topology, split};
+
+#[cfg(test)]
+mod tests;

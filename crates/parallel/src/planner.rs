@@ -1,0 +1,177 @@
+//! Which layouts a model allows, and which is best on given hardware.
+//!
+//! Predictions count the busiest rank's arithmetic and its traffic. They are for ranking layouts, and no measurement.
+
+use omni_core::{DiffusionParallelConfig as Config, ModelInfo, ModelShape, Size};
+
+/// Ranks that speed an image up by less than this share of their number serve better as further replicas.
+const LEAST_EFFICIENCY: f64 = 0.6;
+/// The prompt, the PNG and the reply, which no layout speeds up.
+const FIXED_SECONDS: f64 = 0.02;
+/// The tokens at which a GEMM reaches half its rate.
+const HALF_RATE_TOKENS: f64 = 150.0;
+/// The driver, the libraries and their scratch memory.
+const OVERHEAD_BYTES: f64 = 1.2e9;
+const VALUE_BYTES: f64 = 2.0;
+
+/// The GPUs to plan for. The default is an H100 with NVLink.
+#[derive(Clone, Copy, Debug)]
+pub struct Hardware {
+    /// Of each GPU.
+    pub memory_bytes: u64,
+    /// Sustained, in bf16.
+    pub flops_per_second: f64,
+    /// From one GPU to the others, each way.
+    pub link_bytes_per_second: f64,
+    /// What an exchange costs however small it is.
+    pub seconds_per_exchange: f64,
+}
+
+impl Default for Hardware {
+    fn default() -> Self {
+        Self {
+            memory_bytes: 80 << 30,
+            flops_per_second: 650e12,
+            link_bytes_per_second: 300e9,
+            seconds_per_exchange: 15e-6,
+        }
+    }
+}
+
+/// A prediction for one layout.
+#[derive(Clone, Debug)]
+pub struct Estimate {
+    /// The layout.
+    pub config: Config,
+    /// The busiest rank's peak.
+    pub bytes_per_rank: u64,
+    /// One image with the model's default steps and guidance.
+    pub seconds: f64,
+    /// Whether that memory is there.
+    pub fits: bool,
+    /// What speaks for it or against it.
+    pub why: String,
+}
+
+/// Refuses a layout that the model cannot run on, naming the nearest that it can.
+pub fn check(shape: &ModelShape, config: &Config) -> Result<(), String> {
+    let Some(problem) = problem(shape, config) else { return Ok(()) };
+    let degrees = |c: &Config| [c.cfg_parallel_size, c.ulysses_degree, c.ring_degree, c.tensor_parallel_size];
+    let distance =
+        |other: &Config| -> usize { degrees(config).iter().zip(degrees(other)).map(|(a, b)| a.abs_diff(b)).sum() };
+    let mut nearest = layouts(shape, config.replica_ranks().max(1));
+    nearest.sort_by_key(distance);
+    let same_otherwise = |other: &Config| Config {
+        data_parallel_size: config.data_parallel_size.max(1),
+        vae_use_tiling: config.vae_use_tiling,
+        ..*other
+    };
+    let nearest: Vec<String> = nearest.iter().take(3).map(|other| format!("`{}`", same_otherwise(other))).collect();
+    Err(format!("{problem}; the nearest layouts that work are {}", nearest.join(", ")))
+}
+
+fn problem(shape: &ModelShape, config: &Config) -> Option<String> {
+    let Config { cfg_parallel_size: cfg, tensor_parallel_size: tp, vae_patch_parallel_size: vae, .. } = *config;
+    let ranks = config.replica_ranks();
+    if config.ranks() == 0 || vae == 0 {
+        Some("every parallel degree must be at least 1".into())
+    } else if cfg > 2 {
+        Some(format!("--cfg-parallel-size {cfg} is impossible, as guidance has two branches"))
+    } else if tp > shape.heads {
+        Some(format!("--tensor-parallel-size {tp} is more than the model's {} heads", shape.heads))
+    } else if vae > ranks {
+        Some(format!("--vae-patch-parallel-size {vae} is more than the {ranks} ranks of a replica"))
+    } else {
+        None
+    }
+}
+
+/// Every valid way to arrange one replica of `ranks` ranks.
+fn layouts(shape: &ModelShape, ranks: usize) -> Vec<Config> {
+    let divisors = |n: usize| (1..=n).filter(move |divisor| n.is_multiple_of(*divisor));
+    let mut all = Vec::new();
+    for cfg_parallel_size in divisors(ranks).take_while(|&cfg| cfg <= 2) {
+        for tensor_parallel_size in divisors(ranks / cfg_parallel_size).take_while(|&tp| tp <= shape.heads) {
+            let rest = ranks / cfg_parallel_size / tensor_parallel_size;
+            all.extend(divisors(rest).map(|ring_degree| Config {
+                cfg_parallel_size,
+                tensor_parallel_size,
+                ring_degree,
+                ulysses_degree: rest / ring_degree,
+                vae_patch_parallel_size: ranks,
+                ..Config::SINGLE
+            }));
+        }
+    }
+    all
+}
+
+/// Every layout that uses all `gpus`, best first: the quickest that fits and makes fair use of its ranks.
+pub fn plan(model: &ModelInfo, gpus: usize, hardware: &Hardware, size: Size) -> Vec<Estimate> {
+    let alone = seconds(model, &Config::SINGLE, hardware, size);
+    let mut estimates = Vec::new();
+    for ranks in (1..=gpus).filter(|&ranks| gpus.is_multiple_of(ranks)) {
+        for config in layouts(&model.shape, ranks) {
+            let config = Config { data_parallel_size: gpus / ranks, ..config };
+            let (seconds, bytes_per_rank) =
+                (seconds(model, &config, hardware, size), bytes(&model.shape, &config, size));
+            let (fits, speed_up) = (bytes_per_rank <= hardware.memory_bytes, alone / seconds);
+            let efficient = speed_up / ranks as f64 >= LEAST_EFFICIENCY;
+            let why = match (fits, efficient, ranks) {
+                (false, ..) => "does not fit in a GPU's memory".into(),
+                (_, _, 1) => "no traffic, so the most images a second, but no image is quicker".into(),
+                (_, true, _) => format!("{speed_up:.1}x as quick as one GPU, on {ranks}"),
+                (_, false, _) => format!("only {speed_up:.1}x as quick as one GPU, on {ranks}"),
+            };
+            // Among wasteful layouts, which are chosen only when nothing else fits, the one that wastes least.
+            let cost = if efficient { seconds } else { seconds * ranks as f64 };
+            estimates.push(((!fits, !efficient, cost), Estimate { config, bytes_per_rank, seconds, fits, why }));
+        }
+    }
+    estimates.sort_by(|(a, _), (b, _)| a.partial_cmp(b).expect("predictions are finite"));
+    estimates.into_iter().map(|(_, estimate)| estimate).collect()
+}
+
+/// The activations that the busiest rank holds at once for each pixel of a guided image, with room for the gaps
+/// between them.
+pub fn activation_values_per_pixel(shape: &ModelShape, config: &Config) -> f64 {
+    let branches = 2.0 / config.cfg_parallel_size as f64;
+    let step = branches * shape.step_values_per_pixel / (config.ulysses_degree * config.ring_degree) as f64;
+    let strip = shape.decode_values_per_pixel / config.vae_patch_parallel_size as f64;
+    // The gathered picture, and with tiling its tiles too.
+    let decode = if config.vae_use_tiling { 24.0 } else { strip + 8.0 };
+    1.3 * step.max(decode)
+}
+
+fn bytes(shape: &ModelShape, config: &Config, size: Size) -> u64 {
+    let weights = shape.split_weights as f64 / config.tensor_parallel_size as f64 + shape.whole_weights as f64;
+    let activations = activation_values_per_pixel(shape, config) * size.pixels() as f64;
+    ((weights + activations) * VALUE_BYTES + OVERHEAD_BYTES) as u64
+}
+
+fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, size: Size) -> f64 {
+    let (shape, rate) = (&model.shape, hardware.flops_per_second);
+    let Config { ulysses_degree: ulysses, ring_degree: ring, tensor_parallel_size: tp, .. } = *config;
+    let tokens = size.pixels() as f64 / f64::from(model.size_multiple).powi(2);
+    let own = tokens / (ulysses * ring) as f64;
+    let heads = |ways: usize| shape.heads.div_ceil(ways) as f64 / shape.heads as f64;
+    // An exchange of this many times the rank's own tokens.
+    let exchange = |ways: usize, copies: f64| {
+        let bytes = copies * own * shape.width as f64 * VALUE_BYTES;
+        if ways == 1 { 0.0 } else { hardware.seconds_per_exchange + bytes / hardware.link_bytes_per_second }
+    };
+    let foreign = |ways: usize| (ways - 1) as f64 / ways as f64;
+
+    let gemms = shape.layer_flops_per_token * (own + HALF_RATE_TOKENS) / tp as f64 / rate;
+    let block = 4.0 * (tokens / ring as f64).powi(2) * shape.width as f64 * heads(tp * ulysses) / rate;
+    let own_projection = 6.0 * own * (shape.width as f64).powi(2) * heads(tp * ulysses) / rate;
+    let traded = foreign(ulysses) * heads(tp);
+    let trade = (exchange(ulysses, 3.0 * traded) - own_projection).max(0.0) + exchange(ulysses, traded);
+    // A hop lasts as long as its attention or its exchange, and then the result is merged.
+    let hop = block.max(exchange(ring, 2.0 * heads(tp))) + hardware.seconds_per_exchange + 0.1 * block;
+    let layer = gemms + block + (ring - 1) as f64 * hop + trade + 4.0 * exchange(tp, foreign(tp));
+
+    let passes = if model.guided_by_default() { 2.0 / config.cfg_parallel_size as f64 } else { 1.0 };
+    let decode = shape.decode_flops_per_pixel * size.pixels() as f64 / config.vae_patch_parallel_size as f64 / rate;
+    f64::from(model.defaults.steps) * passes * shape.layers as f64 * layer + decode + FIXED_SECONDS
+}

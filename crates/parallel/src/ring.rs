@@ -1,0 +1,46 @@
+//! Ring attention (Liu et al., "Ring Attention with Blockwise Transformers", 2023).
+//!
+//! Queries stay where they are. Each rank's keys and values travel round the ring, the next block arriving while this
+//! one is attended to, and the results are merged by their log-sum-exp in f32.
+
+use omni_backend::{Attention, Backend, Packing, Partial, Precision, Result, Tensor};
+
+use crate::{Group, Rank};
+
+/// `op` has this rank's queries, keys and values, and `packings` the sequences of each member's.
+pub(crate) fn attend<B: Backend>(
+    rank: &Rank<B>,
+    ring: Group,
+    op: Attention<'_, B::Tensor>,
+    packings: &[Packing],
+) -> Result<B::Tensor> {
+    let backend = &rank.backend;
+    if ring.size == 1 {
+        return backend.attention(&op);
+    }
+    assert!(!op.causal, "a ring does not keep the tokens in order");
+    let width = op.k.cols();
+    let blank = |member: usize| backend.blank(packings[member].rows(), 2 * width, Precision::Model);
+    let halves = |block: &B::Tensor| (block.slice_cols(0..width), block.slice_cols(width..2 * width));
+    let mut block = blank(ring.me)?;
+    let (k, v) = halves(&block);
+    backend.copy(&[(k, op.k), (v, op.v)])?;
+
+    let mut merged: Option<Partial<B::Tensor>> = None;
+    for steps in 0..ring.size {
+        let next = (steps + 1 < ring.size).then(|| blank(ring.before(steps + 1))).transpose()?;
+        if let Some(next) = &next {
+            rank.exchange(ring, [(ring.after(1), block.clone())], [(ring.before(1), next.clone())])?;
+        }
+        let ((k, v), keys) = (halves(&block), &packings[ring.before(steps)]);
+        let part = backend.partial_attention(&Attention { q: op.q.clone(), k, v, keys, ..op })?;
+        let precision = if next.is_some() { Precision::Full } else { Precision::Model };
+        merged = Some(match merged {
+            Some(earlier) => backend.merge(&earlier, &part, precision)?,
+            None => part,
+        });
+        rank.wait()?;
+        block = next.unwrap_or(block);
+    }
+    Ok(merged.expect("a ring has members").output)
+}

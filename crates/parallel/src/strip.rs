@@ -1,0 +1,130 @@
+//! Decoding one image on several ranks, exactly: each takes a horizontal strip.
+//!
+//! A rank's feature maps hold its own rows and a halo of one row from each neighbour. Operations on single pixels keep
+//! the halo right by themselves. A convolution gets it wrong, so the neighbours then swap their edge rows, in place.
+//! What depends on the whole image is gathered: GroupNorm's moments, and attention's keys and values.
+
+use std::ops::Range;
+
+use omni_backend::{Attention, Backend, Conv, FeatureMap, GroupNorm, Packing, Result, Tensor};
+
+use crate::{Group, Rank, Share, split};
+
+type Map<B> = FeatureMap<<B as Backend>::Tensor>;
+
+/// This rank's part in decoding an image, with the operations that need the other parts.
+pub struct Strip<'a, B: Backend> {
+    rank: &'a Rank<B>,
+    group: Group,
+    /// The size of the latents. Every later map is this times a power of two.
+    height: usize,
+    width: usize,
+}
+
+impl<'a, B: Backend> Strip<'a, B> {
+    /// Runs `decoder` on a strip of `latents` on each rank of `group`. The first gets the whole result.
+    pub fn decode<E: From<omni_backend::Error>>(
+        rank: &'a Rank<B>,
+        group: Group,
+        latents: &Map<B>,
+        decoder: impl FnOnce(&Self, Map<B>) -> std::result::Result<Map<B>, E>,
+    ) -> std::result::Result<Option<Map<B>>, E> {
+        let Some(group) = group.first(latents.height) else { return Ok(None) };
+        let strip = Self { rank, group, height: latents.height, width: latents.width };
+        let (own, (above, below)) = (group.share(latents.height), strip.halos());
+        let decoded = decoder(&strip, rows(latents, own.start - above..own.end + below))?;
+        Ok(strip.gather(decoded)?)
+    }
+
+    /// For the operations on single pixels.
+    pub fn backend(&self) -> &B {
+        &self.rank.backend
+    }
+
+    /// A convolution of side 1 or 3.
+    pub fn conv(&self, x: &Map<B>, conv: &Conv<B::Tensor>, residual: Option<&B::Tensor>) -> Result<Map<B>> {
+        let out = self.backend().conv(x, conv, residual)?;
+        if conv.side > 1 {
+            let (me, last, (above, below)) = (self.group.me, out.height - 1, self.halos());
+            // For each neighbour: the row that it needs, and the halo that it fills.
+            let up = (above > 0).then(|| (me - 1, 1, 0));
+            let neighbours = up.into_iter().chain((below > 0).then(|| (me + 1, last - 1, last)));
+            let row = |index| rows(&out, index..index + 1).values;
+            let sends = neighbours.clone().map(|(member, edge, _)| (member, row(edge)));
+            self.rank.exchange(self.group, sends, neighbours.map(|(member, _, halo)| (member, row(halo))))?;
+            self.rank.wait()?;
+        }
+        Ok(out)
+    }
+
+    /// Nearest-neighbour doubling.
+    pub fn upsample(&self, x: &Map<B>) -> Result<Map<B>> {
+        // The halo is doubled too, and its outer half is not needed.
+        Ok(self.without_halo(&self.backend().upsample(x)?))
+    }
+
+    /// Normalisation by the whole image's statistics.
+    pub fn group_norm(&self, x: &Map<B>, norm: &GroupNorm<B::Tensor>) -> Result<Map<B>> {
+        let pixels = self.height * self.scale(x) * x.width;
+        let moments = self.backend().moments(&self.without_halo(x).values, pixels)?;
+        Ok(x.with(self.backend().group_norm(&x.values, &self.rank.all_reduce(self.group, moments)?, norm)?))
+    }
+
+    /// Attention with one head over the whole image, for a map whose channels are `[queries | keys | values]`.
+    pub fn attention(&self, qkv: &Map<B>) -> Result<B::Tensor> {
+        let size = qkv.values.cols() / 3;
+        let own = self.without_halo(qkv).values.slice_cols(size..3 * size);
+        let share = Share { own, total: self.height, rows_each: self.scale(qkv) * qkv.width };
+        let kv = self.rank.all_gather(self.group, &[share])?.remove(0);
+        self.backend().attention(&Attention {
+            q: qkv.values.slice_cols(0..size),
+            k: kv.slice_cols(0..size),
+            v: kv.slice_cols(size..2 * size),
+            head_size: size,
+            queries: &Packing::new([qkv.values.rows()]),
+            keys: &Packing::new([kv.rows()]),
+            causal: false,
+        })
+    }
+
+    fn gather(&self, x: Map<B>) -> Result<Option<Map<B>>> {
+        let (group, scale, own) = (self.group, self.scale(&x), self.without_halo(&x));
+        if group.size == 1 {
+            return Ok(Some(own));
+        }
+        if group.me > 0 {
+            self.rank.exchange(group, [(0, own.values)], [])?;
+            return self.rank.wait().map(|()| None);
+        }
+        let values = self.backend().blank(self.height * scale * x.width, x.values.cols(), x.values.precision())?;
+        let whole = FeatureMap { values, height: self.height * scale, width: x.width };
+        let place = |member| {
+            let share = split(self.height, group.size, member);
+            rows(&whole, share.start * scale..share.end * scale).values
+        };
+        self.rank.exchange(group, [], group.others().map(|member| (member, place(member))))?;
+        self.backend().copy(&[(place(0), own.values)])?;
+        self.rank.wait()?;
+        Ok(Some(whole))
+    }
+
+    /// The halo's rows above and below.
+    fn halos(&self) -> (usize, usize) {
+        (usize::from(self.group.me > 0), usize::from(self.group.me + 1 < self.group.size))
+    }
+
+    fn without_halo(&self, x: &Map<B>) -> Map<B> {
+        let (above, below) = self.halos();
+        rows(x, above..x.height - below)
+    }
+
+    /// How many times larger than the latents `x` is.
+    fn scale(&self, x: &Map<B>) -> usize {
+        x.width / self.width
+    }
+}
+
+fn rows<T: Tensor>(x: &FeatureMap<T>, rows: Range<usize>) -> FeatureMap<T> {
+    let values = x.values.slice_rows(rows.start * x.width..rows.end * x.width);
+    FeatureMap { values, height: rows.len(), width: x.width }
+}

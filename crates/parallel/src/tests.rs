@@ -1,0 +1,239 @@
+//! Seeded property tests: on random layouts and shapes, ranks on threads must together give what one rank gives.
+
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
+use std::time::Duration;
+
+use omni_backend::{Backend, Conv, Error, FeatureMap, GroupNorm, Linear, Precision, Result, RopePairs, Tensor};
+use omni_core::{Defaults, DiffusionParallelConfig as Config, GuidanceKind, ModelInfo, ModelShape, Size};
+use omni_cpu::{Cpu, Matrix, Messages, Wire};
+use rand::prelude::*;
+
+use crate::*;
+
+const CASES: u64 = 60;
+
+struct Channels(Vec<Sender<Vec<f32>>>, Vec<Receiver<Vec<f32>>>);
+
+impl Wire for Channels {
+    fn send(&self, peer: usize, values: Vec<f32>) -> Result<()> {
+        self.0[peer].send(values).map_err(|error| Error::Device(error.to_string()))
+    }
+
+    fn receive(&self, peer: usize) -> Result<Vec<f32>> {
+        self.1[peer].recv_timeout(Duration::from_secs(30)).map_err(|error| Error::Device(error.to_string()))
+    }
+}
+
+/// What `work` gives on each rank of the layout.
+fn on_ranks<T: Send>(config: Config, work: impl Fn(&Rank<Cpu>) -> T + Sync) -> Vec<T> {
+    let mut wires: Vec<_> = (0..config.replica_ranks()).map(|_| Channels(Vec::new(), Vec::new())).collect();
+    for (from, to) in (0..wires.len()).flat_map(|from| (0..config.replica_ranks()).map(move |to| (from, to))) {
+        let (sender, receiver) = channel();
+        wires[from].0.push(sender);
+        wires[to].1.push(receiver);
+    }
+    thread::scope(|scope| {
+        let work = &work;
+        let start =
+            |(index, wire)| scope.spawn(move || work(&Rank::new(Cpu, Box::new(Messages::new(wire)), config, index)));
+        let ranks: Vec<_> = wires.into_iter().enumerate().map(start).collect();
+        ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
+    })
+}
+
+fn random(rng: &mut StdRng, rows: usize, cols: usize) -> Matrix {
+    let values: Vec<f32> = (0..rows * cols).map(|_| rng.random_range(-0.6..0.7)).collect();
+    Cpu.upload(&values, cols, Precision::Full).unwrap()
+}
+
+#[track_caller]
+fn assert_same(found: &Matrix, expected: &Matrix, case: impl std::fmt::Debug) {
+    assert_eq!((found.rows(), found.cols()), (expected.rows(), expected.cols()), "{case:?}");
+    let (found, expected) = (Cpu.download(found).unwrap(), Cpu.download(expected).unwrap());
+    assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-4 * (1.0 + b.abs())), "{case:?}");
+}
+
+fn ranks(count: usize) -> Config {
+    Config { ulysses_degree: count, vae_patch_parallel_size: count, ..Config::SINGLE }
+}
+
+#[test]
+fn shares_are_in_order_complete_and_even() {
+    for (total, parts) in (0..40).flat_map(|total| (1..12).map(move |parts| (total, parts))) {
+        let shares: Vec<_> = (0..parts).map(|index| split(total, parts, index)).collect();
+        assert!(shares.iter().cloned().flatten().eq(0..total));
+        assert!(shares.iter().all(|share| share.len() + 1 >= shares[0].len() && share.len() <= shares[0].len()));
+    }
+}
+
+#[test]
+fn every_member_sees_the_same_groups() {
+    let config =
+        Config { cfg_parallel_size: 2, ring_degree: 2, ulysses_degree: 3, tensor_parallel_size: 2, ..Config::SINGLE };
+    for group in [Topology::tensor, Topology::ulysses, Topology::ring, Topology::sequence, Topology::cfg] {
+        for index in 0..config.replica_ranks() {
+            let own = group(Topology { config, index });
+            for member in 0..own.size {
+                let theirs = group(Topology { config, index: own.rank(member) });
+                assert_eq!((theirs.me, theirs.rank(own.me)), (member, index));
+            }
+        }
+    }
+}
+
+#[test]
+fn all_reduce_sums_alike_everywhere() {
+    for (count, rows, cols) in [(2, 3, 8), (5, 2, 8), (3, 1001, 600), (4, 2, 300_000)] {
+        let term = |index| random(&mut StdRng::seed_from_u64(index as u64), rows, cols);
+        let sums =
+            on_ranks(ranks(count), |rank| rank.all_reduce(rank.topology.ulysses(), term(rank.topology.index)).unwrap());
+        let expected = (1..count).fold(term(0), |sum, index| Cpu.add_scaled(&sum, &term(index), 1.0).unwrap());
+        assert!(sums.iter().all(|sum| Cpu.download(sum).unwrap() == Cpu.download(&expected).unwrap()));
+    }
+}
+
+/// Attention over one or two streams, with every head and token gathered back: for each stream, for each sequence.
+fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) -> Vec<Matrix> {
+    const SIZE: usize = 4;
+    let (rng, topology, width) = (&mut StdRng::seed_from_u64(seed), rank.topology, heads * SIZE);
+    let (group, split) = (topology.sequence(), Heads::spread(topology, heads, SIZE));
+    let stack = |parts: Vec<Matrix>| Cpu.concat(&parts, Precision::Full).unwrap();
+    let mut stream = |lengths: &Vec<usize>| {
+        let [x, rotations] = [width, SIZE].map(|cols| {
+            stack(lengths.iter().map(|&length| random(rng, length, cols).slice_rows(group.share(length))).collect())
+        });
+        let [weight, bias] = [width, 1].map(|cols| {
+            let whole = [(); 3].map(|()| random(rng, width, cols));
+            stack(
+                split
+                    .weight_rows()
+                    .flat_map(|rows| whole.iter().zip(rows).map(|(x, rows)| x.slice_rows(rows)))
+                    .collect(),
+            )
+        });
+        let (projection, norms) = (Linear { weight, bias: Some(bias) }, Some(random(rng, 2, SIZE)));
+        let qkv = Qkv { heads: split.clone(), projection, norms, eps: 1e-3, pairs: RopePairs::Adjacent };
+        let out = Linear { weight: random(rng, width, width).slice_cols(split.features()), bias: None };
+        (x, rotations, Tokens::spread(topology, lengths.iter().map(|&length| [length])), qkv, out)
+    };
+    let held: Vec<_> = streams.iter().map(&mut stream).collect();
+    let sources: Vec<_> =
+        held.iter().map(|(x, rotations, tokens, qkv, _)| Source { x, rotations, tokens, qkv }).collect();
+    let mut shares = Vec::new();
+    for ((mixed, (_, _, tokens, _, out)), lengths) in
+        attend(rank, &sources, false).unwrap().iter().zip(&held).zip(streams)
+    {
+        let output = rank.all_reduce(topology.tensor(), Cpu.linear(mixed, out).unwrap()).unwrap();
+        let share = |(rows, &total)| Share { own: output.slice_rows(rows), total, rows_each: 1 };
+        shares.extend(tokens.packing.sequences().zip(lengths).map(share));
+    }
+    rank.all_gather(group, &shares).unwrap()
+}
+
+#[test]
+fn attention_is_the_same_on_any_layout() {
+    for seed in 0..CASES {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let (heads, sequences) = (rng.random_range(1..9), rng.random_range(1..4));
+        let config = Config {
+            ulysses_degree: rng.random_range(1..8),
+            ring_degree: rng.random_range(1..4),
+            tensor_parallel_size: rng.random_range(1..=heads.min(2)),
+            ..Config::SINGLE
+        };
+        let longest = *[3, 40].choose(rng).unwrap();
+        let streams: Vec<Vec<usize>> = (0..rng.random_range(1..3))
+            .map(|_| (0..sequences).map(|_| rng.random_range(1..longest)).collect())
+            .collect();
+        let expected = attention(&Rank::alone(Cpu, Config::SINGLE), seed, heads, &streams);
+        for outputs in on_ranks(config, |rank| attention(rank, seed, heads, &streams)) {
+            outputs
+                .iter()
+                .zip(&expected)
+                .for_each(|(found, expected)| assert_same(found, expected, (config, heads, &streams)));
+        }
+    }
+}
+
+/// Every operation of a strip, in a decoder that doubles the size and keeps four channels.
+fn decoder(strip: &Strip<'_, Cpu>, x: FeatureMap<Matrix>) -> Result<FeatureMap<Matrix>> {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let mut conv =
+        |outputs, side| Conv { weight: random(rng, outputs, side * side * 4), bias: random(rng, outputs, 1), side };
+    let (first, qkv, last) = (conv(4, 3), conv(12, 1), conv(4, 3));
+    let norm = GroupNorm { groups: 2, weight: random(rng, 1, 4), bias: random(rng, 1, 4), eps: 0.1, silu: true };
+    let x = strip.upsample(&strip.conv(&x, &first, None)?)?;
+    let mixed = x.with(strip.attention(&strip.conv(&x, &qkv, None)?)?);
+    strip.conv(&strip.group_norm(&strip.conv(&x, &first, Some(&mixed.values))?, &norm)?, &last, None)
+}
+
+#[test]
+fn decoding_is_the_same_on_any_number_of_ranks() {
+    for seed in 0..CASES {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let (count, height, width, tiled) =
+            (rng.random_range(2..7), rng.random_range(1..12), rng.random_range(1..9), rng.random());
+        let latents = &FeatureMap { values: random(rng, height * width, 4), height, width };
+        let decode = |rank: &Rank<Cpu>| {
+            let (group, tiling) =
+                (rank.topology.vae().unwrap(), Tiling { side: 4, stride: 3, upscale: 2, channels: 4 });
+            if tiled {
+                decode_tiles(rank, group, tiling, latents, decoder)
+            } else {
+                Strip::decode(rank, group, latents, decoder)
+            }
+            .unwrap()
+        };
+        let (found, expected) = (on_ranks(ranks(count), decode), decode(&Rank::alone(Cpu, Config::SINGLE)).unwrap());
+        assert_same(&found[0].as_ref().unwrap().values, &expected.values, (count, height, width, tiled));
+        assert!(found[1..].iter().all(Option::is_none));
+    }
+}
+
+fn z_image(guidance_scale: f32) -> ModelInfo {
+    let size = Size { width: 1024, height: 1024 };
+    ModelInfo {
+        family: "Z-Image",
+        size_multiple: 16,
+        max_size: size,
+        max_prompt_tokens: 512,
+        guidance: GuidanceKind::GuidanceScale,
+        takes_cfg_options: true,
+        defaults: Defaults { size, steps: 8, guidance_scale, negative_prompt: "" },
+        shape: ModelShape {
+            heads: 30,
+            width: 3840,
+            layers: 32,
+            layer_flops_per_token: 354e6,
+            step_values_per_pixel: 180.0,
+            decode_flops_per_pixel: 9e6,
+            decode_values_per_pixel: 640.0,
+            split_weights: 9_500_000_000,
+            whole_weights: 200_000_000,
+        },
+    }
+}
+
+#[test]
+fn the_plan_follows_guidance_links_and_memory() {
+    let best = |guidance, hardware: Hardware| {
+        let model = z_image(guidance);
+        plan(&model, 2, &hardware, model.defaults.size)[0].config.to_string()
+    };
+    let nvlink = Hardware::default();
+    assert_eq!(best(0.0, nvlink), "--usp 2");
+    assert_eq!(best(4.0, nvlink), "--cfg-parallel-size 2");
+    assert_eq!(best(0.0, Hardware { link_bytes_per_second: 5e9, ..nvlink }), "-dp 2");
+    assert_eq!(best(0.0, Hardware { memory_bytes: 16 << 30, ..nvlink }), "-tp 2");
+}
+
+#[test]
+fn an_impossible_layout_is_refused_with_its_neighbours() {
+    let shape = z_image(0.0).shape;
+    assert_eq!(check(&shape, &Config { tensor_parallel_size: 7, ulysses_degree: 8, ..Config::SINGLE }), Ok(()));
+    let message = check(&shape, &Config { cfg_parallel_size: 4, ..Config::SINGLE }).unwrap_err();
+    assert!(message.contains("two branches") && message.contains("`--cfg-parallel-size 2 --usp 2`"), "{message}");
+    let message = check(&shape, &Config { tensor_parallel_size: 32, ..Config::SINGLE }).unwrap_err();
+    assert!(message.contains("30 heads") && message.contains("-tp 16"), "{message}");
+}
