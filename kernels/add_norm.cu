@@ -1,7 +1,7 @@
 // Everything between one sublayer's last GEMM and the next one's first, in one pass over memory:
 //
-//     sum    = x + gate * norm(branch)        if there is a branch
-//     normed = norm(sum) * (1 + scale)        if `normed` is wanted
+//     sum    = x + gate * norm(branch)            if there is a branch
+//     normed = norm(sum) * (1 + scale) + shift    if `normed` is wanted
 //
 // One block a row, with a thread for every 16 values, rounded up to whole warps. The row stays in registers.
 #include "matrix.cuh"
@@ -62,7 +62,8 @@ INLINE float tanh_fast(float x) {
 }
 
 KERNEL void __launch_bounds__(1024) add_norm(Matrix sum, Matrix normed, Matrix x, Matrix branch, Norm branch_norm, Matrix gate,
-                                             int tanh_gate, Norm norm, Matrix scale, BY_VALUE Packing packing) {
+                                             int tanh_gate, Norm norm, Matrix scale, Matrix shift,
+                                             BY_VALUE Packing packing) {
     __shared__ float scratch[2][2][32];
     const int row = blockIdx.x;
     Row values{{}, x.cols};
@@ -86,5 +87,11 @@ KERNEL void __launch_bounds__(1024) add_norm(Matrix sum, Matrix normed, Matrix x
 
     values.normalize(norm, scratch[1]);
     if (scale.data) values.multiply(scale, sequence, [](float s) { return 1.0f + s; });
-    values.each([&](Eight& y, int col, int) { normed.packed(row, col) = pack(y); });
+    values.each([&](Eight& y, int col, int) {
+        if (shift.data) {
+            const Eight offset = unpack(shift.packed(sequence, col));
+            EACH(i) y[i] += offset[i];
+        }
+        normed.packed(row, col) = pack(y);
+    });
 }

@@ -1,35 +1,58 @@
-// Classifier-free guidance: positive + scale * (positive - negative), in f32.
-//
-// With a positive `max_ratio`, the result is shrunk until its norm is at most that many times the norm of `positive`.
-// Latents are small, so one block does it all and the norms need no second launch.
+// Classifier-free guidance in f32: positive + scale * (positive - negative), and a rescaling by the two's L2 norms.
 #include "matrix.cuh"
 
-KERNEL void __launch_bounds__(1024) guide(Matrix out, Matrix positive, Matrix negative, float scale, float max_ratio) {
-    __shared__ float scratch[2][32];
-    const int per_row = out.cols / 8;
-    const auto sweep = [&](auto visit) {
-#pragma unroll 2
-        for (int index = threadIdx.x; index < out.rows * per_row; index += blockDim.x) {
+struct Branches {
+    Matrix positive, negative;
+    float scale;
+
+    // Calls `visit(row, col, positive, guided)` for every `step`-th run of eight values from `first` to `end`.
+    template <typename Visit>
+    INLINE void sweep(int first, int end, int step, Visit visit) const {
+        const int per_row = positive.cols / 8;
+        for (int index = first; index < end; index += step) {
             const int row = index / per_row, col = index % per_row * 8;
             const Eight plain = load(positive, row, col);
             Eight guided = load(negative, row, col);
             EACH(i) guided[i] = plain[i] + scale * (plain[i] - guided[i]);
             visit(row, col, plain, guided);
         }
-    };
-
-    float shrink = 1;
-    if (max_ratio > 0) {
-        float plain_squares = 0, guided_squares = 0;
-        sweep([&](int, int, const Eight& plain, const Eight& guided) {
-            EACH(i) plain_squares += plain[i] * plain[i], guided_squares += guided[i] * guided[i];
-        });
-        plain_squares = reduce_block(plain_squares, Sum{}, scratch[0]);
-        guided_squares = reduce_block(guided_squares, Sum{}, scratch[1]);
-        shrink = fminf(1, max_ratio * sqrtf(plain_squares / guided_squares));
     }
-    sweep([&](int row, int col, const Eight&, Eight guided) {
-        EACH(i) guided[i] *= shrink;
-        store(out, row, col, guided);
-    });
+
+    // This thread's part of the squared norms of the positive and the guided values.
+    INLINE float2 squares(int first, int end, int step) const {
+        float2 sums{};
+        sweep(first, end, step, [&](int, int, const Eight& plain, const Eight& guided) {
+            EACH(i) sums.x += plain[i] * plain[i], sums.y += guided[i] * guided[i];
+        });
+        return sums;
+    }
+
+    INLINE void write(const Matrix& out, int first, int end, int step, float factor) const {
+        sweep(first, end, step, [&](int row, int col, const Eight&, Eight guided) {
+            EACH(i) guided[i] *= factor;
+            store(out, row, col, guided);
+        });
+    }
+};
+
+// One warp a row. With `rescale`, each row gets the norm of its positive row.
+KERNEL void guide_rows(Matrix out, Matrix positive, Matrix negative, float scale, int rescale) {
+    const Branches branches{positive, negative, scale};
+    const int row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, per_row = out.cols / 8;
+    if (row >= out.rows) return;
+    const int first = row * per_row + threadIdx.x % 32, end = (row + 1) * per_row;
+    const auto [plain, guided] = branches.squares(first, end, 32);
+    const float factor = rescale ? sqrtf(reduce_lanes(plain, Sum{}) / reduce_lanes(guided, Sum{})) : 1;
+    branches.write(out, first, end, 32, factor);
+}
+
+// The whole is shrunk to at most `max_ratio` times the positive norm. Latents are small, so one block does it all and
+// the norms need no second launch.
+KERNEL void __launch_bounds__(1024) guide_whole(Matrix out, Matrix positive, Matrix negative, float scale, float max_ratio) {
+    __shared__ float scratch[2][32];
+    const Branches branches{positive, negative, scale};
+    const int end = out.rows * (out.cols / 8);
+    const auto [plain, guided] = branches.squares(threadIdx.x, end, blockDim.x);
+    const float ratio = sqrtf(reduce_block(plain, Sum{}, scratch[0]) / reduce_block(guided, Sum{}, scratch[1]));
+    branches.write(out, threadIdx.x, end, blockDim.x, fminf(1, max_ratio * ratio));
 }

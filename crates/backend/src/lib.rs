@@ -17,8 +17,8 @@ use std::fmt;
 
 pub use error::{Error, Result};
 pub use operands::{
-    Attention, Branch, Conv, Fade, FeatureMap, Gate, GroupNorm, Linear, Norm, NormKind, Partial, Patches, QkNormRope,
-    RopePairs,
+    Attention, Branch, Conv, Fade, FeatureMap, Gate, GroupNorm, Linear, Modulation, Norm, NormKind, Partial, Patches,
+    QkNormRope, Rescale, RopePairs,
 };
 pub use packing::Packing;
 pub use tensor::{Precision, Tensor};
@@ -73,15 +73,18 @@ pub trait Backend: 'static {
     /// `silu(x Gᵀ) * (x Uᵀ)`, where `gate_up` holds the rows of G and then those of U.
     fn swiglu(&self, x: &Self::Tensor, gate_up: &Self::Tensor) -> Result<Self::Tensor>;
 
+    /// `gelu(x Wᵀ + b)`, in its tanh approximation.
+    fn gelu(&self, x: &Self::Tensor, layer: &Linear<Self::Tensor>) -> Result<Self::Tensor>;
+
     /// `x * sigmoid(x)`.
     fn silu(&self, x: &Self::Tensor) -> Result<Self::Tensor>;
 
-    /// `norm(x) * (1 + scale)`, where `scale` has a row for each sequence of `packing`.
+    /// `norm(x) * (1 + scale) + shift`, with a modulation for each sequence of `packing`.
     fn norm(
         &self,
         x: &Self::Tensor,
         norm: &Norm<Self::Tensor>,
-        scale: Option<&Self::Tensor>,
+        modulation: Option<&Modulation<Self::Tensor>>,
         packing: &Packing,
     ) -> Result<Self::Tensor>;
 
@@ -94,11 +97,11 @@ pub trait Backend: 'static {
         x: &Self::Tensor,
         branch: &Branch<Self::Tensor>,
         norm: &Norm<Self::Tensor>,
-        scale: Option<&Self::Tensor>,
+        modulation: Option<&Modulation<Self::Tensor>>,
         packing: &Packing,
     ) -> Result<(Self::Tensor, Self::Tensor)> {
         let sum = self.add(x, branch, packing)?;
-        let normed = self.norm(&sum, norm, scale, packing)?;
+        let normed = self.norm(&sum, norm, modulation, packing)?;
         Ok((sum, normed))
     }
 
@@ -121,14 +124,13 @@ pub trait Backend: 'static {
         precision: Precision,
     ) -> Result<Partial<Self::Tensor>>;
 
-    /// Guidance in f32: `positive + scale * (positive - negative)`, then shrunk if need be so that its L2 norm is at
-    /// most `max_ratio` times that of `positive`.
+    /// Guidance in f32: `positive + scale * (positive - negative)`, rescaled.
     fn guide(
         &self,
         positive: &Self::Tensor,
         negative: &Self::Tensor,
         scale: f32,
-        max_ratio: Option<f32>,
+        rescale: Rescale,
     ) -> Result<Self::Tensor>;
 
     /// `x + factor * y` in f32.
@@ -165,6 +167,9 @@ pub trait Backend: 'static {
         moments: &Self::Tensor,
         norm: &GroupNorm<Self::Tensor>,
     ) -> Result<Self::Tensor>;
+
+    /// Scales each pixel's channels to a root mean square of one, multiplies by `weight`, and perhaps applies SiLU.
+    fn pixel_norm(&self, x: &Self::Tensor, weight: &Self::Tensor, silu: bool) -> Result<Self::Tensor>;
 
     /// Mixes `from` into `out`, so that it starts as `from` and passes linearly into its own values.
     fn fade(&self, out: &Self::Tensor, from: &Self::Tensor, fade: Fade) -> Result<()>;

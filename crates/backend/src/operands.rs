@@ -41,6 +41,15 @@ pub enum NormKind {
     Layer,
 }
 
+/// How the timestep stretches and moves a norm's output.
+#[derive(Clone, Debug)]
+pub struct Modulation<T> {
+    /// `[sequences, width]`. The factor is one plus this.
+    pub scale: T,
+    /// `[sequences, width]`.
+    pub shift: Option<T>,
+}
+
 /// What a sublayer adds to the residual stream: `gate * norm(output)`.
 #[derive(Clone, Debug)]
 pub struct Branch<T> {
@@ -142,6 +151,17 @@ pub enum Fade {
         /// The columns that a pixel takes.
         channels: usize,
     },
+}
+
+/// What becomes of a guided prediction's L2 norm.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rescale {
+    /// Nothing.
+    None,
+    /// The whole is shrunk, if need be, to this multiple of the unguided prediction's norm.
+    AtMost(f32),
+    /// Each row gets the norm of its unguided row.
+    EachRow,
 }
 
 /// An image with its channels last.

@@ -58,7 +58,7 @@ pub(crate) fn attend(op: &Attention<'_, Matrix>) -> Result<Partial<Matrix>> {
             })?;
         }
     }
-    Ok(Partial { output: Matrix::new(out, width)?, log_sum_exp: Matrix::new(log_sum_exp, rows)? })
+    Ok(Partial { output: Matrix::new(out, width)?, log_sum_exp: Matrix::shaped(log_sum_exp, heads, rows)? })
 }
 
 /// Turns `scores * scale` into weights that add up to one, and returns their log-sum-exp.

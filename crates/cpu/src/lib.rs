@@ -10,8 +10,8 @@ mod messages;
 mod rows;
 
 use omni_backend::{
-    Attention, Backend, Branch, Conv, Device, Error, Fade, FeatureMap, Fence, GroupNorm, Linear, Norm, OpTime, Packing,
-    Partial, Patches, Precision, QkNormRope, Result, Tensor, Weight,
+    Attention, Backend, Branch, Conv, Device, Error, Fade, FeatureMap, Fence, GroupNorm, Linear, Modulation, Norm,
+    NormKind, OpTime, Packing, Partial, Patches, Precision, QkNormRope, Rescale, Result, Tensor, Weight,
 };
 use rayon::prelude::*;
 
@@ -65,7 +65,9 @@ impl Backend for Cpu {
 
     fn blank(&self, rows: usize, cols: usize, _: Precision) -> Result<Matrix> {
         // NaN, so that a value that is read before it is written shows.
-        Matrix::from_rows(rows, cols, |_, row| row.fill(f32::NAN))
+        let mut values = matrix::zeros(rows * cols)?;
+        values.fill(f32::NAN);
+        Matrix::shaped(values, rows, cols)
     }
 
     fn copy(&self, pairs: &[(Matrix, Matrix)]) -> Result<()> {
@@ -96,15 +98,27 @@ impl Backend for Cpu {
         both.slice_cols(0..width).zip(&both.slice_cols(width..2 * width), |gate, up| rows::silu(gate) * up)
     }
 
-    fn silu(&self, x: &Matrix) -> Result<Matrix> {
-        x.zip(x, |x, _| rows::silu(x))
+    fn gelu(&self, x: &Matrix, layer: &Linear<Matrix>) -> Result<Matrix> {
+        self.linear(x, layer)?.map(rows::gelu)
     }
 
-    fn norm(&self, x: &Matrix, norm: &Norm<Matrix>, scale: Option<&Matrix>, packing: &Packing) -> Result<Matrix> {
+    fn silu(&self, x: &Matrix) -> Result<Matrix> {
+        x.map(rows::silu)
+    }
+
+    fn norm(
+        &self,
+        x: &Matrix,
+        norm: &Norm<Matrix>,
+        modulation: Option<&Modulation<Matrix>>,
+        packing: &Packing,
+    ) -> Result<Matrix> {
         let normed = rows::normalize(x, norm)?;
-        match scale {
-            Some(scale) => rows::modulate(&normed, scale, packing, |scale| 1.0 + scale),
-            None => Ok(normed),
+        let Some(Modulation { scale, shift }) = modulation else { return Ok(normed) };
+        let scaled = rows::by_sequence(&normed, scale, packing, |x, scale| x * (1.0 + scale))?;
+        match shift {
+            Some(shift) => rows::by_sequence(&scaled, shift, packing, |x, shift| x + shift),
+            None => Ok(scaled),
         }
     }
 
@@ -114,7 +128,8 @@ impl Backend for Cpu {
             y = rows::normalize(&y, norm)?;
         }
         if let Some(gate) = &branch.gate {
-            y = rows::modulate(&y, &gate.values, packing, |value| if gate.tanh { value.tanh() } else { value })?;
+            let factors = gate.values.map(|value| if gate.tanh { value.tanh() } else { value })?;
+            y = rows::by_sequence(&y, &factors, packing, |y, factor| y * factor)?;
         }
         x.zip(&y, |x, y| x + y)
     }
@@ -135,12 +150,23 @@ impl Backend for Cpu {
         attention::merge(a, b)
     }
 
-    fn guide(&self, positive: &Matrix, negative: &Matrix, scale: f32, max_ratio: Option<f32>) -> Result<Matrix> {
+    fn guide(&self, positive: &Matrix, negative: &Matrix, scale: f32, rescale: Rescale) -> Result<Matrix> {
         let guided = positive.zip(negative, |positive, negative| positive + scale * (positive - negative))?;
-        let Some(max_ratio) = max_ratio else { return Ok(guided) };
-        let l2 = |x: &Matrix| x.view().iter().flatten().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt() as f32;
-        let shrink = (max_ratio * l2(positive) / l2(&guided)).min(1.0);
-        guided.zip(&guided, |x, _| x * shrink)
+        let l2 = |values: &[f32]| values.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt() as f32;
+        match rescale {
+            Rescale::None => Ok(guided),
+            Rescale::AtMost(ratio) => {
+                let shrink = (ratio * l2(&positive.to_vec()) / l2(&guided.to_vec())).min(1.0);
+                guided.map(|x| x * shrink)
+            }
+            Rescale::EachRow => {
+                let (plain, input) = (positive.view(), guided.view());
+                Matrix::from_rows(guided.rows(), guided.cols(), |row, out| {
+                    let factor = l2(plain.row(row)) / l2(input.row(row));
+                    out.iter_mut().zip(input.row(row)).for_each(|(out, x)| *out = x * factor);
+                })
+            }
+        }
     }
 
     fn add_scaled(&self, x: &Matrix, y: &Matrix, factor: f32) -> Result<Matrix> {
@@ -166,6 +192,11 @@ impl Backend for Cpu {
 
     fn moments(&self, x: &Matrix, pixels: usize) -> Result<Matrix> {
         image::moments(x, pixels)
+    }
+
+    fn pixel_norm(&self, x: &Matrix, weight: &Matrix, silu: bool) -> Result<Matrix> {
+        let normed = rows::normalize(x, &Norm { kind: NormKind::Rms, weight: Some(weight.clone()), eps: 1e-24 })?;
+        if silu { self.silu(&normed) } else { Ok(normed) }
     }
 
     fn fade(&self, out: &Matrix, from: &Matrix, fade: Fade) -> Result<()> {

@@ -15,7 +15,12 @@ pub struct Matrix(candle_core::Tensor);
 
 impl Matrix {
     pub(crate) fn new(values: Vec<f32>, cols: usize) -> Result<Self> {
-        let rows = values.len().checked_div(cols).unwrap_or(0);
+        let rows = values.len() / cols;
+        Self::shaped(values, rows, cols)
+    }
+
+    /// For a matrix that may have no columns.
+    pub(crate) fn shaped(values: Vec<f32>, rows: usize, cols: usize) -> Result<Self> {
         candle_core::Tensor::from_vec(values, (rows, cols), &Device::Cpu).map(Self).map_err(failed)
     }
 
@@ -36,6 +41,10 @@ impl Matrix {
                 *out = combine(a, b);
             }
         })
+    }
+
+    pub(crate) fn map(&self, apply: impl Fn(f32) -> f32 + Sync) -> Result<Self> {
+        self.zip(self, |x, _| apply(x))
     }
 
     pub(crate) fn to_vec(&self) -> Vec<f32> {

@@ -8,6 +8,11 @@ pub(crate) fn silu(x: f32) -> f32 {
     x / (1.0 + (-x).exp())
 }
 
+pub(crate) fn gelu(x: f32) -> f32 {
+    let inner = (2.0 / std::f32::consts::PI).sqrt() * (x + 0.044_715 * x * x * x);
+    0.5 * x * (1.0 + inner.tanh())
+}
+
 /// Normalises `values` in place, and multiplies them by `weight`.
 pub(crate) fn normalize_in_place(values: &mut [f32], kind: NormKind, weight: Option<&[f32]>, eps: f32) {
     let count = values.len() as f64;
@@ -31,20 +36,19 @@ pub(crate) fn normalize(x: &Matrix, norm: &Norm<Matrix>) -> Result<Matrix> {
     })
 }
 
-/// Multiplies each row of `x` by `factor` of its sequence's row of `values`.
-pub(crate) fn modulate(
+/// Combines each row of `x` with its sequence's row of `values`.
+pub(crate) fn by_sequence(
     x: &Matrix,
     values: &Matrix,
     packing: &Packing,
-    factor: impl Fn(f32) -> f32 + Sync,
+    combine: impl Fn(f32, f32) -> f32 + Sync,
 ) -> Result<Matrix> {
-    let factors = values.zip(values, |value, _| factor(value))?;
     let ends: Vec<usize> = packing.sequences().map(|rows| rows.end).collect();
-    let (input, factors) = (x.view(), factors.view());
+    let (input, values) = (x.view(), values.view());
     Matrix::from_rows(x.rows(), x.cols(), |row, out| {
         let sequence = ends.partition_point(|&end| end <= row);
-        for ((out, x), factor) in out.iter_mut().zip(input.row(row)).zip(factors.row(sequence)) {
-            *out = x * factor;
+        for ((out, &x), &value) in out.iter_mut().zip(input.row(row)).zip(values.row(sequence)) {
+            *out = combine(x, value);
         }
     })
 }

@@ -26,6 +26,8 @@ pub(crate) struct Product<'a> {
     pub w: &'a GpuTensor,
     pub transpose_w: bool,
     pub bias: Option<&'a GpuTensor>,
+    /// Whether GELU follows.
+    pub gelu: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,6 +36,7 @@ struct Shape {
     operands: [(usize, usize, usize, Precision); 3],
     transpose_w: bool,
     bias: bool,
+    gelu: bool,
 }
 
 pub(crate) struct Blas {
@@ -53,7 +56,7 @@ impl Blas {
 
     /// Every operand must start on a multiple of 16 bytes, as must its rows.
     pub fn multiply(&self, product: &Product<'_>, workspace: &GpuTensor) -> Result<()> {
-        let &Product { out, x, w, transpose_w, bias } = product;
+        let &Product { out, x, w, transpose_w, bias, gelu } = product;
         let (inner, outer) = if transpose_w { (w.cols(), w.rows()) } else { (w.rows(), w.cols()) };
         assert_eq!((x.rows(), x.cols(), out.cols()), (out.rows(), inner, outer), "the factors do not fit");
         assert!(bias.is_none_or(|bias| bias.rows() * bias.cols() == outer), "the bias does not fit");
@@ -61,7 +64,7 @@ impl Blas {
             return Ok(());
         }
         let operands = [w, x, out].map(|t| (t.rows(), t.cols(), t.stride, t.precision));
-        let shape = Shape { operands, transpose_w, bias: bias.is_some() };
+        let shape = Shape { operands, transpose_w, bias: bias.is_some(), gelu };
         let mut plans = self.plans.borrow_mut();
         let plan = plans.try_get_or_insert(shape, || Plan::new(self.handle.0, shape))?;
         if let Some(bias) = bias {
@@ -108,9 +111,13 @@ impl Plan {
             result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, cudaDataType::CUDA_R_32F);
         let operation = Owned(operation.or_fail(doing)?, result::destroy_matmul_desc);
         set(operation.0, Setting::CUBLASLT_MATMUL_DESC_TRANSA, i32::from(shape.transpose_w))?;
-        if shape.bias {
-            set(operation.0, Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS)?;
-        }
+        let epilogue = match (shape.bias, shape.gelu) {
+            (false, false) => sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_DEFAULT,
+            (true, false) => sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS,
+            (false, true) => sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_GELU,
+            (true, true) => sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_GELU_BIAS,
+        };
+        set(operation.0, Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
         let [w, x, out] = shape.operands.map(|(rows, cols, stride, precision)| -> Result<_> {
             let kind = if precision == Precision::Full { cudaDataType::CUDA_R_32F } else { cudaDataType::CUDA_R_16BF };
             let layout = result::create_matrix_layout(kind, cols as u64, rows as u64, stride as i64);

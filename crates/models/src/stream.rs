@@ -1,6 +1,6 @@
 //! A transformer's residual stream.
 
-use omni_backend::{Backend, Branch, Norm, Packing, Result};
+use omni_backend::{Backend, Branch, Modulation, Norm, Packing, Result};
 
 /// The residual stream of a packed batch.
 ///
@@ -18,13 +18,13 @@ impl<'a, B: Backend> Stream<'a, B> {
         Self { backend, packing, x, pending: None }
     }
 
-    /// A sublayer's input: `norm(x) * (1 + scale)`.
-    pub fn read(&mut self, norm: &Norm<B::Tensor>, scale: Option<&B::Tensor>) -> Result<B::Tensor> {
+    /// A sublayer's input: `norm(x) * (1 + scale) + shift`.
+    pub fn read(&mut self, norm: &Norm<B::Tensor>, modulation: Option<&Modulation<B::Tensor>>) -> Result<B::Tensor> {
         let Some(branch) = self.pending.take() else {
-            return self.backend.norm(&self.x, norm, scale, self.packing);
+            return self.backend.norm(&self.x, norm, modulation, self.packing);
         };
         let normed;
-        (self.x, normed) = self.backend.add_norm(&self.x, &branch, norm, scale, self.packing)?;
+        (self.x, normed) = self.backend.add_norm(&self.x, &branch, norm, modulation, self.packing)?;
         Ok(normed)
     }
 

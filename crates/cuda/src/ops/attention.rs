@@ -119,13 +119,23 @@ fn with_gemms(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor) -> Result<()> {
             let padded = |precision| cuda.empty(queries.len(), keys.next_multiple_of(8), precision);
             let (scores, weights) = (padded(Precision::Full)?, padded(Precision::Model)?);
             let (q, out) = (op.q.slice_rows(queries.clone()), out.slice_rows(queries.clone()));
-            multiply(cuda, &Product { out: &scores.slice_cols(0..keys), x: &q, w: &k, transpose_w: true, bias: None })?;
+            multiply(
+                cuda,
+                &Product { out: &scores.slice_cols(0..keys), x: &q, w: &k, transpose_w: true, bias: None, gelu: false },
+            )?;
             let arguments: [&dyn Argument; 4] = [&weights.view()?, &scores.view()?, &(keys as i32), &scale];
             // SAFETY: the two have one shape, with at least `keys` columns.
             unsafe { cuda.launch("softmax", Grid::new(queries.len(), 512), &arguments) }?;
             multiply(
                 cuda,
-                &Product { out: &out, x: &weights.slice_cols(0..keys), w: &v, transpose_w: false, bias: None },
+                &Product {
+                    out: &out,
+                    x: &weights.slice_cols(0..keys),
+                    w: &v,
+                    transpose_w: false,
+                    bias: None,
+                    gelu: false,
+                },
             )?;
         }
     }

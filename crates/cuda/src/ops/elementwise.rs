@@ -1,6 +1,6 @@
 //! Operations on single values: `kernels/elementwise.cu` and `kernels/guide.cu`.
 
-use omni_backend::{Fade, Precision, Result, Tensor};
+use omni_backend::{Fade, Precision, Rescale, Result, Tensor};
 
 use crate::kernels::{Argument, Grid};
 use crate::tensor::View;
@@ -76,11 +76,16 @@ pub(super) fn guide(
     positive: &GpuTensor,
     negative: &GpuTensor,
     scale: f32,
-    max_ratio: Option<f32>,
+    rescale: Rescale,
 ) -> Result<GpuTensor> {
-    let (out, max_ratio) = (like_both(cuda, positive, negative)?, max_ratio.unwrap_or(0.0));
+    let out = like_both(cuda, positive, negative)?;
     let [to, positive, negative] = [out.view()?, positive.view()?, negative.view()?];
+    let (kernel, grid, last): (_, _, &dyn Argument) = match &rescale {
+        Rescale::AtMost(ratio) => ("guide_whole", Grid::new(1, 1024), ratio),
+        Rescale::EachRow => ("guide_rows", Grid::covering(32 * out.rows()), &1),
+        Rescale::None => ("guide_rows", Grid::covering(32 * out.rows()), &0),
+    };
     // SAFETY: the three have one shape.
-    unsafe { cuda.launch("guide", Grid::new(1, 1024), &[&to, &positive, &negative, &scale, &max_ratio]) }?;
+    unsafe { cuda.launch(kernel, grid, &[&to, &positive, &negative, &scale, last]) }?;
     Ok(out)
 }

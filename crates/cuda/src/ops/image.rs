@@ -104,3 +104,14 @@ pub(super) fn group_norm(
     unsafe { cuda.launch("group_norm", grid, &arguments) }?;
     Ok(out)
 }
+
+pub(super) fn pixel_norm(cuda: &Cuda, x: &GpuTensor, weight: &GpuTensor, silu: bool) -> Result<GpuTensor> {
+    let (pixels, channels) = (x.rows(), x.cols());
+    let out = cuda.empty(pixels, channels, Precision::Model)?;
+    let lanes = (channels / 24).next_power_of_two().min(32);
+    let arguments: [&dyn Argument; 5] =
+        [&out.view()?, &x.bf16(pixels, channels)?, &weight.bf16(1, channels)?, &(lanes as i32), &i32::from(silu)];
+    // SAFETY: every shape was checked above.
+    unsafe { cuda.launch("pixel_norm", Grid::covering(pixels * lanes), &arguments) }?;
+    Ok(out)
+}

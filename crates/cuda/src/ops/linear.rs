@@ -5,10 +5,16 @@ use omni_backend::{Precision, Result, Tensor};
 use crate::blas::Product;
 use crate::{Cuda, GpuTensor};
 
-pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, w: &GpuTensor, bias: Option<&GpuTensor>) -> Result<GpuTensor> {
+pub(super) fn linear(
+    cuda: &Cuda,
+    x: &GpuTensor,
+    w: &GpuTensor,
+    bias: Option<&GpuTensor>,
+    gelu: bool,
+) -> Result<GpuTensor> {
     let out = cuda.empty(x.rows(), w.rows(), Precision::Model)?;
     [x, w, &out].into_iter().try_for_each(|operand| operand.view().map(drop))?;
-    multiply(cuda, &Product { out: &out, x, w, transpose_w: true, bias })?;
+    multiply(cuda, &Product { out: &out, x, w, transpose_w: true, bias, gelu })?;
     Ok(out)
 }
 

@@ -8,8 +8,8 @@ mod norm;
 mod transfer;
 
 use omni_backend::{
-    Attention, Backend, Branch, Conv, Device, Fade, FeatureMap, Fence, GroupNorm, Linear, Norm, OpTime, Packing,
-    Partial, Patches, Precision, QkNormRope, Result, Tensor, Weight,
+    Attention, Backend, Branch, Conv, Device, Fade, FeatureMap, Fence, GroupNorm, Linear, Modulation, Norm, OpTime,
+    Packing, Partial, Patches, Precision, QkNormRope, Rescale, Result, Tensor, Weight,
 };
 
 use crate::memory::load_weights;
@@ -60,12 +60,16 @@ impl Backend for Cuda {
     }
 
     fn linear(&self, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
-        linear::linear(self, x, &layer.weight, layer.bias.as_ref())
+        linear::linear(self, x, &layer.weight, layer.bias.as_ref(), false)
     }
 
     fn swiglu(&self, x: &GpuTensor, gate_up: &GpuTensor) -> Result<GpuTensor> {
-        let (both, width) = (linear::linear(self, x, gate_up, None)?, gate_up.rows() / 2);
+        let (both, width) = (linear::linear(self, x, gate_up, None, false)?, gate_up.rows() / 2);
         elementwise::gated_silu(self, &both.slice_cols(0..width), Some(&both.slice_cols(width..2 * width)))
+    }
+
+    fn gelu(&self, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
+        linear::linear(self, x, &layer.weight, layer.bias.as_ref(), true)
     }
 
     fn silu(&self, x: &GpuTensor) -> Result<GpuTensor> {
@@ -76,11 +80,11 @@ impl Backend for Cuda {
         &self,
         x: &GpuTensor,
         norm: &Norm<GpuTensor>,
-        scale: Option<&GpuTensor>,
+        modulation: Option<&Modulation<GpuTensor>>,
         packing: &Packing,
     ) -> Result<GpuTensor> {
         let normed = self.empty(x.rows(), x.cols(), Precision::Model)?;
-        norm::add_norm(self, x, None, Some((&normed, norm, scale)), packing)?;
+        norm::add_norm(self, x, None, Some((&normed, norm, modulation)), packing)?;
         Ok(normed)
     }
 
@@ -95,12 +99,12 @@ impl Backend for Cuda {
         x: &GpuTensor,
         branch: &Branch<GpuTensor>,
         norm: &Norm<GpuTensor>,
-        scale: Option<&GpuTensor>,
+        modulation: Option<&Modulation<GpuTensor>>,
         packing: &Packing,
     ) -> Result<(GpuTensor, GpuTensor)> {
         let like_x = || self.empty(x.rows(), x.cols(), Precision::Model);
         let (sum, normed) = (like_x()?, like_x()?);
-        norm::add_norm(self, x, Some((&sum, branch)), Some((&normed, norm, scale)), packing)?;
+        norm::add_norm(self, x, Some((&sum, branch)), Some((&normed, norm, modulation)), packing)?;
         Ok((sum, normed))
     }
 
@@ -126,14 +130,8 @@ impl Backend for Cuda {
         attention::merge(self, a, b, precision)
     }
 
-    fn guide(
-        &self,
-        positive: &GpuTensor,
-        negative: &GpuTensor,
-        scale: f32,
-        max_ratio: Option<f32>,
-    ) -> Result<GpuTensor> {
-        elementwise::guide(self, positive, negative, scale, max_ratio)
+    fn guide(&self, positive: &GpuTensor, negative: &GpuTensor, scale: f32, rescale: Rescale) -> Result<GpuTensor> {
+        elementwise::guide(self, positive, negative, scale, rescale)
     }
 
     fn add_scaled(&self, x: &GpuTensor, y: &GpuTensor, factor: f32) -> Result<GpuTensor> {
@@ -159,6 +157,10 @@ impl Backend for Cuda {
 
     fn moments(&self, x: &GpuTensor, pixels: usize) -> Result<GpuTensor> {
         image::moments(self, x, pixels)
+    }
+
+    fn pixel_norm(&self, x: &GpuTensor, weight: &GpuTensor, silu: bool) -> Result<GpuTensor> {
+        image::pixel_norm(self, x, weight, silu)
     }
 
     fn fade(&self, out: &GpuTensor, from: &GpuTensor, fade: Fade) -> Result<()> {

@@ -1,6 +1,8 @@
 //! The norms between a transformer's GEMMs: `kernels/add_norm.cu` and `kernels/qk_norm_rope.cu`.
 
-use omni_backend::{Branch, Error, Norm, NormKind, Packing, Precision, QkNormRope, Result, RopePairs, Tensor};
+use omni_backend::{
+    Branch, Error, Modulation, Norm, NormKind, Packing, Precision, QkNormRope, Result, RopePairs, Tensor,
+};
 
 use crate::kernels::{Argument, Grid};
 use crate::tensor::{Starts, View};
@@ -30,8 +32,8 @@ impl NormArgs {
 
 /// Where the sum goes, and the branch to add.
 type Add<'a> = (&'a GpuTensor, &'a Branch<GpuTensor>);
-/// Where the normed rows go, the norm, and the sequences' scales.
-type Normalize<'a> = (&'a GpuTensor, &'a Norm<GpuTensor>, Option<&'a GpuTensor>);
+/// Where the normed rows go, the norm, and the sequences' modulation.
+type Normalize<'a> = (&'a GpuTensor, &'a Norm<GpuTensor>, Option<&'a Modulation<GpuTensor>>);
 
 pub(super) fn add_norm(
     cuda: &Cuda,
@@ -48,7 +50,8 @@ pub(super) fn add_norm(
     }
     let (sum, branch) = add.unzip();
     let gate = branch.and_then(|branch| branch.gate.as_ref());
-    let arguments: [&dyn Argument; 10] = [
+    let modulation = normalize.and_then(|(.., modulation)| modulation);
+    let arguments: [&dyn Argument; 11] = [
         &View::optional(sum, rows, width)?,
         &View::optional(normalize.map(|(normed, ..)| normed), rows, width)?,
         &x.bf16(rows, width)?,
@@ -57,7 +60,8 @@ pub(super) fn add_norm(
         &View::optional(gate.map(|gate| &gate.values), sequences, width)?,
         &i32::from(gate.is_some_and(|gate| gate.tanh)),
         &NormArgs::new(normalize.map(|(_, norm, _)| norm), width)?,
-        &View::optional(normalize.and_then(|(.., scale)| scale), sequences, width)?,
+        &View::optional(modulation.map(|by| &by.scale), sequences, width)?,
+        &View::optional(modulation.and_then(|by| by.shift.as_ref()), sequences, width)?,
         &Starts::new(packing, rows),
     ];
     // SAFETY: every shape was checked above.

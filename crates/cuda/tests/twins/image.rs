@@ -88,3 +88,14 @@ fn fade() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn pixel_norm() {
+    let gpu = &gpu();
+    for case @ (pixels, channels, silu) in [(1, 8, true), (1033, 96, true), (35, 384, false), (7, 1032, true)] {
+        twins!(gpu, ROUNDED_ONCE, case, |b, random| {
+            b.pixel_norm(&random.model(pixels, channels), &random.model(1, channels), silu).unwrap()
+        });
+    }
+}

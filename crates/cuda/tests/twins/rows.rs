@@ -1,7 +1,8 @@
 //! GEMMs and the operations between them.
 
 use omni_backend::{
-    Backend, Branch, Error, Gate, Linear, Norm, NormKind, Packing, Precision, QkNormRope, RopePairs, Tensor,
+    Backend, Branch, Error, Gate, Linear, Modulation, Norm, NormKind, Packing, Precision, QkNormRope, Rescale,
+    RopePairs, Tensor,
 };
 
 use crate::harness::{EXACT, FULL, ROUNDED_ONCE, ROUNDED_THRICE, gpu};
@@ -23,11 +24,15 @@ fn linear() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn swiglu_and_silu() {
+fn activations() {
     let gpu = &gpu();
     for case @ (rows, inputs, outputs) in [(1, 8, 8), (37, 200, 520), (1033, 1032, 776)] {
         twins!(gpu, ROUNDED_THRICE, case, |b, random| {
             b.swiglu(&random.model(rows, inputs), &random.weight(2 * outputs, inputs)).unwrap()
+        });
+        twins!(gpu, ROUNDED_ONCE, case, |b, random| {
+            let layer = Linear { weight: random.weight(outputs, inputs), bias: Some(random.model(outputs, 1)) };
+            b.gelu(&random.model(rows, inputs), &layer).unwrap()
         });
         twins!(gpu, ROUNDED_ONCE, case, |b, random| {
             b.silu(&random.between(rows, outputs, [-120.0, 120.0], Precision::Model)).unwrap()
@@ -47,12 +52,13 @@ fn add_and_norm_in_every_combination() {
         let packing = &Packing::new([3, 0, 1, 9]);
         twins!(gpu, ROUNDED_ONCE, (width, kind, dressed, result), |b, random| {
             let (x, output, modulation) =
-                (random.model(13, width), random.model(13, width), random.model(4, 2 * width));
+                (random.model(13, width), random.model(13, width), random.model(4, 3 * width));
             let mut norm = || Norm { kind, weight: dressed.then(|| random.model(1, width)), eps: 0.01 };
             let (before, after) = (norm(), norm());
             let gate = Gate { values: modulation.slice_cols(0..width), tanh: kind == NormKind::Rms };
             let branch = Branch { output, norm: dressed.then_some(after), gate: dressed.then_some(gate) };
-            let scale = dressed.then(|| modulation.slice_cols(width..2 * width));
+            let shift = (kind == NormKind::Layer).then(|| modulation.slice_cols(2 * width..3 * width));
+            let scale = dressed.then(|| Modulation { scale: modulation.slice_cols(width..2 * width), shift });
             match result {
                 0 => b.norm(&x, &before, scale.as_ref(), packing).unwrap(),
                 1 => b.add(&x, &branch, packing).unwrap(),
@@ -92,9 +98,9 @@ fn qk_norm_rope() {
 fn sampler_arithmetic() {
     let gpu = &gpu();
     for rows in [1, 1033] {
-        for max_ratio in [None, Some(1.0), Some(100.0)] {
-            twins!(gpu, FULL, (rows, max_ratio), |b, random| {
-                b.guide(&random.model(rows, 64), &random.model(rows, 64), 4.0, max_ratio).unwrap()
+        for rescale in [Rescale::None, Rescale::AtMost(1.0), Rescale::AtMost(100.0), Rescale::EachRow] {
+            twins!(gpu, FULL, (rows, rescale), |b, random| {
+                b.guide(&random.model(rows, 64), &random.model(rows, 64), 4.0, rescale).unwrap()
             });
         }
         twins!(gpu, FULL, rows, |b, random| b

@@ -1,6 +1,6 @@
 //! The DiT's block: attention and a SwiGLU feed-forward, each between two RMS norms.
 
-use omni_backend::{Backend, Branch, Gate, Norm, RopePairs, Tensor};
+use omni_backend::{Backend, Branch, Gate, Modulation, Norm, RopePairs, Tensor};
 use omni_parallel::Rank;
 
 use super::config::DitConfig;
@@ -59,6 +59,8 @@ impl<T: Tensor> Block<T> {
             |all: &T, i: usize| all.slice_cols(i * all.cols() / MODULATIONS..(i + 1) * all.cols() / MODULATIONS);
         let [attention_scale, attention_gate, feed_forward_scale, feed_forward_gate] =
             std::array::from_fn(|i| modulation.as_ref().map(|all| vector(all, i)));
+        let [attention_scale, feed_forward_scale] =
+            [attention_scale, feed_forward_scale].map(|scale| Some(Modulation { scale: scale?, shift: None }));
         let branch = |output, norm: &Norm<T>, gate: Option<T>| Branch {
             output,
             norm: Some(norm.clone()),

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Backend, Linear, Norm, NormKind, Packing, Patches, Precision, Tensor};
+use omni_backend::{Backend, Linear, Modulation, Norm, NormKind, Packing, Patches, Precision, Tensor};
 use omni_parallel::{Rank, Share, Tokens};
 
 use super::block::{Block, MODULATIONS};
@@ -162,7 +162,8 @@ impl<T: Tensor> Dit<T> {
         }
 
         let scale = backend.linear(&backend.silu(&time)?, &self.final_scale)?;
-        let normed = stream.read(&Norm { kind: NormKind::Layer, weight: None, eps: 1e-6 }, Some(&scale))?;
+        let normed = stream
+            .read(&Norm { kind: NormKind::Layer, weight: None, eps: 1e-6 }, Some(&Modulation { scale, shift: None }))?;
         let output = backend.linear(&normed, &self.image_out)?;
         let share = |(own, rows): (&Condition<T>, Range<usize>)| Share {
             own: output.slice_rows(rows.start..rows.start + own.image.len()),

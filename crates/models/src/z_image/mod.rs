@@ -7,7 +7,7 @@ mod positions;
 
 use std::path::Path;
 
-use omni_backend::{Backend, FeatureMap, Patches};
+use omni_backend::{Backend, FeatureMap, Patches, Rescale};
 use omni_core::{Defaults, Guidance, GuidanceKind, ModelInfo, ModelShape, Size};
 use omni_parallel::{Rank, Strip, Tiling};
 
@@ -146,7 +146,12 @@ impl Family for ZImage {
         negative: &B::Tensor,
         guidance: &Guidance,
     ) -> Result<B::Tensor> {
-        Ok(backend.guide(positive, negative, guidance.scale, guidance.normalization)?)
+        Ok(backend.guide(
+            positive,
+            negative,
+            guidance.scale,
+            guidance.normalization.map_or(Rescale::None, Rescale::AtMost),
+        )?)
     }
 
     fn unpatchify<B: Backend>(
