@@ -1,8 +1,10 @@
 """`omni-launch` as a process, for tests of what `Launcher.serve` hides: start-up, signals, exits and raw HTTP."""
 
+import base64
 import http.client
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -15,11 +17,20 @@ from typing import Any, TypeVar
 
 import psutil
 
+from tests.reference.client import Picture, Pixels
 from tests.reference.launcher import BINARY, LISTENING
 
 TIMEOUT = 60
 IMAGES = "/v1/images/generations"
 BASE = {"prompt": "a red kettle on a table", "size": "32x32", "seed": 7, "num_inference_steps": 2}
+LONG = {"size": "64x64", "num_inference_steps": 60}
+"""Long enough to be interrupted."""
+STEPS_LOGGED = {"RUST_LOG": "info,omni_worker=trace"}
+DEVICE = os.environ.get("OMNI_TEST_DEVICE", "cpu")
+"""Where the tests of layouts and recovery run."""
+DEVICE_FLAGS = ["--share-gpu"] if DEVICE == "cuda" else []
+HTTP_PORT = re.compile(r"Listening on http://127\.0\.0\.1:(\d+)\n")
+WORKER_NAME = re.compile(r"omni-rank-(\d+)\.(\d+)")
 T = TypeVar("T")
 
 
@@ -34,6 +45,12 @@ class Response:
     def json(self) -> dict[str, Any]:
         """Parse the body."""
         return json.loads(self.body)
+
+    def pixels(self) -> Pixels:
+        """Decode the one picture of a successful reply."""
+        assert self.status == 200, self.body
+        [item] = self.json()["data"]
+        return Picture(base64.b64decode(item["b64_json"]), item["seed"], item["prompt_truncated"]).pixels()
 
 
 def send(
@@ -104,7 +121,7 @@ class Process:
     @cached_property
     def port(self) -> int:
         """The port, once it is bound."""
-        return int(eventually(lambda: LISTENING.fullmatch(self.stdout))[1])
+        return int(eventually(lambda: HTTP_PORT.match(self.stdout))[1])
 
     @cached_property
     def grpc_port(self) -> int:
@@ -115,6 +132,26 @@ class Process:
     def worker(self) -> psutil.Process:
         """The worker, once it is spawned."""
         return eventually(psutil.Process(self.popen.pid).children)[0]
+
+    def workers(self) -> dict[tuple[int, int], psutil.Process]:
+        """Return the workers that have started, by replica and rank."""
+        workers = {}
+        for child in psutil.Process(self.popen.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if name := WORKER_NAME.fullmatch(child.name()):
+                    workers[int(name[1]), int(name[2])] = child
+        return workers
+
+    def rank(self, rank: int, replica: int = 0) -> psutil.Process:
+        """Wait for one worker."""
+        return eventually(lambda: self.workers().get((replica, rank)))
+
+    def begin(self, **fields: object) -> http.client.HTTPConnection:
+        """Order a picture from an idle server that has `STEPS_LOGGED`, and return once it is being denoised."""
+        steps = self.stderr.count("stepping")
+        connection = order(self.port, **fields)
+        eventually(lambda: self.stderr.count("stepping") > steps)
+        return connection
 
     def await_health(self) -> None:
         """Wait until it serves."""
@@ -151,6 +188,9 @@ def launch(*words: object, terminal: int | None = None, **variables: object) -> 
         process = Process(popen, logs)
         try:
             yield process
+        except Exception as error:
+            error.add_note(f"The log of {popen.args}:\n{process.stderr[-4000:]}")
+            raise
         finally:
             popen.kill()
             popen.wait(TIMEOUT)

@@ -3,14 +3,17 @@
 import json
 import os
 import pty
+import re
 import select
 import termios
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from tests.process import BASE, TIMEOUT, draw, launch
+from tests.reference.matching import pixel_checks
 
 SAMPLING = ["--size", BASE["size"], "--steps", BASE["num_inference_steps"], "--seed", BASE["seed"]]
 
@@ -82,6 +85,32 @@ def test_the_demo_needs_no_cache(tmp_path):
         process.succeeds()
 
 
+def test_generate_takes_a_layout(turbo_folder, tmp_path):
+    for name, flags in [("one.png", []), ("four.png", ["--ring", 2, "-tp", 2])]:
+        with generate(turbo_folder, tmp_path / name, *flags) as process:
+            process.succeeds()
+    one, four = (np.array(Image.open(tmp_path / name)) for name in ("one.png", "four.png"))
+    assert all(check.passed for check in pixel_checks(four, one))
+
+
+def test_plan_explains_what_num_gpus_chooses(turbo_folder, tmp_path):
+    with launch("plan", turbo_folder, "--num-gpus", 4, CUDA_VISIBLE_DEVICES="") as plan:
+        plan.succeeds()
+        assert all(text in plan.stdout for text in ("predictions", "\n--usp 4 ", "\n-tp 4 ", "\n-dp 4 "))
+        best = re.search(r"Best is (.+?): ", plan.stdout)[1]
+    with generate(turbo_folder, tmp_path / "a.png", "--num-gpus", 4) as process:
+        process.succeeds()
+        assert f"--num-gpus 4 chose {best}: " in process.stderr
+
+
+def test_plan_takes_the_hardware_and_a_layout(turbo_folder):
+    flags = ["--usp", 2, "--size", "2048x1024", "--gpu-memory", 0.001, "--link-speed", 25]
+    with launch("plan", turbo_folder, *flags, CUDA_VISIBLE_DEVICES="") as plan:
+        plan.succeeds()
+        assert all(text in plan.stdout for text in ("2048x1024", "25 GB/s", "No layout fits"))
+        assert re.search(r"^--usp 2 .* does not fit  <- yours$", plan.stdout, re.MULTILINE)
+
+
 def test_doctor_without_a_gpu():
     with launch("doctor", CUDA_VISIBLE_DEVICES="") as process:
         process.succeeds()
@@ -93,7 +122,7 @@ def test_doctor_without_a_gpu():
     [
         (["./no-such-folder"], "no folder `./no-such-folder`"),
         (["--prot", 1], "--port"),
-        (["--usp", 2], "--usp"),
+        (["--usp", 0], "--ulysses-degree"),
         (["generate"], "<PROMPT>"),
         (["generate", " "], "`prompt`"),
         (["generate", "a cat", "-o", "cat.gif"], ".webp"),

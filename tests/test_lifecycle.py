@@ -1,5 +1,6 @@
 """Start-up, overload, signals and deaths: every request is answered, and no process is left behind."""
 
+import json
 import os
 import select
 import shutil
@@ -8,7 +9,7 @@ import socket
 
 import pytest
 
-from tests.process import TIMEOUT, draw, eventually, get, is_gone, launch, order, receive
+from tests.process import STEPS_LOGGED, TIMEOUT, draw, eventually, get, is_gone, launch, order, receive
 
 ENDLESS = {"size": "384x384", "num_inference_steps": 200, "guidance_scale": 4, "n": 10}
 """Far more work than a test waits for."""
@@ -16,7 +17,7 @@ ENDLESS = {"size": "384x384", "num_inference_steps": 200, "guidance_scale": 4, "
 
 @pytest.fixture
 def server(turbo_folder):
-    with launch(turbo_folder, RUST_LOG="info,omni_worker=debug") as process:
+    with launch(turbo_folder, "--usp", 2, RUST_LOG="info,omni_worker=debug") as process:
         process.await_health()
         yield process
 
@@ -88,24 +89,36 @@ def test_a_loading_worker_ends_with_the_launcher(loading, how):
 
 @pytest.mark.parametrize("state", ["idle", "busy", "frozen"])
 def test_a_killed_launcher_leaves_no_worker_and_frees_its_port(server, turbo_folder, state):
-    worker = server.worker
+    workers = server.workers().values()
     connection = start(server, **ENDLESS) if state == "busy" else None
     if state == "frozen":
-        worker.suspend()
+        server.worker.suspend()
     server.popen.kill()
-    eventually(lambda: is_gone(worker), seconds=5)
+    eventually(lambda: all(map(is_gone, workers)), seconds=5)
     with launch(turbo_folder, "--port", server.port) as successor:
         assert draw(successor.port).status == 200
     if connection:
         connection.close()
 
 
-def test_a_dead_worker_fails_its_requests_and_the_launcher(server):
-    pending = [start(server, **ENDLESS), order(server.port)]
-    assert get(server.port, "/live").status == 200
-    server.worker.kill()
-    assert [receive(connection).status for connection in pending] == [503, 503]
-    assert "rank 0 died with signal: 9" in server.error()
+def test_health_waits_for_every_ranks_warm_up(turbo_folder, tmp_path):
+    pipe = tmp_path / "profile.partial"
+    os.mkfifo(pipe)  # rank 0 blocks on it at the end of its warm-up
+    with launch(turbo_folder, "--usp", 2, "--profile", tmp_path / "profile.json", **STEPS_LOGGED) as server:
+        eventually(lambda: server.stderr.count("decoding") == 2)
+        assert (get(server.port, "/health").status, get(server.port, "/live").status) == (503, 200)
+        pipe.read_bytes()
+        server.await_health()
+
+
+def test_json_logs_follow_a_request_through_every_process(turbo_folder):
+    with launch(turbo_folder, "--usp", 2, "--log-format", "json", "--omni", **STEPS_LOGGED) as server:
+        request = draw(server.port).headers["x-request-id"]
+        server.popen.terminate()
+        server.succeeds()
+        lines = [json.loads(line) for line in server.stderr.splitlines()]
+    ranks = {line.get("span", {}).get("rank") for line in lines if request in json.dumps(line)}
+    assert ranks == {None, 0, 1}
 
 
 def test_a_client_that_leaves_frees_the_worker(server):
@@ -121,11 +134,11 @@ def test_a_client_that_leaves_frees_the_worker(server):
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=lambda how: how.name)
 def test_a_signal_lets_requests_finish(server, how):
-    worker, connection = server.worker, start(server, size="128x128", num_inference_steps=100)
+    workers, connection = server.workers().values(), start(server, size="128x128", num_inference_steps=100)
     os.killpg(server.popen.pid, how)  # to the whole group, as a terminal sends it
     assert receive(connection).status == 200
     server.succeeds()
-    assert is_gone(worker)
+    assert all(map(is_gone, workers))
     assert server.stdout.splitlines() == [
         f"Listening on http://127.0.0.1:{server.port}",
         f"Listening on grpc://127.0.0.1:{server.grpc_port}",

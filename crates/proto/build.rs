@@ -13,7 +13,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     fs::write(Path::new(&env::var("OUT_DIR")?).join("omni.v1.bin"), public.encode_file_descriptor_set())?;
     tonic_prost_build::configure().build_client(false).compile_fds(public.file_descriptor_set())?;
 
-    let descriptors = protox::compile(["omni/worker/v1/worker.proto"], [ROOT])?;
+    let descriptors =
+        protox::compile(["worker", "peer", "node"].map(|file| format!("omni/worker/v1/{file}.proto")), [ROOT])?;
     tonic_prost_build::configure().bytes(".omni.worker.v1.Decoded.rgb").compile_fds(descriptors)?;
     Ok(())
 }

@@ -6,16 +6,19 @@
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
 use omni_core::Device;
-use omni_cuda::Libraries;
+use omni_cuda::{GpuInfo, Libraries};
 
 use crate::cli::DeviceChoice;
 
 /// Marks a process that has been given the libraries.
 const MARKER: &str = "OMNI_HAS_LIBRARY_PATH";
+
+/// The shared memory that NCCL may take for each rank, with room to spare. A container has 64 MiB in all by default.
+const NCCL_SHARED_BYTES: u64 = 128 << 20;
 
 impl DeviceChoice {
     /// Settles `auto`. A GPU is chosen even if its libraries are missing, since the CPU is no silent substitute.
@@ -38,13 +41,39 @@ pub fn library_path(device: Device) -> Result<Option<OsString>> {
     Ok(Some(libraries.search_path()?))
 }
 
+/// Asks a process of its own, so that this one stays free of CUDA.
+pub fn gpus(library_path: &OsString) -> Result<Vec<GpuInfo>> {
+    let output = own_executable(Some(library_path)).arg("inventory").stderr(Stdio::inherit()).output();
+    let output = output.context("cannot start a process to count the GPUs")?;
+    let answer: Result<_, String> = serde_json::from_slice(&output.stdout)
+        .map_err(|_| anyhow!("counting the GPUs ended with {}; see `omni-launch doctor`", output.status))?;
+    answer.map_err(|problem| anyhow!(problem))
+}
+
+/// Demands NCCL for this many ranks on this host, and names a shortage that it would report only obscurely.
+pub fn prepare_nccl(ranks: usize) -> Result<()> {
+    Libraries::locate().require_nccl()?;
+    let free = rustix::fs::statvfs("/dev/shm").map_or(0, |shm| shm.f_bavail.saturating_mul(shm.f_frsize));
+    if free < NCCL_SHARED_BYTES * ranks as u64 {
+        tracing::warn!(
+            "/dev/shm has only {} MiB free, and NCCL may fail for lack of it; give Docker `--shm-size 2g`, or in \
+             Kubernetes mount an emptyDir with `medium: Memory` there",
+            free >> 20
+        );
+    }
+    Ok(())
+}
+
 /// A command that runs this executable again, with `library_path` if there is one.
-pub fn own_executable(library_path: Option<&OsString>) -> Result<Command> {
-    let mut command = Command::new(env::current_exe().context("cannot find this program's own executable")?);
+///
+/// It is the very file that is running, even if an upgrade has replaced it since.
+pub fn own_executable(library_path: Option<&OsString>) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("omni-launch");
     if let Some(path) = library_path {
         command.env("LD_LIBRARY_PATH", path).env(MARKER, "1");
     }
-    Ok(command)
+    command
 }
 
 /// Starts this process over with `library_path`. Returns only if it has that already, or on failure.
@@ -52,6 +81,6 @@ pub fn restart_with(library_path: &OsString) -> Result<()> {
     if env::var_os(MARKER).is_some() {
         return Ok(());
     }
-    let error = own_executable(Some(library_path))?.args(env::args_os().skip(1)).exec();
+    let error = own_executable(Some(library_path)).args(env::args_os().skip(1)).exec();
     Err(anyhow!(error).context("cannot run this program again with the CUDA libraries"))
 }

@@ -62,7 +62,7 @@ impl Publisher {
     }
 }
 
-async fn bind(host: &str, port: u16, flag: &str) -> Result<TcpListener> {
+pub async fn bind(host: &str, port: u16, flag: &str) -> Result<TcpListener> {
     TcpListener::bind((host, port)).await.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => {
             anyhow!("port {port} on {host} is in use; stop what holds it, or choose another {flag}")

@@ -3,23 +3,28 @@
 //! Standard output carries only results. Logs go to standard error, and so does the one line that any failure ends in.
 
 mod cli;
+mod cluster;
 mod commands;
 mod device;
 mod frontend;
 mod model;
+mod signals;
 mod terminal;
-mod workers;
 
 use std::process::ExitCode;
 
-use crate::cli::Command;
+use crate::cli::{Command, LogFormat};
 
 fn main() -> ExitCode {
-    terminal::start_logging();
-    match cli::parse().and_then(run) {
+    let mut notices = Vec::new();
+    let command = cli::parse(&mut notices);
+    let log_format = command.as_ref().map_or(LogFormat::Text, Command::log_format);
+    terminal::start_logging(log_format);
+    notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+    match command.and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            terminal::print_error(&error);
+            terminal::print_error(&error, log_format);
             ExitCode::FAILURE
         }
     }
@@ -27,12 +32,15 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Serve(args) if args.nodes.node_rank > 0 => block_on(1, commands::node::run(args)),
         Command::Serve(args) => block_on(4, commands::serve::run(args)),
         Command::Generate(args) => block_on(1, commands::generate::run(args)),
         Command::Bench(load) => commands::bench::run(&load),
+        Command::Plan(args) => commands::plan::run(&args),
         Command::Doctor(args) => commands::doctor::run(&args),
         Command::Probe(args) => commands::probe::run(&args),
-        Command::Worker => block_on(1, commands::worker::run()),
+        Command::Inventory => commands::inventory::run(),
+        Command::Worker(_) => block_on(1, commands::worker::run()),
     }
 }
 

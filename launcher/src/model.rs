@@ -1,13 +1,21 @@
 //! Finds the model and checks it, before any worker is started.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use omni_core::ModelInfo;
 use omni_hub::Query;
 use omni_models::Model;
 
 use crate::terminal;
+
+/// The files that decide the pictures.
+const FINGERPRINTED: [&str; 4] = ["model_index.json", "*/config.json", "scheduler/*.json", "*/*.safetensors"];
+/// How much of each end of a file is read. A shard has its tensors' names at one end, and weights at the other.
+const SAMPLE_BYTES: u64 = 1 << 20;
 
 /// A checkpoint on this machine whose configs and tensors are in order.
 pub struct Checkpoint {
@@ -28,4 +36,28 @@ impl Checkpoint {
         let info = Model::open(&folder)?.info().clone();
         Ok(Self { folder, info })
     }
+
+    /// A name that is the same for copies of a checkpoint wherever they lie, and differs for a fine-tune.
+    pub fn fingerprint(&self) -> Result<String> {
+        let (root, mut hasher) = (glob::Pattern::escape(&self.folder.to_string_lossy()), crc32fast::Hasher::new());
+        for pattern in FINGERPRINTED {
+            // A variant, such as `model.fp16.safetensors`, is not loaded and need not have been copied.
+            let is_used = |path: &PathBuf| path.with_extension("").extension().is_none();
+            for path in glob::glob(&format!("{root}/{pattern}"))?.flatten().filter(is_used) {
+                sample(&path, &mut hasher).with_context(|| format!("cannot read {}", path.display()))?;
+            }
+        }
+        Ok(format!("{} {:08x}", self.info.family, hasher.finalize()))
+    }
+}
+
+fn sample(path: &Path, hasher: &mut crc32fast::Hasher) -> io::Result<()> {
+    let file = File::open(path)?;
+    let length = file.metadata()?.len();
+    let mut bytes = vec![0; length.min(SAMPLE_BYTES) as usize];
+    for offset in [0, length.saturating_sub(SAMPLE_BYTES)] {
+        file.read_exact_at(&mut bytes, offset)?;
+        hasher.update(&bytes);
+    }
+    Ok(())
 }

@@ -6,19 +6,28 @@ use std::sync::LazyLock;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tracing_subscriber::EnvFilter;
 
+use crate::cli::LogFormat;
+
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Logs at the levels in `RUST_LOG`, or at `info`.
-pub fn start_logging() {
+pub fn start_logging(format: LogFormat) {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info"));
     let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_ansi(colour).with_writer(|| Log).init();
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(|| Log);
+    match format {
+        LogFormat::Text => logger.with_ansi(colour).init(),
+        LogFormat::Json => logger.json().flatten_event(true).with_span_list(false).init(),
+    }
 }
 
 /// Prints an error and its causes as one line.
-pub fn print_error(error: &anyhow::Error) {
-    let line = format!("error: {error:#}").split_whitespace().collect::<Vec<_>>().join(" ") + "\n";
-    Log.write_all(line.as_bytes()).ok();
+pub fn print_error(error: &anyhow::Error, format: LogFormat) {
+    let line = format!("{error:#}").split_whitespace().collect::<Vec<_>>().join(" ");
+    match format {
+        LogFormat::Text => drop(Log.write_all(format!("error: {line}\n").as_bytes())),
+        LogFormat::Json => tracing::error!("{line}"),
+    }
 }
 
 /// A bar that counts bytes. It is drawn from its first update until it is dropped.

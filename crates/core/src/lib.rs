@@ -6,6 +6,7 @@ mod image;
 mod job;
 mod model;
 mod parallel;
+mod rank;
 mod round;
 mod shape;
 
@@ -15,5 +16,6 @@ pub use image::{Image, Size};
 pub use job::{Generator, Guidance, Job, JobId};
 pub use model::{Defaults, GuidanceKind, ModelInfo};
 pub use parallel::DiffusionParallelConfig;
+pub use rank::RankId;
 pub use round::{Report, Round};
 pub use shape::ModelShape;

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use omni_core::{Job, ModelInfo};
 
+use crate::Roster;
+
 /// The image tokens that one rank takes in a pass: three 512x512 images.
 ///
 /// This is the knob between throughput and latency. A pass of three such images costs about a tenth less an image than
@@ -19,6 +21,8 @@ pub struct Config {
     pub ranks: usize,
     /// The secret that a rank must present.
     pub token: String,
+    /// The other hosts.
+    pub roster: Roster,
     /// How much a replica takes on at once.
     pub budget: Budget,
     /// The order of jobs.
@@ -40,6 +44,7 @@ impl Default for Config {
             replicas: 1,
             ranks: 1,
             token: String::new(),
+            roster: Roster::default(),
             budget: Budget::new(16, 1),
             policy: Policy::default(),
             max_queue: 256,

@@ -27,6 +27,7 @@ mod ticket;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use omni_core::RankId;
 use omni_core::{Job, Report, Round};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
@@ -36,6 +37,7 @@ use tokio::sync::watch;
 pub use crate::config::{Budget, Config, Hints, Policy};
 use crate::dispatcher::Dispatcher;
 pub use crate::error::{Error, Stop};
+pub use crate::link::Roster;
 pub use crate::stats::{Histogram, Stats, Status};
 pub use crate::ticket::{Event, Finished, Ticket, Timings};
 
@@ -45,17 +47,6 @@ type Seconds = f64;
 /// Converts with saturation.
 fn duration(seconds: Seconds) -> Duration {
     Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
-}
-
-/// One run of one rank's process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RankId {
-    /// Its replica.
-    pub replica: usize,
-    /// Its place in the replica.
-    pub rank: usize,
-    /// How often the replica had been restarted when the process was started.
-    pub epoch: u64,
 }
 
 /// A handle on the queue. Clones share it.
@@ -68,10 +59,10 @@ pub struct Orchestrator {
 impl Orchestrator {
     /// Starts to accept the ranks' connections on `listener`. Jobs may be submitted at once, and wait for the ranks.
     pub fn start(config: Config, listener: TcpListener) -> Self {
-        let token = config.token.clone();
-        let orchestrator = Self { dispatcher: Arc::new(Mutex::new(Dispatcher::new(config))), started: Instant::now() };
+        let dispatcher = Arc::new(Mutex::new(Dispatcher::new(config.clone())));
+        let orchestrator = Self { dispatcher, started: Instant::now() };
         tokio::spawn(orchestrator.clone().keep_time());
-        tokio::spawn(link::serve(orchestrator.clone(), token, listener));
+        tokio::spawn(link::serve(orchestrator.clone(), config, listener));
         orchestrator
     }
 

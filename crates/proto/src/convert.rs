@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use omni_core::{Generator, Guidance, Image, Job, JobId, Report, Round, Size};
+use omni_core::{Generator, Guidance, Image, Job, JobId, RankId, Report, Round, Size};
 use uuid::Uuid;
 
 use crate::worker::{self as wire, from_worker::Kind};
@@ -11,6 +11,18 @@ use crate::worker::{self as wire, from_worker::Kind};
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("malformed message: {0}")]
 pub struct Malformed(&'static str);
+
+impl From<RankId> for wire::RankId {
+    fn from(RankId { replica, rank, epoch }: RankId) -> Self {
+        Self { replica: replica as u32, rank: rank as u32, epoch }
+    }
+}
+
+impl From<wire::RankId> for RankId {
+    fn from(wire::RankId { replica, rank, epoch }: wire::RankId) -> Self {
+        Self { replica: replica as usize, rank: rank as usize, epoch }
+    }
+}
 
 impl From<Round> for wire::Round {
     fn from(round: Round) -> Self {

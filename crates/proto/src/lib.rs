@@ -2,6 +2,7 @@
 //!
 //! Only the two ends of a connection see these types.
 
+pub mod connection;
 mod convert;
 pub mod public;
 
@@ -11,9 +12,6 @@ pub use convert::Malformed;
 #[allow(missing_docs)]
 pub mod worker {
     tonic::include_proto!("omni.worker.v1");
-
-    /// What a worker must state in its [`Hello`].
-    pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     /// The largest message in either direction. A finished image travels as one.
     pub const MAX_MESSAGE_BYTES: usize = 1 << 30;

@@ -1,8 +1,9 @@
-//! The thread that owns the pipeline. It enqueues each round's work and moves on; only a decode makes it wait.
+//! The thread that owns the pipeline. It enqueues each round's work and moves on; only a picture makes it wait.
 //!
-//! An error that leaves the device usable fails the jobs concerned and nothing else.
+//! An error that leaves the device usable fails the jobs concerned and nothing else, unless it may have put this rank
+//! out of step with its peers.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +13,9 @@ use std::time::Instant;
 use omni_backend::OpTime;
 use omni_core::{Job, JobId, Report, Round};
 use omni_models::Pipeline;
+use uuid::Uuid;
 
+use crate::rendezvous::Rendezvous;
 use crate::reporter::Reporter;
 use crate::{Error, ModelSpec};
 
@@ -20,9 +23,9 @@ use crate::{Error, ModelSpec};
 const LOADING_REPORTS: u64 = 200;
 
 /// Loads the model, then runs rounds until there are no more.
-pub fn run(model: &ModelSpec, rounds: Receiver<Round>, reporter: &Reporter) -> Result<(), Error> {
+pub fn run(model: &ModelSpec, peers: &Rendezvous, rounds: Receiver<Round>, reporter: &Reporter) -> Result<(), Error> {
     let reported = AtomicU64::new(0);
-    let pipeline = model.load(&|done, total| {
+    let pipeline = model.load_share(peers, &|done, total| {
         let part = done * LOADING_REPORTS / total.max(1);
         if reported.fetch_max(part, Ordering::Relaxed) < part {
             reporter.send(Report::Loading { done, total });
@@ -30,16 +33,18 @@ pub fn run(model: &ModelSpec, rounds: Receiver<Round>, reporter: &Reporter) -> R
     })?;
     reporter.send(Report::Loaded { max_pixels: pipeline.max_pixels()? });
 
-    let mut engine = Engine { pipeline, live: HashSet::new(), reporter, profile: model.profile.as_deref() };
+    let mut engine = Engine { model, pipeline, live: HashMap::new(), peak_bytes: 0, reporter };
     rounds.into_iter().try_for_each(|round| engine.run(round))
 }
 
 struct Engine<'a> {
+    model: &'a ModelSpec,
     pipeline: Box<dyn Pipeline>,
-    /// The jobs that the pipeline holds.
-    live: HashSet<JobId>,
+    /// The jobs that the pipeline holds, each with its request.
+    live: HashMap<JobId, Uuid>,
+    /// As last reported.
+    peak_bytes: u64,
     reporter: &'a Reporter,
-    profile: Option<&'a Path>,
 }
 
 impl Engine<'_> {
@@ -49,8 +54,16 @@ impl Engine<'_> {
             self.encode(*id, job)?;
         }
         self.step(round.step)?;
+        for id in round.preview {
+            self.preview(id)?;
+        }
         for id in round.decode {
             self.decode(id)?;
+        }
+        let peak_bytes = self.pipeline.peak_bytes();
+        if peak_bytes > self.peak_bytes {
+            self.peak_bytes = peak_bytes;
+            self.reporter.send(Report::Memory { peak_bytes });
         }
         self.reporter.send(Report::RoundDone);
         Ok(())
@@ -58,22 +71,23 @@ impl Engine<'_> {
 
     fn encode(&mut self, id: JobId, job: &Job) -> Result<(), Error> {
         tracing::debug!(request = %job.request, job = %id, size = %job.size, steps = job.steps, "encoding");
+        self.live.insert(id, job.request);
         let enqueued = Instant::now();
         let prompt_truncated = match self.pipeline.encode(id, job) {
             Ok(encoded) => encoded.prompt_truncated,
             Err(error) => return self.fail(vec![id], error),
         };
-        self.live.insert(id);
         let report = move |took| Report::Encoded { job: id, prompt_truncated, took };
         self.reporter.send_after(enqueued, self.pipeline.fence()?, report);
         Ok(())
     }
 
     fn step(&mut self, mut jobs: Vec<JobId>) -> Result<(), Error> {
-        jobs.retain(|id| self.live.contains(id));
+        jobs.retain(|id| self.live.contains_key(id));
         if jobs.is_empty() {
             return Ok(());
         }
+        jobs.iter().for_each(|id| tracing::trace!(request = %self.live[id], job = %id, "stepping"));
         let enqueued = Instant::now();
         if let Err(error) = self.pipeline.step(&jobs) {
             return self.fail(jobs, error);
@@ -82,32 +96,54 @@ impl Engine<'_> {
         Ok(())
     }
 
-    fn decode(&mut self, id: JobId) -> Result<(), Error> {
-        if !self.live.remove(&id) {
-            return Ok(());
+    /// A job survives a failed preview, which perhaps only this rank knows of.
+    fn preview(&mut self, id: JobId) -> Result<(), Error> {
+        let Some(&request) = self.live.get(&id) else { return Ok(()) };
+        match self.pipeline.preview(id) {
+            Ok(Some(image)) => self.reporter.send(Report::Previewed { job: id, image }),
+            Ok(None) => {}
+            Err(error) if self.survives(&error) => tracing::warn!(%request, job = %id, "no preview: {error}"),
+            Err(error) => return Err(error.into()),
         }
+        Ok(())
+    }
+
+    fn decode(&mut self, id: JobId) -> Result<(), Error> {
+        let Some(&request) = self.live.get(&id) else { return Ok(()) };
+        tracing::debug!(%request, job = %id, "decoding");
         let enqueued = Instant::now();
         let image = match self.pipeline.decode(id) {
-            Ok(Some(image)) => image,
-            Ok(None) => return Ok(()),
+            Ok(image) => image,
             Err(error) => return self.fail(vec![id], error),
         };
-        if let Some(path) = self.profile {
+        self.live.remove(&id);
+        if let Some(path) = &self.model.profile {
             let times = self.pipeline.take_profile()?;
             save_profile(path, &times).map_err(|cause| Error::Profile { path: path.into(), cause })?;
         }
-        let report = move |took| Report::Decoded { job: id, image, took };
-        self.reporter.send_after(enqueued, self.pipeline.fence()?, report);
+        if let Some(image) = image {
+            let report = move |took| Report::Decoded { job: id, image, took };
+            self.reporter.send_after(enqueued, self.pipeline.fence()?, report);
+        }
         Ok(())
     }
 
     fn fail(&mut self, jobs: Vec<JobId>, error: omni_models::Error) -> Result<(), Error> {
-        if error.is_fatal() {
+        jobs.iter().for_each(|id| tracing::warn!(request = %self.live[id], job = %id, "failed: {error}"));
+        if !self.survives(&error) {
             return Err(error.into());
         }
         self.forget(&jobs);
         self.reporter.send(Report::Failed { jobs, message: error.to_string() });
         Ok(())
+    }
+
+    /// An invalid job is refused by all ranks before their first exchange, and NaN is found after their last. Any
+    /// other error, such as a lack of memory, may strike one rank while its peers wait for it.
+    fn survives(&self, error: &omni_models::Error) -> bool {
+        use omni_models::Error::{Backend, InvalidJob};
+        let keeps_step = matches!(error, InvalidJob(_) | Backend(omni_backend::Error::NotFinite));
+        !error.is_fatal() && (keeps_step || self.model.parallel.replica_ranks() == 1)
     }
 
     fn forget(&mut self, jobs: &[JobId]) {

@@ -10,6 +10,8 @@
 
 mod engine;
 mod link;
+mod mesh;
+mod rendezvous;
 mod reporter;
 mod spec;
 
@@ -33,7 +35,21 @@ pub enum Error {
         /// What the system said.
         cause: std::io::Error,
     },
+    /// There is no port for the other ranks to dial.
+    #[error("cannot listen on {address} for the other ranks: {cause}; check --master-addr")]
+    Listen {
+        /// The interface.
+        address: std::net::IpAddr,
+        /// What the system said.
+        cause: std::io::Error,
+    },
     /// The orchestrator is out of reach, or turned this rank away.
     #[error("cannot talk to the orchestrator: {0}")]
     Link(String),
+}
+
+impl From<tonic::Status> for Error {
+    fn from(status: tonic::Status) -> Self {
+        Self::Link(omni_proto::connection::explain(&status))
+    }
 }

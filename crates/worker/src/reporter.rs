@@ -17,12 +17,16 @@ enum Entry {
 }
 
 /// The engine's end of the reporting thread.
-pub struct Reporter(mpsc::Sender<Entry>);
+pub struct Reporter {
+    entries: mpsc::Sender<Entry>,
+    reports: UnboundedSender<Report>,
+}
 
 impl Reporter {
     /// Starts the thread, which writes to `reports`.
     pub fn spawn(reports: UnboundedSender<Report>) -> Self {
         let (entries, queue) = mpsc::channel();
+        let reporter = Self { entries, reports: reports.clone() };
         thread::spawn(move || {
             let mut idle_since = Instant::now();
             for entry in queue {
@@ -42,7 +46,7 @@ impl Reporter {
                 }
             }
         });
-        Self(entries)
+        reporter
     }
 
     /// Reports something after all that was queued before it.
@@ -60,8 +64,13 @@ impl Reporter {
         self.queue(Entry::Pending { enqueued, fence, report: Box::new(report) });
     }
 
+    /// Reports that the rank cannot go on. This jumps the queue, where a fence may be waiting on a peer for ever.
+    pub fn abort(&self, message: String) {
+        self.reports.send(Report::Fatal { message }).ok();
+    }
+
     fn queue(&self, entry: Entry) {
         // The thread is gone only when the link is, and then the process is about to exit.
-        self.0.send(entry).ok();
+        self.entries.send(entry).ok();
     }
 }

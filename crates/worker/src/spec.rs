@@ -1,26 +1,35 @@
 //! What the launcher tells a worker.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use omni_core::{Device, DiffusionParallelConfig};
+use omni_backend::{Backend, Transport};
+use omni_core::{Device, DiffusionParallelConfig, RankId};
 use omni_cpu::Cpu;
-use omni_cuda::{Cuda, Options};
+use omni_cuda::{Cuda, EmulatedLinks, Options};
 use omni_models::{Model, Pipeline};
 use omni_parallel::Rank;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::rendezvous::Rendezvous;
+
+/// Hears the bytes loaded so far, and their total.
+type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// Everything that one rank needs in order to start.
 #[derive(Serialize, Deserialize)]
 pub struct WorkerSpec {
+    /// The process that this one must not outlive.
+    pub launcher: u32,
     /// Where to dial.
     pub orchestrator: SocketAddr,
+    /// Where a CPU rank listens for its peers.
+    pub listen: IpAddr,
     /// The secret that admits this launch's ranks.
     pub token: String,
-    /// This rank's place in its replica.
-    pub rank: u32,
+    /// Who this is.
+    pub id: RankId,
     /// What to load.
     pub model: ModelSpec,
 }
@@ -34,22 +43,59 @@ pub struct ModelSpec {
     pub device: Device,
     /// Which GPU, among those visible.
     pub ordinal: usize,
+    /// How the model is spread over ranks.
+    pub parallel: DiffusionParallelConfig,
+    /// Whether a GPU rank only pretends to have peers, so that its share of the work can be timed.
+    pub emulate_links: bool,
     /// A file to replace with the operations' times after each image.
     pub profile: Option<PathBuf>,
 }
 
 impl ModelSpec {
-    /// Puts the model on the device, telling `progress` the bytes done and the total.
+    /// The whole model on the first device.
+    pub fn new(folder: PathBuf, device: Device) -> Self {
+        let parallel = DiffusionParallelConfig::SINGLE;
+        Self { folder, device, ordinal: 0, parallel, emulate_links: false, profile: None }
+    }
+
+    /// Puts the model on the device, for a layout of one rank.
     ///
     /// For a GPU, this process must have been started with the CUDA libraries on its search path.
-    pub fn load(&self, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Box<dyn Pipeline>, Error> {
+    pub fn load(&self, progress: Progress) -> Result<Box<dyn Pipeline>, Error> {
         let model = Model::open(&self.folder)?;
         Ok(match self.device {
-            Device::Cpu => model.load(Rank::alone(Cpu, DiffusionParallelConfig::SINGLE), progress)?,
+            Device::Cpu => model.load(Rank::alone(Cpu, self.parallel), progress)?,
+            Device::Cuda => model.load(Rank::alone(self.cuda()?, self.parallel), progress)?,
+        })
+    }
+
+    /// Meets the rank's peers, if it has any, and puts its share of the model on the device.
+    pub(crate) fn load_share(&self, peers: &Rendezvous, progress: Progress) -> Result<Box<dyn Pipeline>, Error> {
+        if self.parallel.replica_ranks() == 1 {
+            return self.load(progress);
+        }
+        let (model, index) = (Model::open(&self.folder)?, peers.spec.id.rank);
+        Ok(match self.device {
+            Device::Cpu => model.load(self.rank(Cpu, peers.mesh()?, index), progress)?,
             Device::Cuda => {
-                let options = Options { ordinal: self.ordinal, profile: self.profile.is_some(), ..Options::default() };
-                model.load(Rank::alone(Cuda::new(options)?, DiffusionParallelConfig::SINGLE), progress)?
+                let cuda = self.cuda()?;
+                let rank = if self.emulate_links {
+                    let links = EmulatedLinks::new(&cuda)?;
+                    self.rank(cuda, links, index)
+                } else {
+                    let nccl = peers.nccl(&cuda)?;
+                    self.rank(cuda, nccl, index)
+                };
+                model.load(rank, progress)?
             }
         })
+    }
+
+    fn rank<B: Backend>(&self, backend: B, transport: impl Transport<B::Tensor> + 'static, index: usize) -> Rank<B> {
+        Rank::new(backend, Box::new(transport), self.parallel, index)
+    }
+
+    fn cuda(&self) -> omni_backend::Result<Cuda> {
+        Cuda::new(Options { ordinal: self.ordinal, profile: self.profile.is_some(), ..Options::default() })
     }
 }

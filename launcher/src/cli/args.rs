@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
+use omni_core::Size;
+
+use super::cluster::{Nodes, Parallel};
 
 /// A server for text-to-image diffusion transformers.
 #[derive(Debug, Parser)]
@@ -16,16 +19,53 @@ pub enum Command {
     Generate(Generate),
     /// Measure the throughput and latency of this or any compatible server
     Bench(omni_loadgen::Load),
+    /// Compare the layouts of a number of GPUs, by predicted memory and time
+    Plan(Plan),
     /// Show the GPUs and libraries found, and how to get what is missing
     Doctor(Doctor),
     /// Run a model's stages on tensors from a file, to compare them with a reference
     Probe(Probe),
     #[command(hide = true)]
-    Worker,
+    Worker(Logging),
+    #[command(hide = true)]
+    Inventory,
+}
+
+impl Command {
+    pub fn log_format(&self) -> LogFormat {
+        match self {
+            Self::Serve(Serve { engine, .. }) | Self::Generate(Generate { engine, .. }) => engine.logging.log_format,
+            Self::Worker(logging) => logging.log_format,
+            _ => LogFormat::Text,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct Logging {
+    /// How log lines are written
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t)]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl LogFormat {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Text => "text",
+            Self::Json => "json",
+        }
+    }
 }
 
 /// The flags of the commands that start workers.
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub struct Engine {
     /// A diffusers folder, a Hugging Face id, or `demo`
     #[arg(long, default_value = omni_hub::DEMO)]
@@ -43,12 +83,37 @@ pub struct Engine {
     /// How long loading and warming up may take, not counting the download
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
     pub init_timeout: u32,
+    /// How long a step may take before its replica is restarted
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
+    pub step_timeout: u32,
+    /// The order in which images are drawn
+    #[arg(long, value_enum, default_value_t)]
+    pub scheduler: Scheduler,
     /// After each image, replace this file with the time that each operation took
     #[arg(long, value_name = "FILE")]
     pub profile: Option<PathBuf>,
     /// A TOML or YAML file of settings. OMNI_* variables beat it, and flags beat both
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub logging: Logging,
+    #[command(flatten)]
+    pub parallel: Parallel,
+    /// Let several ranks share a GPU, for testing
+    #[arg(long)]
+    pub share_gpu: bool,
+    /// For benchmarks: run only rank 0, and emulate its links. The pictures are meaningless
+    #[arg(long)]
+    pub emulate_links: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
+pub enum Scheduler {
+    /// Shortest remaining work first, with ageing
+    #[default]
+    Srpt,
+    /// In order of arrival
+    Fifo,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
@@ -88,6 +153,8 @@ pub struct Serve {
     pub shutdown_timeout: u32,
     #[command(flatten)]
     pub engine: Engine,
+    #[command(flatten)]
+    pub nodes: Nodes,
 }
 
 #[derive(Debug, Args)]
@@ -130,6 +197,43 @@ pub struct Generate {
     pub generator_device: Option<String>,
     #[command(flatten)]
     pub engine: Engine,
+}
+
+#[derive(Debug, Args)]
+pub struct Plan {
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    pub positional_model: Option<String>,
+    /// A diffusers folder, a Hugging Face id, or `demo`
+    #[arg(long, default_value = omni_hub::DEMO)]
+    pub model: String,
+    /// The branch, tag or commit of a Hugging Face model
+    #[arg(long, default_value = "main", value_parser = NonEmptyStringValueParser::new())]
+    pub revision: String,
+    /// WIDTHxHEIGHT [default: the model's]
+    #[arg(long, value_parser = size)]
+    pub size: Option<Size>,
+    /// The memory of each GPU [default: that of the GPUs here, or else assumed]
+    #[arg(long, value_name = "GiB", value_parser = positive)]
+    pub gpu_memory: Option<f64>,
+    /// The speed of the links between GPUs [default: likewise]
+    #[arg(long, value_name = "GB/s", value_parser = positive)]
+    pub link_speed: Option<f64>,
+    /// A TOML or YAML file of settings. OMNI_* variables beat it, and flags beat both
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub parallel: Parallel,
+}
+
+fn size(text: &str) -> Result<Size, &'static str> {
+    let side = |side: &str| side.trim().parse().ok().filter(|side| (16..=16384).contains(side));
+    let sides = text.split_once(['x', 'X', '×']).and_then(|(width, height)| side(width).zip(side(height)));
+    sides.map(|(width, height)| Size { width, height }).ok_or("write WIDTHxHEIGHT, each from 16 to 16384")
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0).ok_or("write a number above 0")
 }
 
 #[derive(Debug, Args)]

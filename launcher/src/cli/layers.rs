@@ -42,7 +42,13 @@ pub fn environment() -> Vec<Setting> {
 }
 
 /// The settings for `command` as flags, weakest first. One that belongs to another command is passed over.
-pub fn flags(grammar: &Command, command: &str, file: Option<&Path>, variables: Vec<Setting>) -> Result<Vec<String>> {
+pub fn flags(
+    grammar: &Command,
+    command: &str,
+    file: Option<&Path>,
+    variables: Vec<Setting>,
+    notices: &mut Vec<String>,
+) -> Result<Vec<String>> {
     let known: Vec<_> = CONFIGURABLE.iter().flat_map(|command| flag_names(grammar, command)).collect();
     let named_file = variables.iter().find(|setting| setting.flag == "config").map(|path| PathBuf::from(&path.value));
     let from_file = file.or(named_file.as_deref()).map(read).transpose()?.unwrap_or_default();
@@ -54,10 +60,8 @@ pub fn flags(grammar: &Command, command: &str, file: Option<&Path>, variables: V
     // Other programs use the prefix too, so an unknown variable cannot be an error.
     for Setting { flag, origin, .. } in variables.iter().filter(unknown) {
         if let (near, LIKELY_TYPO..) = nearest(flag, &known) {
-            tracing::warn!(
-                "{origin} is ignored; the nearest setting is OMNI_{}",
-                near.to_uppercase().replace('-', "_")
-            );
+            let near = near.to_uppercase().replace('-', "_");
+            notices.push(format!("{origin} is ignored; the nearest setting is OMNI_{near}"));
         }
     }
 

@@ -4,6 +4,7 @@
 //! wins. Every setting thus has one definition and one parser, wherever it comes from.
 
 mod args;
+mod cluster;
 mod layers;
 mod peer;
 
@@ -11,41 +12,56 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 
-pub use self::args::{Command, DeviceChoice, Doctor, Engine, Generate, Probe, Serve};
+pub use self::args::{Command, DeviceChoice, Doctor, Engine, Generate, LogFormat, Plan, Probe, Scheduler, Serve};
+pub use self::cluster::{Nodes, Parallel};
 
 /// The commands that take settings from the environment and a file.
-const CONFIGURABLE: [&str; 2] = ["serve", "generate"];
+const CONFIGURABLE: [&str; 3] = ["serve", "generate", "plan"];
 
-/// Reads this process's settings. For `--help` and `--version`, prints and exits.
-pub fn parse() -> Result<Command> {
-    parse_from(std::env::args_os().skip(1).collect(), layers::environment())
+/// Reads this process's settings. What the user should hear of is added to `notices`, since logging cannot start
+/// until its settings are known. For `--help` and `--version`, prints and exits.
+pub fn parse(notices: &mut Vec<String>) -> Result<Command> {
+    parse_from(std::env::args_os().skip(1).collect(), layers::environment(), notices)
 }
 
-fn parse_from(words: Vec<OsString>, environment: Vec<layers::Setting>) -> Result<Command> {
+fn parse_from(words: Vec<OsString>, environment: Vec<layers::Setting>, notices: &mut Vec<String>) -> Result<Command> {
     let grammar = grammar();
     let mut words = normalize(words, &grammar);
     let mut matches = matches(&grammar, &words)?;
     if let Some((name, given)) = matches.subcommand().filter(|(name, _)| CONFIGURABLE.contains(name)) {
         let config = given.get_one::<PathBuf>("config").map(PathBuf::as_path);
-        let flags = layers::flags(&grammar, name, config, environment)?;
+        let flags = layers::flags(&grammar, name, config, environment, notices)?;
         words.splice(1..1, flags.into_iter().map(OsString::from));
         matches = self::matches(&grammar, &words)?;
-        matches.subcommand().map(|(_, given)| peer::review(given)).transpose()?;
+        notices.extend(matches.subcommand().map(|(_, given)| peer::review(given)).transpose()?.flatten());
     }
     let mut command = Command::from_arg_matches(&matches)?;
-    if let Command::Serve(serve) = &mut command
-        && let Some(model) = serve.positional_model.take()
+    if let Command::Serve(Serve { positional_model, engine: Engine { model, .. }, .. })
+    | Command::Plan(Plan { positional_model, model, .. }) = &mut command
+        && let Some(positional) = positional_model.take()
     {
-        serve.engine.model = model;
+        *model = positional;
     }
     Ok(command)
 }
 
 fn grammar() -> clap::Command {
     let ours = Command::command().no_binary_name(true).bin_name("omni-launch");
-    CONFIGURABLE.iter().fold(ours, |grammar, name| grammar.mut_subcommand(name, |command| command.args(peer::args())))
+    let configurable = |command: clap::Command| command.mut_args(settable).args(peer::args());
+    CONFIGURABLE.iter().fold(ours, |grammar, name| grammar.mut_subcommand(name, configurable))
+}
+
+/// Lets a switch be given `=true` or `=false`, which is how a file or a variable sets it.
+fn settable(arg: Arg) -> Arg {
+    if !matches!(arg.get_action(), ArgAction::SetTrue) {
+        return arg;
+    }
+    let arg = arg.action(ArgAction::Set).value_parser(BoolishValueParser::new()).value_name("BOOL");
+    let arg = arg.num_args(0..=1).require_equals(true).default_missing_value("true").default_value("false");
+    arg.hide_default_value(true).hide_possible_values(true)
 }
 
 /// Supplies the default command, and respells flags as the grammar has them.

@@ -42,6 +42,7 @@ const IGNORED_OPTIONS: Names = &[
     "diffusion-compile-granularity",
     "ulysses-mode",
     "vae-parallel-mode",
+    "text-encoder-tp-size",
     "api-server-count",
     "uvicorn-log-level",
     "log-file",
@@ -58,23 +59,9 @@ struct Refusal {
 const REFUSALS: &[Refusal] = &[
     Refusal {
         switches: &["use-hsdp"],
-        options: &[
-            "ulysses-degree usp",
-            "ring-degree ring",
-            "allgather-degree",
-            "cfg-parallel-size",
-            "tensor-parallel-size tp",
-            "data-parallel-size dp",
-            "pipeline-parallel-size pp",
-            "vae-patch-parallel-size",
-            "text-encoder-tp-size",
-            "hsdp-shard-size",
-            "hsdp-replicate-size",
-            "num-gpus",
-            "nnodes",
-        ],
+        options: &["allgather-degree", "pipeline-parallel-size pp", "hsdp-shard-size", "hsdp-replicate-size"],
         harmless: &["1"],
-        reason: "a model runs on one device",
+        reason: "weights are split by -tp, and tokens by --usp and --ring",
     },
     Refusal {
         switches: &["force-cutlass-fp8"],
@@ -112,7 +99,6 @@ const REFUSALS: &[Refusal] = &[
         harmless: &[],
         reason: "the whole model stays on the device",
     },
-    Refusal { switches: &["vae-use-tiling"], options: &[], harmless: &[], reason: "images are decoded whole" },
     Refusal {
         switches: &[],
         options: &["flow-shift", "default-sampling-params", "deploy-config", "stage-overrides"],
@@ -138,8 +124,8 @@ pub fn args() -> impl Iterator<Item = Arg> {
     switches.chain(options.map(|arg| arg.allow_negative_numbers(true)))
 }
 
-/// Refuses or notes those of the flags that were given.
-pub fn review(matches: &ArgMatches) -> Result<()> {
+/// Refuses those of the flags that were given, or returns a notice of them.
+pub fn review(matches: &ArgMatches) -> Result<Option<String>> {
     let value = |names| matches.get_one::<String>(name(names)).map(|value| value.to_lowercase());
     for Refusal { switches, options, harmless, reason } in REFUSALS {
         for (flags, harmless) in [(switches, &["false", "0"][..]), (options, harmless)] {
@@ -151,10 +137,7 @@ pub fn review(matches: &ArgMatches) -> Result<()> {
     }
     let ignored = IGNORED_SWITCHES.iter().chain(IGNORED_OPTIONS).filter(|names| value(names).is_some());
     let ignored: Vec<_> = ignored.map(|names| spellings(names)).collect();
-    if !ignored.is_empty() {
-        tracing::info!("ignoring what has no meaning here: {}", ignored.join(", "));
-    }
-    Ok(())
+    Ok((!ignored.is_empty()).then(|| format!("ignoring what has no meaning here: {}", ignored.join(", "))))
 }
 
 fn name(names: &'static str) -> &'static str {

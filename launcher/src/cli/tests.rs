@@ -12,7 +12,8 @@ fn parse(line: &str, variables: &[(&str, &str)], file: (&str, &str)) -> Result<C
         fs::write(&path, file.1).unwrap();
         environment.push(layers::Setting::variable("CONFIG", path.to_str().unwrap()));
     }
-    parse_from(line.split_whitespace().map(Into::into).collect(), environment).map_err(|error| format!("{error:#}"))
+    parse_from(line.split_whitespace().map(Into::into).collect(), environment, &mut Vec::new())
+        .map_err(|error| format!("{error:#}"))
 }
 
 fn serve(line: &str, variables: &[(&str, &str)], file: (&str, &str)) -> Serve {
@@ -70,6 +71,15 @@ fn a_command_line_for_vllm_is_accepted() {
 }
 
 #[test]
+fn degrees_and_switches_come_from_every_layer() {
+    let file = ("omni.yaml", "vae_use_tiling: true\nshare_gpu: true\nring: 3");
+    let engine = serve("-tp 2 -dp=4 --emulate-links a/b", &[("SHARE_GPU", "0"), ("USP", "5")], file).engine;
+    let Parallel { tensor_parallel_size, data_parallel_size, ring_degree, ulysses_degree, .. } = engine.parallel;
+    assert_eq!([tensor_parallel_size, data_parallel_size, ring_degree, ulysses_degree], [2, 4, 3, 5].map(Some));
+    assert_eq!((engine.parallel.vae_use_tiling, engine.share_gpu, engine.emulate_links), (true, false, true));
+}
+
+#[test]
 fn a_mistake_is_named_with_its_remedy() {
     let cases = [
         (parse("--prot 1", &[], NO_FILE), "'--port'"),
@@ -79,12 +89,12 @@ fn a_mistake_is_named_with_its_remedy() {
         (parse("", &[], ("a.ini", "")), "*.toml"),
         (parse("--config /missing.toml", &[], NO_FILE), "/missing.toml"),
         (parse("", &[("DEVICE", "tpu")], NO_FILE), "OMNI_DEVICE: invalid value 'tpu'"),
-        (parse("-tp 2", &[], NO_FILE), "--tensor-parallel-size/-tp is not supported"),
-        (parse("generate cat", &[("USP", "2")], NO_FILE), "--usp is not supported"),
+        (parse("-pp 2", &[], NO_FILE), "--pipeline-parallel-size/-pp is not supported"),
+        (parse("generate cat", &[("USP", "0")], NO_FILE), "OMNI_USP: invalid value '0'"),
+        (parse("plan --size 1024", &[], NO_FILE), "WIDTHxHEIGHT"),
         (parse("--dtype f16", &[], NO_FILE), "--dtype"),
         (parse("-q fp8", &[], NO_FILE), "--quantization"),
         (parse("--load-format dummy", &[], NO_FILE), "--load-format"),
-        (parse("--vae-use-tiling", &[], NO_FILE), "--vae-use-tiling"),
     ];
     for (outcome, expected) in cases {
         assert!(outcome.as_ref().is_err_and(|message| message.contains(expected)), "{expected}: {outcome:?}");

@@ -6,31 +6,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use omni_gateway::{ExtraParams, ImageRequest, Normalization, Picture};
-use omni_orchestrator::Error::Stopped;
 use uuid::Uuid;
 
-use crate::cli::Generate;
+use crate::cli::{Generate, Nodes};
+use crate::cluster::{Launch, Master};
 use crate::terminal;
-use crate::workers::Launch;
 
 pub async fn run(args: Generate) -> Result<()> {
     let request = request(&args)?;
-    let launch = Launch::prepare(&args.engine, Vec::new()).await?;
-    let plan = launch.offer.plan(Uuid::new_v4(), request)?;
+    let launch = Launch::prepare(&args.engine, &Nodes::ALONE).await?;
+    let plan = launch.offer(Vec::new()).plan(Uuid::new_v4(), request)?;
 
-    let mut workers = launch.start(plan.jobs.len(), None).await?;
-    let orchestrator = workers.orchestrator.clone();
+    let master = Master::start(&launch, plan.jobs.len(), None).await?;
     let on_step = terminal::step_counter(plan.jobs.iter().map(|(job, _)| u64::from(job.steps)).sum());
-    let outcome = tokio::select! {
-        outcome = omni_gateway::generate(&orchestrator, plan, on_step) => match outcome {
-            // The launcher knows more about a dead worker than the orchestrator does.
-            Err(omni_gateway::Error::Job(Stopped(_))) => Err(workers.failure().await),
-            outcome => outcome.map_err(Into::into),
-        },
-        error = workers.failure() => Err(error),
-    };
-    let saved = outcome.and_then(|generation| save(&generation.pictures, &args.output));
-    workers.stop().await;
+    let outcome = omni_gateway::generate(&master.orchestrator, plan, on_step).await;
+    let saved = outcome.map_err(Into::into).and_then(|generation| save(&generation.pictures, &args.output));
+    master.stop().await;
     saved
 }
 

@@ -3,6 +3,9 @@
 pub mod bench;
 pub mod doctor;
 pub mod generate;
+pub mod inventory;
+pub mod node;
+pub mod plan;
 pub mod probe;
 pub mod serve;
 pub mod worker;

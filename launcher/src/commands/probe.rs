@@ -14,7 +14,7 @@ pub fn run(args: &Probe) -> Result<()> {
     }
     let Checkpoint { folder, .. } = Checkpoint::find(&args.model, &args.revision)?;
     let bar = terminal::bytes_bar("Loading");
-    let spec = ModelSpec { folder, device, ordinal: 0, profile: None };
+    let spec = ModelSpec::new(folder, device);
     let mut pipeline = spec.load(&|done, total| terminal::advance(&bar, done, total))?;
     drop(bar);
     Ok(omni_models::probe(pipeline.as_mut(), &args.input, &args.output)?)

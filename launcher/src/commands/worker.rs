@@ -1,22 +1,33 @@
 //! The hidden command by which the launcher runs itself as a rank.
 
-use std::env;
+use std::os::unix::process::parent_id;
+use std::{env, fs, process};
 
 use anyhow::{Context, Result};
+use omni_worker::WorkerSpec;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 /// Holds the worker's spec, as JSON.
 pub const SPEC_VARIABLE: &str = "OMNI_WORKER_SPEC";
 
 pub async fn run() -> Result<()> {
-    // The kernel ends this process with the launcher, even if it is stopped or stuck in a driver. Should the launcher
-    // be gone already, dialling it fails.
-    set_parent_process_death_signal(Some(Signal::KILL))?;
     let spec = env::var(SPEC_VARIABLE).ok().context("workers are started by `omni-launch serve`, not by hand")?;
-    if let Err(error) = omni_worker::run(serde_json::from_str(&spec)?).await {
+    let spec: WorkerSpec = serde_json::from_str(&spec)?;
+
+    // The kernel ends this process with the launcher, even if it is stopped or stuck in a driver. It cannot do so for
+    // a launcher that is gone already.
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    if parent_id() != spec.launcher {
+        return Ok(());
+    }
+    let id = spec.id;
+    // What `top` shows.
+    fs::write("/proc/self/comm", format!("omni-rank-{}.{}", id.replica, id.rank)).ok();
+
+    if let Err(error) = omni_worker::run(spec).await {
         // The one line that starts with `error:` is the launcher's to write.
-        tracing::warn!("the worker is exiting: {error}");
-        std::process::exit(1);
+        tracing::warn!("the worker of {id} is exiting: {error}");
+        process::exit(1);
     }
     Ok(())
 }

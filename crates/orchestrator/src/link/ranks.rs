@@ -1,0 +1,74 @@
+//! The service that ranks dial. A connection that ends, for whatever reason, fails its replica.
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use omni_core::{RankId, Report};
+use omni_proto::connection::explain;
+use omni_proto::worker::from_worker::Kind;
+use omni_proto::worker::{Card, Cards, FromWorker, Introduction, Round, orchestrator_server};
+use tokio::time::sleep;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_stream::{Stream, StreamExt};
+use tonic::{Request, Response, Result, Status, Streaming};
+
+use super::meetings::Meetings;
+use crate::Orchestrator;
+
+/// If a connection ended because its process did, the launcher knows why. It has this long to say so first.
+const DEFERENCE: Duration = Duration::from_millis(500);
+
+pub struct Ranks {
+    pub orchestrator: Orchestrator,
+    pub meetings: Meetings,
+}
+
+#[tonic::async_trait]
+impl orchestrator_server::Orchestrator for Ranks {
+    type AttachStream = Pin<Box<dyn Stream<Item = Result<Round>> + Send>>;
+
+    async fn attach(&self, request: Request<Streaming<FromWorker>>) -> Result<Response<Self::AttachStream>> {
+        let mut reports = request.into_inner();
+        let Some(FromWorker { kind: Some(Kind::Hello(id)) }) = reports.message().await? else {
+            return Err(Status::invalid_argument("the first message must be a hello"));
+        };
+        let id = id.into();
+        let rounds = self.orchestrator.attach(id).ok_or_else(|| unexpected(id))?;
+        let orchestrator = self.orchestrator.clone();
+        tokio::spawn(async move { orchestrator.rank_failed(id, relay(&orchestrator, id, reports).await) });
+        Ok(Response::new(Box::pin(UnboundedReceiverStream::new(rounds).map(Round::from).map(Ok))))
+    }
+
+    async fn meet(&self, request: Request<Introduction>) -> Result<Response<Cards>> {
+        let host = request.remote_addr().map(|address| address.ip().to_canonical().to_string()).unwrap_or_default();
+        let Introduction { id: Some(id), card: Some(card) } = request.into_inner() else {
+            return Err(Status::invalid_argument("an introduction needs a rank and a card"));
+        };
+        let id = RankId::from(id);
+        if self.orchestrator.epochs().borrow().get(id.replica) != Some(&Some(id.epoch)) {
+            return Err(unexpected(id));
+        }
+        let cards = self.meetings.attend(id, Card { host, ..card }).await.ok_or_else(|| unexpected(id))?;
+        Ok(Response::new(Cards { cards }))
+    }
+}
+
+/// Passes a rank's reports on until they end, and returns why they did.
+async fn relay(orchestrator: &Orchestrator, id: RankId, mut reports: Streaming<FromWorker>) -> String {
+    let cause = loop {
+        match reports.message().await {
+            Ok(Some(message)) => match Report::try_from(message) {
+                Ok(report) => orchestrator.report(id, report),
+                Err(error) => return format!("{id} sent a {error}"),
+            },
+            Ok(None) => break "it hung up".into(),
+            Err(status) => break explain(&status),
+        }
+    };
+    sleep(DEFERENCE).await;
+    format!("the worker of {id} was lost ({cause}); check its host and the network")
+}
+
+fn unexpected(id: RankId) -> Status {
+    Status::failed_precondition(format!("{id} is not expected in epoch {}", id.epoch))
+}

@@ -1,0 +1,70 @@
+//! From the parallel flags to a layout that the model allows.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use omni_core::{DiffusionParallelConfig, ModelInfo};
+use omni_cuda::GpuInfo;
+use omni_parallel::Hardware;
+
+use crate::cli::Parallel;
+
+/// What the planner may count on: the least that any of these GPUs has. Without any, its own assumptions.
+pub fn hardware(gpus: &[GpuInfo]) -> Hardware {
+    let assumed = Hardware::default();
+    let links = gpus.iter().map(|gpu| gpu.link_bytes_per_second);
+    Hardware {
+        memory_bytes: gpus.iter().map(|gpu| gpu.memory_bytes).min().unwrap_or(assumed.memory_bytes),
+        link_bytes_per_second: links.reduce(f64::min).unwrap_or(assumed.link_bytes_per_second),
+        ..assumed
+    }
+}
+
+/// Takes the degrees that are given, or plans them if there is only a number of GPUs.
+pub fn choose(flags: &Parallel, model: &ModelInfo, hardware: &Hardware) -> Result<DiffusionParallelConfig> {
+    let mut layout = match flags.num_gpus {
+        Some(gpus @ 2..) if !flags.shapes_replica() => planned(gpus, flags.data_parallel_size, model, hardware)?,
+        _ => stated(flags)?,
+    };
+    layout.vae_patch_parallel_size = flags.vae_patch_parallel_size.unwrap_or(layout.replica_ranks());
+    layout.vae_use_tiling = flags.vae_use_tiling;
+    omni_parallel::check(&model.shape, &layout).map_err(|problem| anyhow!(problem))?;
+    if layout.ranks() > 1 {
+        tracing::info!("layout {layout}: {} ranks", layout.ranks());
+    }
+    Ok(layout)
+}
+
+fn stated(flags: &Parallel) -> Result<DiffusionParallelConfig> {
+    let mut layout = DiffusionParallelConfig {
+        data_parallel_size: flags.data_parallel_size.unwrap_or(1),
+        cfg_parallel_size: flags.cfg_parallel_size.unwrap_or(1),
+        ring_degree: flags.ring_degree.unwrap_or(1),
+        ulysses_degree: flags.ulysses_degree.unwrap_or(1),
+        tensor_parallel_size: flags.tensor_parallel_size.unwrap_or(1),
+        ..DiffusionParallelConfig::SINGLE
+    };
+    if let Some(gpus) = flags.num_gpus {
+        let (each, asked) = (layout.replica_ranks(), layout.ranks());
+        layout.data_parallel_size = flags.data_parallel_size.unwrap_or(gpus / each);
+        ensure!(
+            layout.ranks() == gpus,
+            "the degrees multiply to {asked} ranks, which does not suit --num-gpus {gpus}; pass --num-gpus {asked}, or \
+             leave it out"
+        );
+    }
+    Ok(layout)
+}
+
+fn planned(
+    gpus: usize,
+    replicas: Option<usize>,
+    model: &ModelInfo,
+    hardware: &Hardware,
+) -> Result<DiffusionParallelConfig> {
+    let estimates = omni_parallel::plan(model, gpus, hardware, model.defaults.size);
+    let mut allowed = estimates.into_iter().filter(|e| replicas.is_none_or(|n| n == e.config.data_parallel_size));
+    let best = allowed.next().with_context(|| {
+        format!("no layout has that many replicas on {gpus} GPUs; `omni-launch plan --num-gpus {gpus}` lists them")
+    })?;
+    tracing::info!("--num-gpus {gpus} chose {}: {}", best.config, best.why);
+    Ok(best.config)
+}

@@ -1,0 +1,112 @@
+//! Node 0: the orchestrator, the port that ranks and nodes dial, and this host's workers.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use omni_core::Job;
+use omni_orchestrator::{Budget, Config, Orchestrator, Policy, Roster, Status, Stop};
+use tokio::net::TcpListener;
+use tokio::time::timeout;
+
+use super::Launch;
+use super::crew::Crew;
+use super::supervisor::Supervisor;
+use crate::cli::{Nodes, Scheduler};
+use crate::terminal;
+
+/// How long the other nodes have to acknowledge their dismissal.
+const DISMISSAL_GRACE: Duration = Duration::from_secs(3);
+
+pub struct Master {
+    pub orchestrator: Orchestrator,
+    supervisor: Supervisor,
+    roster: Roster,
+}
+
+impl Master {
+    pub async fn start(launch: &Launch, max_queue: usize, warm_up: Option<Job>) -> Result<Self> {
+        let listener = bind(&launch.nodes).await?;
+        let bound = listener.local_addr()?;
+        let roster = Roster::new(launch.nodes.nnodes, launch.terms.clone());
+        if launch.nodes.nnodes > 1 {
+            tracing::info!("waiting on {bound} for {}", name_nodes(&roster.absent()));
+        }
+        let config = Config {
+            replicas: launch.processes().data_parallel_size,
+            ranks: launch.processes().replica_ranks(),
+            token: launch.token.clone(),
+            roster: roster.clone(),
+            budget: Budget::for_model(&launch.info, launch.model.parallel.replica_ranks()),
+            policy: match launch.args.scheduler {
+                Scheduler::Srpt => Policy::Srpt,
+                Scheduler::Fifo => Policy::Fifo,
+            },
+            max_queue,
+            warm_up,
+            step_timeout: Duration::from_secs(launch.args.step_timeout.into()),
+            init_timeout: launch.init_timeout(),
+        };
+        let orchestrator = Orchestrator::start(config, listener);
+        tokio::spawn(show_start_up(orchestrator.clone()));
+
+        let host = if bound.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { bound.ip() };
+        let crew =
+            Crew { launch: launch.clone(), orchestrator: SocketAddr::new(host, bound.port()), listen: bound.ip() };
+        let told = orchestrator.clone();
+        let supervisor = Supervisor::start(crew, orchestrator.epochs(), move |id, cause| told.rank_failed(id, cause))?;
+        Ok(Self { orchestrator, supervisor, roster })
+    }
+
+    /// Waits until the orchestrator has given up and answered its jobs, and returns the cause.
+    pub async fn failure(&self) -> anyhow::Error {
+        let reason = self.orchestrator.stopped().await;
+        match self.roster.absent().as_slice() {
+            [] => reason.into(),
+            absent => anyhow!("{} did not join: check --master-addr and the log there; {reason}", name_nodes(absent)),
+        }
+    }
+
+    /// Answers any unfinished jobs with an error, and returns once the workers are gone and the nodes dismissed.
+    pub async fn stop(self) {
+        self.orchestrator.stop(Stop::Shutdown);
+        self.supervisor.stop().await;
+        timeout(DISMISSAL_GRACE, self.roster.emptied()).await.ok();
+    }
+}
+
+/// One host needs only loopback. A name may not resolve yet, or not to what others see, so it means every address.
+async fn bind(nodes: &Nodes) -> Result<TcpListener> {
+    if nodes.nnodes == 1 {
+        return TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot open a port for the workers");
+    }
+    let hosts: Vec<IpAddr> = match nodes.master_addr.parse() {
+        Ok(address) => vec![address],
+        Err(_) if nodes.master_addr == "localhost" => vec![Ipv4Addr::LOCALHOST.into()],
+        Err(_) => vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
+    };
+    let addresses: Vec<_> = hosts.into_iter().map(|host| SocketAddr::new(host, nodes.master_port)).collect();
+    TcpListener::bind(addresses.as_slice()).await.map_err(|error| {
+        let Nodes { master_addr, master_port, .. } = nodes;
+        anyhow!("cannot listen on {master_addr}, port {master_port}: {error}; check --master-addr and --master-port")
+    })
+}
+
+fn name_nodes(nodes: &[usize]) -> String {
+    nodes.iter().map(|node| format!("node {node}")).collect::<Vec<_>>().join(", ")
+}
+
+async fn show_start_up(orchestrator: Orchestrator) {
+    let (began, bar, mut status) = (Instant::now(), terminal::bytes_bar("Loading"), orchestrator.status());
+    let settled = status.wait_for(|status| {
+        if let Status::Loading { done, total: total @ 1.. } = *status {
+            terminal::advance(&bar, done, total);
+        }
+        matches!(status, Status::Ready | Status::Stopped(_))
+    });
+    let is_ready = settled.await.is_ok_and(|status| *status == Status::Ready);
+    drop(bar);
+    if is_ready {
+        tracing::info!("ready in {:.2?}", began.elapsed());
+    }
+}

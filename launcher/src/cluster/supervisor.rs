@@ -1,0 +1,119 @@
+//! Keeps this host's worker processes in step with the orchestrator's epochs.
+//!
+//! The orchestrator decides when a replica restarts; this only kills, reaps and spawns. An epoch's processes are
+//! spawned once, and only after those before them have been reaped, so that their memory is free.
+
+use std::collections::HashMap;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, ExitStatus};
+use std::time::Duration;
+
+use anyhow::Result;
+use omni_core::RankId;
+use rustix::process::Signal;
+use tokio::runtime::Handle;
+use tokio::signal::unix::{self, SignalKind};
+use tokio::sync::{oneshot, watch};
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::timeout;
+
+use super::crew::Crew;
+
+/// How long to wait at the end for killed processes, which a stuck driver can keep alive.
+const REAP_GRACE: Duration = Duration::from_secs(10);
+
+/// The epoch as which each replica should be running, if it should.
+pub type Epochs = watch::Receiver<Vec<Option<u64>>>;
+
+/// The supervising thread. Dropping this kills the workers too.
+pub struct Supervisor {
+    stop: oneshot::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+impl Supervisor {
+    /// `failed` hears of each worker that ends unasked or cannot be spawned, and why.
+    pub fn start(crew: Crew, epochs: Epochs, failed: impl Fn(RankId, String) + Send + 'static) -> Result<Self> {
+        let exits = unix::signal(SignalKind::child())?;
+        let (stop, stopped) = oneshot::channel();
+        let processes = Processes { crew, failed: Box::new(failed), workers: Vec::new(), spawned: HashMap::new() };
+        // The kernel kills a worker when the thread that spawned it ends, so one thread does all the spawning.
+        let thread = spawn_blocking(|| Handle::current().block_on(processes.follow(epochs, exits, stopped)));
+        Ok(Self { stop, thread })
+    }
+
+    /// Kills the workers, and returns once they are gone.
+    pub async fn stop(self) {
+        drop(self.stop);
+        timeout(REAP_GRACE, self.thread).await.ok();
+    }
+}
+
+struct Processes {
+    crew: Crew,
+    failed: Box<dyn Fn(RankId, String) + Send>,
+    /// Spawned and not yet reaped.
+    workers: Vec<(RankId, Child)>,
+    /// The last epoch spawned, by replica.
+    spawned: HashMap<usize, u64>,
+}
+
+impl Processes {
+    async fn follow(mut self, mut epochs: Epochs, mut exits: unix::Signal, mut stopped: oneshot::Receiver<()>) {
+        loop {
+            let wanted = epochs.borrow_and_update().clone();
+            self.reap(&wanted);
+            self.spawn(&wanted);
+            tokio::select! {
+                Ok(()) = epochs.changed() => {}
+                _ = exits.recv() => {}
+                _ = &mut stopped => break,
+            }
+        }
+        self.reap(&[]);
+        while !self.workers.is_empty() {
+            exits.recv().await;
+            self.reap(&[]);
+        }
+    }
+
+    /// Kills the workers that are not wanted, and collects all that have ended.
+    fn reap(&mut self, wanted: &[Option<u64>]) {
+        self.workers.retain_mut(|(id, child)| {
+            let is_wanted = wanted.get(id.replica) == Some(&Some(id.epoch));
+            if !is_wanted {
+                child.kill().ok();
+            }
+            let Ok(Some(status)) = child.try_wait() else { return true };
+            // A worker exits cleanly only when the orchestrator has hung up on it.
+            if is_wanted && !status.success() {
+                (self.failed)(*id, format!("the worker of {id} died with {status}; {}", advice(status)));
+            }
+            false
+        });
+    }
+
+    fn spawn(&mut self, wanted: &[Option<u64>]) {
+        for (replica, &epoch) in wanted.iter().enumerate() {
+            let is_vacant = self.workers.iter().all(|(id, _)| id.replica != replica);
+            let Some(epoch) = epoch.filter(|_| is_vacant) else { continue };
+            if self.spawned.insert(replica, epoch) == Some(epoch) {
+                continue;
+            }
+            for id in self.crew.ranks_of(replica).into_iter().map(|rank| RankId { replica, rank, epoch }) {
+                match self.crew.spawn(id) {
+                    Ok(child) => self.workers.push((id, child)),
+                    Err(error) => (self.failed)(id, format!("cannot start the worker of {id}: {error:#}")),
+                }
+            }
+        }
+    }
+}
+
+fn advice(status: ExitStatus) -> &'static str {
+    if status.signal() == Some(Signal::KILL.as_raw()) {
+        "unless someone killed it, the system ran out of memory: add some, or lower --max-generated-image-size"
+    } else {
+        "see its log, and `omni-launch doctor`"
+    }
+}

@@ -1,0 +1,52 @@
+//! `serve` on a node other than 0: workers, and a port that answers only probes.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::cli::Serve;
+use crate::cluster::{Launch, Member};
+use crate::frontend;
+use crate::signals::Signals;
+
+pub async fn run(args: Serve) -> Result<()> {
+    let mut signals = Signals::listen()?;
+    let listener = frontend::bind(&args.host, args.port, "--port").await?;
+    writeln!(io::stdout(), "Listening on http://{}", listener.local_addr()?).ok();
+    let (ready, leave) = (watch::Sender::new(false), watch::Sender::new(false));
+    let probes = Router::new().route("/live", get(())).route("/health", get(health)).with_state(ready.subscribe());
+    tokio::spawn(axum::serve(listener, probes).into_future());
+
+    let launch = tokio::select! {
+        launch = Launch::prepare(&args.engine, &args.nodes) => launch?,
+        () = signals.next() => return Ok(()),
+    };
+    let member = Member { launch, ready, leaving: leave.subscribe() };
+    let out_of_patience = async {
+        signals.next().await;
+        tracing::info!("leaving once the requests under way are done; signal again to leave now");
+        leave.send_replace(true);
+        timeout(Duration::from_secs(args.shutdown_timeout.into()), signals.next()).await.ok();
+    };
+    tokio::select! {
+        outcome = member.run() => outcome,
+        () = out_of_patience => Ok(()),
+    }
+}
+
+async fn health(State(ready): State<watch::Receiver<bool>>) -> (StatusCode, Json<Value>) {
+    if *ready.borrow() {
+        (StatusCode::OK, Json(json!({"status": "healthy"})))
+    } else {
+        let reason = "not part of a cluster that can serve";
+        (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "unhealthy", "reason": reason})))
+    }
+}

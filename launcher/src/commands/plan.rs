@@ -1,0 +1,67 @@
+//! `plan`: the layouts of a number of GPUs, with predicted memory and time.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use omni_core::{DiffusionParallelConfig, Size};
+use omni_parallel::{Estimate, Hardware};
+
+use crate::cli::Plan;
+use crate::cluster::layout;
+use crate::device;
+use crate::model::Checkpoint;
+
+const GIB: f64 = (1u64 << 30) as f64;
+const GB: f64 = 1e9;
+
+pub fn run(args: &Plan) -> Result<()> {
+    let info = Checkpoint::find(&args.model, &args.revision)?.info;
+    let size = args.size.unwrap_or(info.defaults.size);
+    let library_path = if omni_cuda::gpu_present() { device::library_path(omni_core::Device::Cuda)? } else { None };
+    let gpus = library_path.as_ref().map(device::gpus).transpose()?.unwrap_or_default();
+    let found = layout::hardware(&gpus);
+    let hardware = Hardware {
+        memory_bytes: args.gpu_memory.map_or(found.memory_bytes, |gib| (gib * GIB) as u64),
+        link_bytes_per_second: args.link_speed.map_or(found.link_bytes_per_second, |speed| speed * GB),
+        ..found
+    };
+
+    let flags = &args.parallel;
+    let is_stated = flags.shapes_replica() || flags.data_parallel_size.is_some();
+    let stated = is_stated.then(|| layout::choose(flags, &info, &hardware)).transpose()?;
+    let ranks = stated.map(|layout| layout.ranks()).or(flags.num_gpus).unwrap_or(gpus.len().max(1));
+    let estimates = omni_parallel::plan(&info, ranks, &hardware, size);
+    let best = estimates.first().context("this model has no layout for that many GPUs; change --num-gpus")?;
+
+    let mut out = io::stdout();
+    writeln!(out, "{}\n", heading(info.family, size, ranks, &hardware))?;
+    write_table(&mut out, &estimates, stated)?;
+    writeln!(out, "\nBest is {}: {}.", best.config, best.why)?;
+    if !best.fits {
+        writeln!(out, "No layout fits: use more GPUs, or a smaller --size.")?;
+    }
+    Ok(())
+}
+
+fn heading(family: &str, size: Size, ranks: usize, hardware: &Hardware) -> String {
+    format!(
+        "{family} at {size} on {ranks} x {:.0} GiB, linked at {:.0} GB/s. These are predictions, not measurements.",
+        hardware.memory_bytes as f64 / GIB,
+        hardware.link_bytes_per_second / GB
+    )
+}
+
+fn write_table(out: &mut impl Write, estimates: &[Estimate], stated: Option<DiffusionParallelConfig>) -> Result<()> {
+    let degrees = |c: &DiffusionParallelConfig| {
+        [c.data_parallel_size, c.cfg_parallel_size, c.ring_degree, c.ulysses_degree, c.tensor_parallel_size]
+    };
+    let width = estimates.iter().map(|estimate| estimate.config.to_string().len()).fold("Layout".len(), usize::max);
+    writeln!(out, "{:width$}  GiB a rank  Seconds an image  Images a minute", "Layout")?;
+    for Estimate { config, bytes_per_rank, seconds, fits, .. } in estimates {
+        let (gib, rate) = (*bytes_per_rank as f64 / GIB, 60.0 * config.data_parallel_size as f64 / seconds);
+        let misfit = if *fits { "" } else { "  does not fit" };
+        let mark = if stated.is_some_and(|stated| degrees(&stated) == degrees(config)) { "  <- yours" } else { "" };
+        writeln!(out, "{:width$}  {gib:10.1}  {seconds:16.3}  {rate:15.0}{misfit}{mark}", config.to_string())?;
+    }
+    Ok(())
+}

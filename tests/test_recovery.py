@@ -1,0 +1,87 @@
+"""A rank that dies or freezes costs time, and no request. OMNI_TEST_DEVICE=cuda runs this over NCCL."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from tests.process import DEVICE, DEVICE_FLAGS, LONG, STEPS_LOGGED, draw, eventually, get, is_gone, launch, receive
+from tests.reference.matching import pixel_checks, relative_error
+
+HEARTBEAT_SECONDS = 9
+SLACK_SECONDS = 5
+
+
+def serve(model, layout):
+    return launch(model, *layout.split(), *DEVICE_FLAGS, OMNI_DEVICE=DEVICE, **STEPS_LOGGED)
+
+
+def assert_same_picture(ours, undisturbed):
+    if DEVICE == "cpu":
+        assert [check for check in pixel_checks(ours.pixels(), undisturbed.pixels()) if not check.passed] == []
+    else:
+        # The rounding of bf16 depends on what else shares the pass.
+        assert relative_error(ours.pixels(), undisturbed.pixels()) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("rank", "how", "cause"),
+    [
+        (1, signal.SIGKILL, "rank 1 died with signal: 9"),
+        (1, signal.SIGTERM, "rank 1 died with signal: 15"),
+        (1, signal.SIGSTOP, "rank 1 was lost"),
+        (0, signal.SIGKILL, "rank 0 died with signal: 9"),
+    ],
+    ids=["SIGKILL", "SIGTERM", "SIGSTOP", "SIGKILL of rank 0"],
+)
+def test_a_rank_lost_mid_image_loses_no_request(turbo_folder, rank, how, cause):
+    with serve(turbo_folder, "--usp 2") as server:
+        undisturbed = draw(server.port, **LONG)
+        old = server.workers()
+        running = server.begin(**LONG)
+        old[0, rank].send_signal(how)
+
+        patience = SLACK_SECONDS + (HEARTBEAT_SECONDS if how == signal.SIGSTOP else 0)
+        eventually(lambda: get(server.port, "/health").status == 503, patience)
+        assert get(server.port, "/live").status == 200
+        assert draw(server.port).status == 200
+        assert_same_picture(receive(running), undisturbed)
+        assert get(server.port, "/health").status == 200
+        assert not any(worker.is_running() for worker in old.values()), "not even as a zombie"
+        assert cause in server.stderr
+
+
+def test_the_step_timeout_ends_a_stuck_round(turbo_folder, tmp_path):
+    with serve(turbo_folder, f"--usp 2 --step-timeout 3 --profile {tmp_path}/profile.json") as server:
+        server.await_health()
+        stuck = server.rank(0)
+        os.mkfifo(tmp_path / "profile.partial")  # rank 0 blocks on it, and keeps up its heartbeat
+        running = server.begin()
+        eventually(lambda: is_gone(stuck))
+        (tmp_path / "profile.partial").unlink()
+        assert receive(running).status == 200
+        assert "--step-timeout" in server.stderr
+
+
+def test_one_replica_serves_while_another_restarts(turbo_folder):
+    with serve(turbo_folder, "-dp 2") as server:
+        server.await_health()
+        # Only the first replica's readiness is certain, so let both draw.
+        eventually(lambda: draw(server.port, n=4) and "replica=0" in server.stderr and "replica=1" in server.stderr)
+        survivor, victim = server.rank(0), server.rank(0, replica=1)
+        victim.kill()
+        assert draw(server.port, n=4).status == 200
+        eventually(lambda: server.rank(0, replica=1) != victim)
+        assert server.rank(0) == survivor
+
+
+def test_a_replica_that_cannot_come_back_ends_the_launcher(turbo_folder, tmp_path):
+    folder = shutil.copytree(turbo_folder, tmp_path / "model")
+    with serve(folder, "--usp 2") as server:
+        server.await_health()
+        running = server.begin(**LONG)
+        (folder / "vae" / "config.json").unlink()
+        server.rank(1).kill()
+        assert receive(running).status == 503
+        assert "config.json" in server.error()
