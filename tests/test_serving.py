@@ -1,9 +1,7 @@
 """The HTTP API, as a client sees it."""
 
-import base64
 import io
 import json
-import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,36 +11,13 @@ from PIL import Image
 
 from tests.process import BASE, IMAGES, draw, get, receive, send
 from tests.reference.launcher import Launcher
-from tests.reference.matching import pixel_checks
+from tests.replies import CHAT, error_of, events, images, matches, metrics, opened, pixels
 
 
 @pytest.fixture(scope="module")
 def port(turbo_folder):
     with Launcher(turbo_folder).serve("--served-model-name", "tiny", "alias") as client:
         yield client.port
-
-
-def images(response):
-    assert response.status == 200, response.body
-    return [Image.open(io.BytesIO(base64.b64decode(i["b64_json"], validate=True))) for i in response.json()["data"]]
-
-
-def pixels(response):
-    [image] = images(response)
-    return np.array(image)
-
-
-def matches(ours, theirs):
-    return all(check.passed for check in pixel_checks(np.array(ours), np.array(theirs)))
-
-
-def error_of(response, status):
-    assert response.status == status, response.body
-    assert uuid.UUID(response.headers["x-request-id"]).version == 4
-    error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
-    assert error["code"] == status
-    return error
 
 
 def test_the_reply(port):
@@ -136,7 +111,11 @@ def test_concurrent_requests_each_get_their_own_picture(port):
         ("num_inference_steps", -1, "1 to 200"),
         ("generator_device", "cuda", "runs on the CPU"),
         ("response_format", "url", "b64_json"),
-        ("stream", True, "omit it"),
+        ("stream", "yes", "a boolean"),
+        ("partial_images", 4, "0 to 3"),
+        ("priority", 0.5, "an integer"),
+        ("deadline_ms", 0, "from 1 to"),
+        ("lora", {"name": "style"}, "not supported"),
         ("extra_params", 3, "an object"),
     ],
     ids=lambda value: str(value)[:20],
@@ -147,15 +126,106 @@ def test_a_bad_field_is_named(port, field, value, advice):
     assert advice in error["message"]
 
 
-@pytest.mark.parametrize("body", [b"", b"[]", b'{"prompt": ', b'{"prompt": "\xff"}', b"[" * 1000], ids=len)
-def test_a_body_that_is_not_a_json_object(port, body):
-    assert "JSON object" in error_of(receive(send(port, "POST", IMAGES, body)), 400)["message"]
+@pytest.mark.parametrize("route", [IMAGES, CHAT])
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        pytest.param(b"", 400, "EOF", id="empty"),
+        pytest.param(b"[]", 400, "JSON object", id="array"),
+        pytest.param(b'{"prompt": ', 400, "EOF", id="cut short"),
+        pytest.param(b'{"prompt": "\xff"}', 400, "invalid unicode", id="not UTF-8"),
+        pytest.param(b'{"prompt": "\\ud800"}', 400, "escape", id="half a surrogate pair"),
+        pytest.param(b'{"seed": 1e999}', 400, "out of range", id="huge number"),
+        pytest.param(b'{"user": ' + b"[" * 400_000 + b"]" * 400_000 + b"}", 400, "nested too deeply", id="arrays"),
+        pytest.param(b'{"a":' * 100_000, 400, "nested too deeply", id="objects"),
+        pytest.param(b" " * (20 << 20), 413, "1048576 bytes", id="20 MiB"),
+        pytest.param([b" " * (1 << 16)] * 17, 413, "1048576 bytes", id="chunked"),
+    ],
+)
+def test_a_bad_body_is_explained_and_reaches_no_worker(port, route, body, status, cause):
+    before = metrics(port)
+    assert cause in error_of(receive(send(port, "POST", route, body)), status)["message"]
+    assert metrics(port) - before == {"requests_failed_total:invalid": 1}
+
+
+def chat(port, content=BASE["prompt"], **fields):
+    body = {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}]}
+    return receive(send(port, "POST", CHAT, json.dumps(body | fields).encode()))
+
+
+def test_chat_draws_what_the_images_route_draws(port):
+    extra = {"height": 32, "width": 48, "num_inference_steps": 2, "seed": 7, "num_outputs_per_prompt": 2}
+    reply = chat(
+        port, [{"type": "text", "text": "a red kettle"}, "on a table"], model="default", extra_body=extra
+    ).json()
+    assert (reply["object"], reply["model"], reply["usage"]["prompt_tokens"]) == ("chat.completion", "tiny", 6)
+    [choice] = reply["choices"]
+    for part, expected in zip(choice["message"]["content"], images(draw(port, size="48x32", n=2)), strict=True):
+        assert matches(opened(part["image_url"]["url"].removeprefix("data:image/png;base64,")), expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"content": " "}, "messages"),
+        ({"content": "a" * 32_001}, "messages"),
+        ({"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}, "messages[1].content"),
+        ({"seed": 1, "extra_body": {"seed": 1}}, "seed"),
+        ({"n": 1, "num_outputs_per_prompt": 2}, "num_outputs_per_prompt"),
+        ({"extra_args": {"cfg_truncation": -1}}, "extra_args.cfg_truncation"),
+        ({"extra_body": {"cfg_scale": 21}}, "cfg_scale"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_chat_names_a_bad_field_as_it_was_spelt(port, fields, param):
+    assert error_of(chat(port, **fields), 400)["param"] == param
+
+
+def test_a_stream_has_every_step_and_ends_in_the_same_pictures(port):
+    fields = {"n": 2, "size": "37x17", "num_inference_steps": 4}
+    response = draw(port, stream=True, **fields)
+    assert response.headers["content-type"] == "text/event-stream"
+    for index, expected in enumerate(images(draw(port, **fields))):
+        *steps, (kind, last) = [(kind, data) for kind, data in events(response) if data["index"] == index]
+        assert steps == [("progress", {"index": index, "step": step, "steps": 4}) for step in (1, 2, 3, 4)]
+        assert (kind, last["seed"]) == ("image_generation.completed", 7 + index)
+        assert matches(opened(last["b64_json"]), expected)
+
+
+def test_a_stream_that_is_refused_is_a_plain_error(port):
+    assert error_of(draw(port, stream=True, size="1x1"), 400)["param"] == "size"
+    assert error_of(draw(port, stream=True, response_format="file"), 400)["param"] == "response_format"
+
+
+def test_a_deadline_is_met_or_refused_at_once(port):
+    assert draw(port, deadline_ms=60_000, priority=-1).status == 200
+    before = metrics(port)
+    assert error_of(draw(port, deadline_ms=1, size="512x512", num_inference_steps=200), 429)["param"] == "deadline_ms"
+    assert metrics(port) - before == {"requests_failed_total:deadline": 1}
+
+
+def test_metrics_account_for_a_request(port):
+    before = metrics(port)
+    stages = draw(port, num_inference_steps=3).json()["metrics"]["stage_durations"]
+    change = metrics(port) - before
+    assert change["requests_success_total:stop"] == change["image_count_total"] == 1
+    assert change["denoise_steps_total"] == change["batch_size_bucket:1.0"] == change["batch_size_bucket:+Inf"] == 3
+    assert change["image_pixels_sum"] == 32 * 32
+    series = {"queue": "request_queue_wait_s", "denoise": "diffusion_exec_s", "decode": "vae_decode_s"}
+    for stage, name in series.items():
+        assert change[f"{name}_sum"] == pytest.approx(stages[stage])
+    assert 'vllm_omni:num_requests_waiting{model_name="tiny"} 0' in get(port, "/metrics").body.decode()
+
+
+def test_status_has_the_defaults_and_the_load(port):
+    status = get(port, "/v1/status").json()
+    assert (status["state"], status["waiting"], status["ready_replicas"]) == ("ready", 0, 1)
+    assert status["model"]["defaults"].items() >= {"num_inference_steps": 8, "guidance_scale": 0}.items()
 
 
 def test_other_errors_use_the_envelope(port):
     assert "tiny, alias" in error_of(draw(port, model="dall-e-3"), 404)["message"]
     assert IMAGES in error_of(get(port, "/v1/images"), 404)["message"]
-    assert "1048576 bytes" in error_of(draw(port, user="a" * 2**20), 413)["message"]
     wrong_method = get(port, IMAGES)
     error_of(wrong_method, 405)
     assert wrong_method.headers["allow"] == "POST"
@@ -171,4 +241,7 @@ def test_an_api_key_guards_the_api_but_not_the_probes(turbo_folder):
         assert [with_key(key).status for key in ("old", "new", "ne", "")] == [200, 200, 401, 401]
         error_of(draw(client.port), 401)
         error_of(get(client.port, "/v1/models"), 401)
-        assert get(client.port, "/live").status == 200
+        error_of(get(client.port, "/v1/status"), 401)
+        error_of(chat(client.port), 401)
+        assert [get(client.port, path).status for path in ("/live", "/health", "/openapi.json")] == [200] * 3
+        assert metrics(client.port)["requests_failed_total:unauthorized"] == 6

@@ -1,8 +1,22 @@
 //! Why a request has no images, in terms that any transport can map to its own codes.
 
+use omni_orchestrator::Error as JobError;
+
+/// The most characters of a client's own text that a message repeats.
+const EXCERPT_CHARS: usize = 200;
+
 /// A request's failure. The message is complete, and meant for the client.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
+    /// The server has API keys, and the request has none of them.
+    #[error("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")]
+    Unauthorized,
+    /// The body cannot be taken apart into fields.
+    #[error("{0}")]
+    Malformed(String),
+    /// The body is longer than this many bytes.
+    #[error("the body must have at most {0} bytes")]
+    Oversized(usize),
     /// A field has a value that cannot be served.
     #[error("`{field}` {problem}")]
     Invalid {
@@ -12,7 +26,7 @@ pub enum Error {
         problem: String,
     },
     /// The request names a model that this server does not have.
-    #[error("the model `{asked}` is not served here; omit `model`, or use one of: {}", served.join(", "))]
+    #[error("the model `{}` is not served here; omit `model`, or use one of: {}", excerpt(asked), served.join(", "))]
     UnknownModel {
         /// The name in the request.
         asked: String,
@@ -21,14 +35,75 @@ pub enum Error {
     },
     /// The request was sound, but a job was refused or failed.
     #[error(transparent)]
-    Job(#[from] omni_orchestrator::Error),
+    Job(#[from] JobError),
     /// A finished picture could not be compressed.
     #[error("cannot encode the image: {0}")]
     Encoding(String),
 }
 
+/// The kinds of failure that clients and dashboards tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    Unauthorized,
+    Invalid,
+    QueueFull,
+    Deadline,
+    Unavailable,
+    Internal,
+}
+
 impl Error {
     pub(crate) fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::Invalid { field: field.into(), problem: problem.into() }
+    }
+
+    pub(crate) fn reason(&self) -> Reason {
+        match self {
+            Self::Unauthorized => Reason::Unauthorized,
+            Self::Malformed(_) | Self::Oversized(_) | Self::Invalid { .. } | Self::UnknownModel { .. } => {
+                Reason::Invalid
+            }
+            Self::Job(JobError::TooLarge { .. }) => Reason::Invalid,
+            Self::Job(JobError::QueueFull { .. }) => Reason::QueueFull,
+            Self::Job(JobError::Deadline { .. }) => Reason::Deadline,
+            Self::Job(JobError::Unavailable(_) | JobError::Stopped(_)) => Reason::Unavailable,
+            Self::Job(JobError::Failed(_)) | Self::Encoding(_) => Reason::Internal,
+        }
+    }
+
+    /// The field to change, if one is to blame.
+    pub(crate) fn field(&self) -> Option<&str> {
+        match self {
+            Self::Invalid { field, .. } => Some(field),
+            Self::UnknownModel { .. } => Some("model"),
+            Self::Job(JobError::TooLarge { .. }) => Some("size"),
+            Self::Job(JobError::Deadline { .. }) => Some("deadline_ms"),
+            _ => None,
+        }
+    }
+}
+
+impl Reason {
+    pub const ALL: [Self; 6] =
+        [Self::Unauthorized, Self::Invalid, Self::QueueFull, Self::Deadline, Self::Unavailable, Self::Internal];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Unauthorized => "unauthorized",
+            Self::Invalid => "invalid",
+            Self::QueueFull => "queue_full",
+            Self::Deadline => "deadline",
+            Self::Unavailable => "unavailable",
+            Self::Internal => "internal",
+        }
+    }
+}
+
+/// Leaves out the middle of a long text. A gRPC status travels in a header, where there is little room.
+pub(crate) fn excerpt(text: &str) -> String {
+    let head = text.char_indices().nth(EXCERPT_CHARS / 2);
+    match head.zip(text.char_indices().nth_back(EXCERPT_CHARS / 2)) {
+        Some(((head, _), (tail, _))) if head < tail => format!("{}...{}", &text[..head], &text[tail..]),
+        _ => text.into(),
     }
 }

@@ -1,12 +1,22 @@
-//! What the transports share. They answer from the moment their ports are bound; until there is a [`Service`], the
-//! probes say so and requests wait.
+//! The request path that every transport shares: the key, the wait for a model, the plan and the queue.
+//!
+//! Transports answer from the moment their ports are bound. Until there is a [`Service`], the probes say so and
+//! requests wait.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use omni_orchestrator::Stop;
-use tokio::sync::watch;
+use constant_time_eq::constant_time_eq;
+use omni_orchestrator::{Error as JobError, Orchestrator, Stop};
+use tokio::sync::{Semaphore, watch};
+use uuid::Uuid;
 
-use crate::{Error, Service};
+use crate::metrics::Metrics;
+use crate::run::{Run, Tally};
+use crate::{Error, ImageRequest, Offer};
+
+/// The longest request in any transport: room for both prompts at their longest, with every character escaped.
+pub const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 /// What the gateway knows before the model is found.
 pub struct Settings {
@@ -16,24 +26,83 @@ pub struct Settings {
     pub root: String,
     /// Any of these opens the API. If there are none, it is open to all.
     pub api_keys: Vec<String>,
+    /// How many requests may wait for the model to be found.
+    pub max_queue: usize,
 }
 
-/// The state behind both transports.
+/// A model that takes requests.
+#[derive(Clone)]
+pub struct Service {
+    /// What can be asked of it.
+    pub offer: Offer,
+    /// Its queue.
+    pub orchestrator: Orchestrator,
+}
+
+/// The state behind all transports.
 pub struct Gateway {
     pub(crate) settings: Settings,
-    pub(crate) started: u64,
-    pub(crate) service: watch::Receiver<Option<Arc<Service>>>,
+    pub(crate) started: SystemTime,
+    pub(crate) metrics: Arc<Metrics>,
+    service: watch::Receiver<Option<Arc<Service>>>,
+    waiting_room: Semaphore,
 }
 
 impl Gateway {
     /// `service` is empty until the model is found. Closing it while it is empty refuses the requests that wait.
     pub fn new(settings: Settings, service: watch::Receiver<Option<Arc<Service>>>) -> Arc<Self> {
-        Arc::new(Self { settings, started: crate::http::unix_time(), service })
+        let metrics = Arc::new(Metrics::new(settings.name()));
+        let waiting_room = Semaphore::new(settings.max_queue);
+        Arc::new(Self { settings, started: SystemTime::now(), metrics, service, waiting_room })
+    }
+
+    /// Checks an `authorization` header, in a time that does not depend on how much of a key is right.
+    pub(crate) fn authorize(&self, header: Option<&[u8]>) -> Result<(), Error> {
+        let keys = &self.settings.api_keys;
+        let known =
+            header.and_then(|header| header.split_at_checked("bearer ".len())).is_some_and(|(scheme, given)| {
+                let matches = keys.iter().map(|key| constant_time_eq(key.as_bytes(), given.trim_ascii()));
+                scheme.eq_ignore_ascii_case(b"bearer ") & matches.fold(false, |any, this| any | this)
+            });
+        if keys.is_empty() || known { Ok(()) } else { Err(self.refuse(Error::Unauthorized)) }
+    }
+
+    /// Counts and logs a request that a transport could not make an [`ImageRequest`] of.
+    pub(crate) fn refuse(&self, error: Error) -> Error {
+        Tally::open(&self.metrics).fail(error)
+    }
+
+    /// Checks a request and queues its jobs.
+    pub(crate) async fn submit(&self, id: Uuid, request: ImageRequest) -> Result<Run, Error> {
+        let mut tally = Tally::open(&self.metrics);
+        let service = self.await_service().await.map_err(|error| tally.fail(error))?;
+        let plan = service.offer.plan(id, request).map_err(|error| tally.fail(error))?;
+        Run::start(&service.orchestrator, plan, tally)
+    }
+
+    /// The model, if it has been found.
+    pub(crate) fn service(&self) -> Option<Arc<Service>> {
+        self.service.borrow().clone()
     }
 
     /// Waits for the model to be found. If it never will be, the server is on its way down.
-    pub(crate) async fn service(&self) -> Result<Arc<Service>, Error> {
-        let found = self.service.clone().wait_for(Option::is_some).await.ok().and_then(|service| service.clone());
-        found.ok_or(Error::Job(Stop::Shutdown.into()))
+    pub(crate) async fn found(&self) -> Option<Arc<Service>> {
+        self.service.clone().wait_for(Option::is_some).await.ok()?.clone()
+    }
+
+    async fn await_service(&self) -> Result<Arc<Service>, Error> {
+        if let Some(service) = self.service() {
+            return Ok(service);
+        }
+        let full = JobError::QueueFull { waiting: self.settings.max_queue, retry_after: Duration::from_secs(10) };
+        let _seat = self.waiting_room.try_acquire().map_err(|_| full)?;
+        self.found().await.ok_or(Error::Job(Stop::Shutdown.into()))
+    }
+}
+
+impl Settings {
+    /// The name in replies and metrics.
+    pub(crate) fn name(&self) -> &str {
+        self.names.first().unwrap_or(&self.root)
     }
 }

@@ -1,17 +1,54 @@
-//! The gRPC transport.
+//! The gRPC transport: `omni.v1.ImageService`, with the standard health and reflection services.
+//!
+//! Only the first needs the API key, as only `/v1` does over HTTP.
 
+mod convert;
+mod health;
+mod images;
+
+use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
+use axum::middleware::from_fn;
 use omni_proto::public::DESCRIPTORS;
+use omni_proto::public::image_service_server::ImageServiceServer;
 use tokio::net::TcpListener;
+use tonic::Request;
+use tonic::service::Routes;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
-use crate::Gateway;
+use self::health::Health;
+use self::images::Images;
+use crate::gateway::MAX_REQUEST_BYTES;
+use crate::{Gateway, request_id};
+
+/// Pings find the clients that vanished without closing, whose jobs would otherwise run on.
+const PING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Serves until `shutdown` completes and the calls under way have been answered.
-pub async fn serve(_: Arc<Gateway>, listener: TcpListener, shutdown: impl Future<Output = ()>) -> std::io::Result<()> {
-    let reflection = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
-    let server = Server::builder().add_service(reflection.build_v1().map_err(std::io::Error::other)?);
-    server.serve_with_incoming_shutdown(TcpIncoming::from(listener), shutdown).await.map_err(std::io::Error::other)
+pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener, shutdown: impl Future<Output = ()>) -> io::Result<()> {
+    let images = ImageServiceServer::new(Images(gateway.clone())).max_decoding_message_size(MAX_REQUEST_BYTES);
+    let keeper = gateway.clone();
+    let images = InterceptedService::new(images, move |request: Request<()>| {
+        keeper.authorize(request.metadata().get("authorization").map(|value| value.as_encoded_bytes()))?;
+        Ok(request)
+    });
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let health = Health::new().await;
+    let routes = Routes::new(images)
+        .add_service(health.service())
+        .add_service(reflection().build_v1().map_err(io::Error::other)?)
+        .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
+    let routes = Routes::from(routes.into_axum_router().layer(from_fn(request_id::identify)));
+
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let server = Server::builder().http2_keepalive_interval(Some(PING_INTERVAL)).add_routes(routes);
+    server.serve_with_incoming_shutdown(incoming, health.report(&gateway, shutdown)).await.map_err(io::Error::other)
 }

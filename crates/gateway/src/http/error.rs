@@ -1,56 +1,53 @@
 //! Every failure, in OpenAI's envelope.
 
 use axum::Json;
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use omni_orchestrator::Error as JobError;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Error;
+use crate::error::Reason;
 
-pub struct ApiError {
-    status: StatusCode,
-    message: String,
-    param: Option<String>,
-}
-
-impl ApiError {
-    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None }
-    }
-}
-
-impl From<Error> for ApiError {
-    fn from(error: Error) -> Self {
-        let (status, param) = match &error {
-            Error::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field.clone())),
-            Error::UnknownModel { .. } => (StatusCode::NOT_FOUND, Some("model".into())),
-            Error::Job(JobError::QueueFull { .. } | JobError::Deadline { .. }) => (StatusCode::TOO_MANY_REQUESTS, None),
-            Error::Job(JobError::TooLarge { .. }) => (StatusCode::BAD_REQUEST, Some("size".into())),
-            Error::Job(JobError::Stopped(_) | JobError::Unavailable(_)) => (StatusCode::SERVICE_UNAVAILABLE, None),
-            Error::Job(JobError::Failed(_)) | Error::Encoding(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),
-        };
-        Self { status, message: error.to_string(), param }
-    }
-}
-
-impl IntoResponse for ApiError {
+impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let Self { status, message, param } = self;
-        if status.is_server_error() {
-            tracing::warn!(status = status.as_u16(), "{message}");
-        } else {
-            tracing::debug!(status = status.as_u16(), "{message}");
-        }
-        let error =
-            json!({"message": message, "type": status.canonical_reason(), "param": param, "code": status.as_u16()});
-        let mut response = (status, Json(json!({"error": error}))).into_response();
-        let advice = match status {
-            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
-            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+        let mut response = (status(&self), Json(describe(&self))).into_response();
+        response.headers_mut().extend(match self {
+            Self::Job(JobError::QueueFull { retry_after, .. }) => {
+                Some((header::RETRY_AFTER, retry_after.as_secs().into()))
+            }
+            // OpenAI's clients would otherwise spend the time that is lacking on waiting to try again.
+            Self::Job(JobError::Deadline { .. }) => {
+                Some((HeaderName::from_static("x-should-retry"), HeaderValue::from_static("false")))
+            }
+            Self::Unauthorized => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
             _ => None,
-        };
-        response.headers_mut().extend(advice);
+        });
         response
     }
+}
+
+pub fn describe(error: &Error) -> Value {
+    envelope(status(error), &error.to_string(), error.field())
+}
+
+/// For failures that are not a request's for images.
+pub fn reply(status: StatusCode, message: &str) -> Response {
+    (status, Json(envelope(status, message, None))).into_response()
+}
+
+fn status(error: &Error) -> StatusCode {
+    match (error, error.reason()) {
+        (Error::Oversized(_), _) => StatusCode::PAYLOAD_TOO_LARGE,
+        (Error::UnknownModel { .. }, _) => StatusCode::NOT_FOUND,
+        (_, Reason::Invalid) => StatusCode::BAD_REQUEST,
+        (_, Reason::Unauthorized) => StatusCode::UNAUTHORIZED,
+        (_, Reason::QueueFull | Reason::Deadline) => StatusCode::TOO_MANY_REQUESTS,
+        (_, Reason::Unavailable) => StatusCode::SERVICE_UNAVAILABLE,
+        (_, Reason::Internal) => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}
+
+fn envelope(status: StatusCode, message: &str, param: Option<&str>) -> Value {
+    json!({"error": {"message": message, "type": status.canonical_reason(), "param": param, "code": status.as_u16()}})
 }

@@ -1,87 +1,157 @@
-//! `POST /v1/images/generations`. When the client leaves, the handler is dropped, and its jobs with it.
+//! `POST /v1/images/generations`, and the three shapes of its reply: JSON, a file, and events.
 
+use std::io::{self, Cursor, Write};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::SystemTime;
 
 use axum::Extension;
-use axum::body::Bytes;
+use axum::body::Body;
 use axum::extract::State;
-use axum::extract::rejection::BytesRejection;
-use axum::http::StatusCode;
-use axum::response::Response;
+use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use omni_core::Size;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipWriter};
 
-use super::error::ApiError;
-use super::{App, MAX_BODY_BYTES, reply};
-use crate::{Error, ImageRequest};
+use super::body::{self, Object};
+use super::document::Document;
+use super::{events, unix_time};
+use crate::generation::Update;
+use crate::run::Run;
+use crate::{Error, Gateway, Generation, ImageRequest, Picture};
 
 /// The fields that concern the reply rather than the pictures.
 #[derive(Deserialize)]
 struct Delivery {
-    response_format: Option<ResponseFormat>,
+    response_format: Option<String>,
     stream: Option<bool>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum ResponseFormat {
-    B64Json,
+#[derive(PartialEq)]
+pub enum Shape {
+    Json,
     File,
+    Events,
 }
 
 pub async fn generate(
-    State(app): State<Arc<App>>,
+    State(gateway): State<Arc<Gateway>>,
     Extension(id): Extension<Uuid>,
-    body: Result<Bytes, BytesRejection>,
-) -> Result<Response, ApiError> {
-    let arrived = Instant::now();
-    let body = json_object(body)?;
-    let (request, delivery): (ImageRequest, Delivery) = (fields(&body)?, fields(&body)?);
-    if delivery.stream == Some(true) {
-        return Err(Error::invalid("stream", "is not supported; omit it to get the finished images").into());
-    }
-
-    let service = app.service().await?;
-    let plan = service.offer.plan(id, request)?;
-    let generation = crate::generate(&service.orchestrator, plan, || ()).await?;
-    let (images, size) = (generation.pictures.len(), generation.size);
-
-    let response = spawn_blocking(move || match delivery.response_format {
-        None | Some(ResponseFormat::B64Json) => reply::json(&generation),
-        Some(ResponseFormat::File) => reply::file(id, generation),
-    });
-    let response = response.await.map_err(std::io::Error::from).flatten();
-    let response = response.map_err(|error| Error::Encoding(error.to_string()))?;
-    tracing::info!(images, %size, took = format_args!("{:.3?}", arrived.elapsed()), "served");
-    Ok(response)
-}
-
-/// Reads the body as JSON whatever its content type, since `curl -d` calls it a form.
-fn json_object(body: Result<Bytes, BytesRejection>) -> Result<Value, ApiError> {
-    let body = body.map_err(|rejection| match rejection.status() {
-        status @ StatusCode::PAYLOAD_TOO_LARGE => {
-            ApiError::new(status, format!("the body must have at most {MAX_BODY_BYTES} bytes"))
+    body: Body,
+) -> Result<Response, Error> {
+    let (request, shape) = body::read(body).await.and_then(parse).map_err(|error| gateway.refuse(error))?;
+    let run = gateway.submit(id, request).await?;
+    match shape {
+        Shape::Json => Ok(as_json(run.finish().await?)),
+        Shape::Events => Ok(as_events(run)),
+        Shape::File => {
+            let generation = run.finish().await?;
+            let file = spawn_blocking(move || as_file(id, generation)).await.map_err(io::Error::from).flatten();
+            file.map_err(|error| Error::Encoding(error.to_string()))
         }
-        status => ApiError::new(status, rejection.body_text()),
-    })?;
-    let problem = match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body)) {
-        Ok(object @ Value::Object(_)) => return Ok(object),
-        Ok(_) => String::new(),
-        Err(error) => format!(" ({error})"),
-    };
-    let message = format!(r#"the body must be a JSON object such as {{"prompt": "a red kettle"}}{problem}"#);
-    Err(ApiError::new(StatusCode::BAD_REQUEST, message))
+    }
 }
 
-fn fields<'a, T: Deserialize<'a>>(body: &'a Value) -> Result<T, Error> {
-    serde_path_to_error::deserialize(body).map_err(|error| {
-        let cause = error.inner().to_string();
-        let in_json_terms = [("i64", "an integer"), ("i128", "an integer"), ("f32", "a number"), ("f64", "a number")]
-            .into_iter()
-            .find_map(|(rust, json)| Some(format!("{}{json}", cause.strip_suffix(rust)?)));
-        Error::invalid(error.path().to_string(), format!("cannot be read: {}", in_json_terms.unwrap_or(cause)))
-    })
+pub fn parse(body: Object) -> Result<(ImageRequest, Shape), Error> {
+    let (mut request, Delivery { response_format, stream }): (ImageRequest, _) =
+        (body::fields(&body)?, body::fields(&body)?);
+    let shape = match (response_format.as_deref().unwrap_or("b64_json"), stream.unwrap_or(false)) {
+        ("b64_json", false) => Shape::Json,
+        ("b64_json", true) => Shape::Events,
+        ("file", false) => Shape::File,
+        ("file", true) => return Err(Error::invalid("response_format", "must be `b64_json` with `stream`")),
+        _ => return Err(Error::invalid("response_format", "must be `b64_json` or `file`; no images are hosted here")),
+    };
+    request.partial_images.take_if(|_| shape != Shape::Events);
+    Ok((request, shape))
+}
+
+pub fn stage_durations(picture: &Picture) -> Value {
+    picture.stages().into_iter().collect()
+}
+
+/// OpenAI's JSON, with the times of the picture that finished last.
+fn as_json(Generation { pictures, size, format }: Generation) -> Response {
+    let total = |picture: &Picture| picture.stages().iter().map(|(_, seconds)| seconds).sum::<f64>();
+    let stages = pictures.iter().max_by(|a, b| total(a).total_cmp(&total(b))).map(stage_durations);
+    let mut document = Document::new();
+    let data = pictures.into_iter().map(|picture| {
+        json!({
+            "b64_json": document.embed(picture.bytes),
+            "seed": picture.seed,
+            "prompt_truncated": picture.prompt_truncated,
+            // Clients written for OpenAI or vLLM-Omni index these.
+            "url": null,
+            "revised_prompt": null,
+        })
+    });
+    let reply = json!({
+        "created": unix_time(SystemTime::now()),
+        "data": data.collect::<Value>(),
+        "output_format": format.name(),
+        "size": size.to_string(),
+        "metrics": {"stage_durations": stages},
+    });
+    document.into_reply(&reply)
+}
+
+/// The image file itself, or a zip of several.
+fn as_file(request: Uuid, Generation { mut pictures, format, .. }: Generation) -> io::Result<Response> {
+    let (tag, extension) = (request.as_fields().0, format.name());
+    let (name, media_type, body) = if pictures.len() == 1 {
+        (format!("image_{tag:08x}.{extension}"), format!("image/{extension}"), pictures.remove(0).bytes)
+    } else {
+        let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
+        let stored = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
+        for picture in &pictures {
+            archive.start_file(format!("image_{}.{extension}", picture.index), stored)?;
+            archive.write_all(&picture.bytes)?;
+        }
+        (format!("images_{tag:08x}.zip"), "application/zip".into(), archive.finish()?.into_inner())
+    };
+    let disposition = format!("attachment; filename=\"{name}\"");
+    Ok(([(CONTENT_TYPE, media_type), (CONTENT_DISPOSITION, disposition)], body).into_response())
+}
+
+fn as_events(run: Run) -> Response {
+    let (size, format) = (run.size, run.format);
+    let image = move |index: u32, size: Size, file: String| {
+        json!({
+            "index": index,
+            "b64_json": file,
+            "created_at": unix_time(SystemTime::now()),
+            "size": size.to_string(),
+            "output_format": format.name(),
+            "quality": "auto",
+            "background": "opaque",
+        })
+    };
+    let render = move |update, document: &mut Document| match update {
+        Update::Stepped { index, step, steps } => events::progress(index, step, steps),
+        Update::Preview { index, number, size, bytes } => {
+            let mut event = image(index, size, document.embed(bytes));
+            event["partial_image_index"] = number.into();
+            events::event("image_generation.partial_image", event)
+        }
+        Update::Picture(picture) => {
+            let stages = stage_durations(&picture);
+            let mut event = image(picture.index, size, document.embed(picture.bytes));
+            event["seed"] = json!(picture.seed);
+            event["prompt_truncated"] = picture.prompt_truncated.into();
+            event["metrics"] = json!({"stage_durations": stages});
+            // OpenAI's clients expect this. Nothing here is billed.
+            event["usage"] = json!({
+                "input_tokens": 0,
+                "output_tokens": 0,
+                "total_tokens": 0,
+                "input_tokens_details": {"text_tokens": 0, "image_tokens": 0},
+            });
+            events::event("image_generation.completed", event)
+        }
+    };
+    events::reply(run, render, String::new())
 }

@@ -7,8 +7,10 @@ mod size;
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use omni_core::{Device, Generator, Guidance, GuidanceKind, Job, ModelInfo, Size};
+use omni_orchestrator::Hints;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use uuid::Uuid;
@@ -18,6 +20,9 @@ use crate::{Error, Format};
 const IMAGES: RangeInclusive<i64> = 1..=10;
 const STEPS: RangeInclusive<i64> = 1..=200;
 const GUIDANCE_SCALE: RangeInclusive<f32> = 0.0..=20.0;
+const PREVIEWS: RangeInclusive<i64> = 0..=3;
+const PRIORITIES: RangeInclusive<i64> = i32::MIN as i64..=i32::MAX as i64;
+const DEADLINE_MS: RangeInclusive<i64> = 1..=u32::MAX as i64;
 /// What `torch.manual_seed` takes.
 const SEEDS: RangeInclusive<i128> = i64::MIN as i128..=u64::MAX as i128;
 /// OpenAI's limit. It bounds the tokenizer's time, which is spent on the thread that feeds the device.
@@ -34,6 +39,12 @@ pub struct ImageRequest {
     pub n: Option<i64>,
     /// `WIDTHxHEIGHT` or `auto`.
     pub size: Option<String>,
+    /// Replaces the width of `size`. Only the chat route has it.
+    #[serde(skip)]
+    pub width: Option<i64>,
+    /// Replaces the height of `size`. Only the chat route has it.
+    #[serde(skip)]
+    pub height: Option<i64>,
     /// Denoising steps.
     pub num_inference_steps: Option<i64>,
     /// Z-Image's guidance, which is on above 0.
@@ -52,6 +63,12 @@ pub struct ImageRequest {
     pub output_compression: Option<i64>,
     /// Finer control of guidance.
     pub extra_params: Option<ExtraParams>,
+    /// How many previews of each image to send, at most.
+    pub partial_images: Option<i64>,
+    /// Lower runs first.
+    pub priority: Option<i64>,
+    /// The request is refused if it is expected to take longer than this.
+    pub deadline_ms: Option<i64>,
     /// Refused if present, since ignoring it would give another picture than the one asked for.
     pub lora: Option<IgnoredAny>,
 }
@@ -98,6 +115,8 @@ pub struct Plan {
     pub size: Size,
     /// How to compress the images.
     pub format: Format,
+    /// When to run the jobs, and what to show meanwhile.
+    pub hints: Hints,
 }
 
 impl Offer {
@@ -113,7 +132,7 @@ impl Offer {
         let prompt = prompt.ok_or_else(|| Error::invalid("prompt", "is required and must not be blank"))?;
         let quality = within("output_compression", request.output_compression.unwrap_or(100), 0..=100)?;
         let format = Format::named(request.output_format.as_deref().unwrap_or("png"), quality as u8)?;
-        let size = size::parse(request.size.as_deref().unwrap_or("auto"))?.unwrap_or(self.model.defaults.size);
+        let size = size::of(&request, self.model.defaults.size)?;
         size::check(size, self, format)?;
 
         let steps = request.num_inference_steps.unwrap_or(self.model.defaults.steps.into());
@@ -132,14 +151,17 @@ impl Offer {
             .map(|index| (first_seed + i128::from(index)) % (SEEDS.end() + 1))
             .map(|seed| (Job { seed: seed as u64, ..job.clone() }, seed))
             .collect();
-        Ok(Plan { jobs, size, format })
+        Ok(Plan { jobs, size, format, hints: hints(&request)? })
     }
 
     fn guidance(&self, request: &ImageRequest) -> Result<Option<Guidance>, Error> {
         let ModelInfo { family, guidance: kind, takes_cfg_options, ref defaults, .. } = self.model;
+        let checked = |field, scale: Option<f32>| scale.map(|scale| within(field, scale, GUIDANCE_SCALE)).transpose();
+        let guidance_scale = checked("guidance_scale", request.guidance_scale)?;
+        let true_cfg_scale = checked("true_cfg_scale", request.true_cfg_scale)?;
         let scale = match kind {
-            GuidanceKind::GuidanceScale => request.guidance_scale,
-            GuidanceKind::TrueCfgScale => request.true_cfg_scale,
+            GuidanceKind::GuidanceScale => guidance_scale,
+            GuidanceKind::TrueCfgScale => true_cfg_scale,
         };
         let extra = request.extra_params.clone().unwrap_or_default();
         let normalization = match extra.cfg_normalization {
@@ -149,7 +171,7 @@ impl Offer {
         };
         let negative_prompt = request.negative_prompt.as_deref().unwrap_or(defaults.negative_prompt);
         let guidance = Guidance {
-            scale: within(kind.field(), scale.unwrap_or(defaults.guidance_scale), GUIDANCE_SCALE)?,
+            scale: scale.unwrap_or(defaults.guidance_scale),
             negative_prompt: bounded_text("negative_prompt", negative_prompt)?,
             truncation: within("extra_params.cfg_truncation", extra.cfg_truncation.unwrap_or(1.0), 0.0..=100.0)?,
             normalization: (normalization > 0.0).then_some(normalization),
@@ -175,6 +197,15 @@ impl Offer {
     }
 }
 
+fn hints(request: &ImageRequest) -> Result<Hints, Error> {
+    let deadline = request.deadline_ms.map(|millis| within("deadline_ms", millis, DEADLINE_MS)).transpose()?;
+    Ok(Hints {
+        priority: within("priority", request.priority.unwrap_or(0), PRIORITIES)? as i32,
+        deadline: deadline.map(|millis| Duration::from_millis(millis as u64)),
+        previews: within("partial_images", request.partial_images.unwrap_or(0), PREVIEWS)? as u32,
+    })
+}
+
 fn within<T: PartialOrd + Display>(field: &str, value: T, range: RangeInclusive<T>) -> Result<T, Error> {
     if !range.contains(&value) {
         return Err(Error::invalid(field, format!("must be from {} to {}, not {value}", range.start(), range.end())));
@@ -190,4 +221,4 @@ fn bounded_text(field: &str, text: &str) -> Result<String, Error> {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

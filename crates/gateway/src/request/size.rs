@@ -2,12 +2,23 @@
 
 use omni_core::Size;
 
-use crate::{Error, Format, Offer};
+use super::within;
+use crate::{Error, Format, ImageRequest, Offer};
 
 const MIN_SIDE: u32 = 16;
 
+/// The size that a request asks for.
+pub fn of(request: &ImageRequest, default: Size) -> Result<Size, Error> {
+    let size = parse(request.size.as_deref().unwrap_or("auto"))?.unwrap_or(default);
+    let side = |field, given: Option<i64>, otherwise| match given {
+        Some(side) => within(field, side, MIN_SIDE.into()..=u32::MAX.into()).map(|side| side as u32),
+        None => Ok(otherwise),
+    };
+    Ok(Size { width: side("width", request.width, size.width)?, height: side("height", request.height, size.height)? })
+}
+
 /// Reads `WIDTHxHEIGHT`, or `auto` as `None`.
-pub fn parse(text: &str) -> Result<Option<Size>, Error> {
+fn parse(text: &str) -> Result<Option<Size>, Error> {
     if text.trim().eq_ignore_ascii_case("auto") {
         return Ok(None);
     }

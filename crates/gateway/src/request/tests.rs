@@ -7,8 +7,7 @@ const fn size(width: u32, height: u32) -> Size {
     Size { width, height }
 }
 
-/// Plans a request with these fields and a prompt, for a model that recommends guidance.
-fn plan(mut fields: Value) -> Result<Plan, Error> {
+pub fn z_image() -> Offer {
     let defaults = Defaults { size: size(1024, 768), steps: 50, guidance_scale: 4.0, negative_prompt: " " };
     let model = ModelInfo {
         shape: Default::default(),
@@ -20,7 +19,23 @@ fn plan(mut fields: Value) -> Result<Plan, Error> {
         takes_cfg_options: true,
         defaults,
     };
-    let offer = Offer { names: vec!["ours".into()], model, device: Device::Cpu, max_pixels: 2048 * 2048 };
+    Offer { names: vec!["ours".into()], model, device: Device::Cpu, max_pixels: 2048 * 2048 }
+}
+
+pub fn qwen_image() -> Offer {
+    let offer = z_image();
+    Offer {
+        model: ModelInfo { guidance: GuidanceKind::TrueCfgScale, takes_cfg_options: false, ..offer.model },
+        ..offer
+    }
+}
+
+fn plan(fields: Value) -> Result<Plan, Error> {
+    plan_for(&z_image(), fields)
+}
+
+/// Plans a request with these fields and a prompt.
+fn plan_for(offer: &Offer, mut fields: Value) -> Result<Plan, Error> {
     fields.as_object_mut().unwrap().entry("prompt").or_insert("a red kettle".into());
     offer.plan(Uuid::nil(), serde_json::from_value(fields).unwrap())
 }
@@ -44,6 +59,32 @@ fn zero_and_empty_are_values() {
     assert_eq!(job(json!({"seed": 0})).seed, 0);
     let guidance = job(json!({"negative_prompt": "", "extra_params": {"cfg_truncation": 0}})).guidance.unwrap();
     assert_eq!((guidance.negative_prompt.as_str(), guidance.truncation), ("", 0.0));
+}
+
+#[test]
+fn each_model_reads_its_own_scale() {
+    let scale = |offer: Offer, fields| Some(plan_for(&offer, fields).unwrap().jobs.remove(0).0.guidance?.scale);
+    assert_eq!(scale(z_image(), json!({"guidance_scale": 1, "true_cfg_scale": 7})), Some(1.0));
+    assert_eq!(scale(qwen_image(), json!({"guidance_scale": 0})), Some(4.0));
+    assert_eq!(scale(qwen_image(), json!({"true_cfg_scale": 1.5})), Some(1.5));
+    assert_eq!([0, 1].map(|off| scale(qwen_image(), json!({"true_cfg_scale": off}))), [None, None]);
+}
+
+#[test]
+fn an_option_that_the_model_lacks_is_refused_unless_it_changes_nothing() {
+    let outcome = |options| plan_for(&qwen_image(), json!({"extra_params": options}));
+    assert!(outcome(json!({"cfg_truncation": 1, "cfg_normalization": false})).is_ok());
+    assert_eq!(outcome(json!({"cfg_truncation": 0.5})).unwrap_err().field(), Some("extra_params.cfg_truncation"));
+    assert_eq!(
+        outcome(json!({"cfg_normalization": true})).unwrap_err().field(),
+        Some("extra_params.cfg_normalization")
+    );
+}
+
+#[test]
+fn hints_reach_the_plan() {
+    let hints = plan(json!({"priority": -3, "deadline_ms": 1500, "partial_images": 2})).unwrap().hints;
+    assert_eq!(hints, Hints { priority: -3, deadline: Some(Duration::from_millis(1500)), previews: 2 });
 }
 
 #[test]
