@@ -138,7 +138,7 @@ class Process:
         workers = {}
         for child in psutil.Process(self.popen.pid).children():
             with suppress(psutil.NoSuchProcess):
-                if name := WORKER_NAME.fullmatch(child.name()):
+                if name := WORKER_NAME.match(" ".join(child.cmdline())):
                     workers[int(name[1]), int(name[2])] = child
         return workers
 

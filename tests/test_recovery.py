@@ -1,6 +1,7 @@
 """A rank that dies or freezes costs time, and no request. OMNI_TEST_DEVICE=cuda runs this over NCCL."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -11,6 +12,7 @@ from tests.reference.matching import pixel_checks, relative_error
 
 HEARTBEAT_SECONDS = 9
 SLACK_SECONDS = 5
+SERVING = re.compile(r"replica=(\d+) rank=0}: stepping request=(?!0{8})")
 
 
 def serve(model, layout):
@@ -67,8 +69,8 @@ def test_the_step_timeout_ends_a_stuck_round(turbo_folder, tmp_path):
 def test_one_replica_serves_while_another_restarts(turbo_folder):
     with serve(turbo_folder, "-dp 2") as server:
         server.await_health()
-        # Only the first replica's readiness is certain, so let both draw.
-        eventually(lambda: draw(server.port, n=4) and "replica=0" in server.stderr and "replica=1" in server.stderr)
+        # Health speaks for any one replica, so wait until each has drawn something other than its warm-up.
+        eventually(lambda: draw(server.port, n=4) and set(SERVING.findall(server.stderr)) == {"0", "1"})
         survivor, victim = server.rank(0), server.rank(0, replica=1)
         victim.kill()
         assert draw(server.port, n=4).status == 200

@@ -51,6 +51,7 @@ impl Crew {
         // In a process group of its own, the worker does not get the Ctrl-C that asks the launcher to drain. In the
         // environment, the token is hidden from other users.
         let mut command = device::own_executable(library_path.as_ref());
+        command.arg0(format!("omni-rank-{}.{}", id.replica, id.rank));
         command.args(["worker", "--log-format", args.logging.log_format.name()]).process_group(0);
         command.env(SPEC_VARIABLE, serde_json::to_string(&spec)?).stdin(Stdio::null()).stdout(std::io::stderr());
         match model.device {

@@ -63,7 +63,7 @@ impl Master {
         let reason = self.orchestrator.stopped().await;
         match self.roster.absent().as_slice() {
             [] => reason.into(),
-            absent => anyhow!("{} did not join: check --master-addr and the log there; {reason}", name_nodes(absent)),
+            absent => anyhow!("{reason} (not connected: {})", name_nodes(absent)),
         }
     }
 

@@ -20,10 +20,10 @@ pub async fn run() -> Result<()> {
     if parent_id() != spec.launcher {
         return Ok(());
     }
-    let id = spec.id;
-    // What `top` shows.
-    fs::write("/proc/self/comm", format!("omni-rank-{}.{}", id.replica, id.rank)).ok();
+    // `top` would otherwise show `exe`.
+    fs::write("/proc/self/comm", env::args().next().unwrap_or_default()).ok();
 
+    let id = spec.id;
     if let Err(error) = omni_worker::run(spec).await {
         // The one line that starts with `error:` is the launcher's to write.
         tracing::warn!("the worker of {id} is exiting: {error}");
