@@ -15,7 +15,7 @@ def timing_table(ours: Measurement) -> str:
     return (
         f"Omni on {ours.hardware}\n"
         f"From launch: ready in {ours.ready_seconds:.1f} s, first image in {ours.first_image_seconds:.1f} s.\n"
-        f"Memory is {ours.memory_source}, at its peak since the launch.\n\n{_table(rows)}"
+        f"Memory is {ours.memory_source}, at its peak since the launch.\n\n{table(rows)}"
     )
 
 
@@ -27,7 +27,7 @@ def kernel_table(case: str, kernels: list[Kernel]) -> str:
         share = f"{kernel.seconds / total:.1%}" if total else ""
         rate = f"{kernel.flops / kernel.seconds / 1e12:.0f}" if kernel.flops and kernel.seconds else ""
         rows.append([kernel.name, str(kernel.calls), f"{kernel.seconds * 1e3:.2f}", share, rate])
-    return _table(rows)
+    return table(rows)
 
 
 def peer_table(ours: Measurement, peer: dict[str, dict[str, float]]) -> str:
@@ -37,11 +37,11 @@ def peer_table(ours: Measurement, peer: dict[str, dict[str, float]]) -> str:
         for variant, seconds in peer.items():
             figures = (seconds[case], timing.seconds, timing.seconds / seconds[case])
             rows.append([case, variant, *(f"{figure:.3f}" for figure in figures)])
-    return _table(rows)
+    return table(rows)
 
 
-def _table(rows: list[list[str]]) -> str:
-    """The first row is the heading. The first column is aligned left and the others right."""
+def table(rows: list[list[str]]) -> str:
+    """Lay out rows under the first as their heading. The first column is aligned left and the others right."""
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = [[name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in rows]
     lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
