@@ -1,0 +1,90 @@
+"""Concurrent requests each get one answer, and sharing passes, ranks and replicas does not change a picture."""
+
+import base64
+import json
+import random
+import select
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.process import IMAGES, TIMEOUT, draw, eventually, launch, order, receive, send
+from tests.reference.client import Picture, Request
+from tests.reference.launcher import Launcher
+from tests.reference.matching import pixel_checks
+
+PROMPT = "可爱的卡通橘猫，白色背景"  # noqa: RUF001
+CAT = {"prompt": PROMPT, "n": 1, "size": "512x512", "response_format": "b64_json", "num_inference_steps": 8}
+LONG = {"size": "208x208", "num_inference_steps": 200, "guidance_scale": 4, "n": 10}
+"""More than a pass holds, and far more work than a test waits for."""
+
+
+def mixed_requests(count):
+    rng = random.Random(0)
+    words = ["a", "red", "kettle", "on", "wooden", "table", "in", "soft", "morning", "light"]
+    return [
+        Request(
+            prompt=" ".join(rng.choices(words, k=rng.choice([1, 5, 40]))),
+            width=rng.choice([16, 32, 50, 64]),
+            height=rng.choice([16, 32, 48]),
+            seed=seed,
+            steps=rng.randint(1, 3),
+            guidance=rng.choice([0.0, 0.0, 3.0]),
+        )
+        for seed in range(count)
+    ]
+
+
+def assert_match(ours, alone):
+    assert ours.seed == alone.seed
+    assert [check for check in pixel_checks(ours.pixels(), alone.pixels()) if not check.passed] == []
+
+
+def only_picture(response):
+    assert response.status == 200, response.body
+    [item] = response.json()["data"]
+    return Picture(base64.b64decode(item["b64_json"]), item["seed"], item["prompt_truncated"])
+
+
+def begin(server, **fields):
+    """Order a picture, and return once a worker has begun it."""
+    connection = order(server.port, **fields)
+    eventually(lambda: f"size={fields['size']}" in server.stderr)
+    return connection
+
+
+def first_answered(*connections):
+    ready, _, _ = select.select([connection.sock for connection in connections], [], [], TIMEOUT)
+    return [connection for connection in connections if connection.sock in ready]
+
+
+@pytest.mark.parametrize(("layout", "count"), [("--usp", 200), ("-dp", 40)])
+def test_mixed_requests_on_two_ranks_match_their_solo_runs(turbo, turbo_folder, layout, count):
+    requests = mixed_requests(count)
+    with Launcher(turbo_folder).serve(layout, "2", "--max-queue", "200") as client, ThreadPoolExecutor(count) as pool:
+        replies = list(pool.map(client.generate, requests))
+    for request, reply in zip(requests, replies, strict=True):
+        [ours], [alone] = reply.pictures, turbo.omni.generate(request).pictures
+        assert_match(ours, alone)
+
+
+def test_eight_copies_of_one_request_are_all_answered_by_the_demo():
+    with launch("demo") as server:
+        body = json.dumps(CAT, ensure_ascii=False).encode()
+        connections = [send(server.port, "POST", IMAGES, body) for _ in range(8)]
+        for connection in connections:
+            connection.sock.settimeout(8 * TIMEOUT)  # any of them may be the last
+        pictures = [only_picture(receive(connection)) for connection in connections]
+        assert len({picture.seed for picture in pictures}) == 8
+        for picture in pictures:
+            assert_match(picture, only_picture(draw(server.port, **CAT, seed=picture.seed)))
+
+
+@pytest.mark.parametrize(("scheduler", "hints"), [("srpt", {}), ("fifo", {"priority": -1})])
+def test_a_short_request_pre_empts_a_long_one(turbo_folder, scheduler, hints):
+    with launch(turbo_folder, "--scheduler", scheduler, RUST_LOG="info,omni_worker=debug") as server:
+        long = begin(server, **LONG)
+        short = order(server.port, **hints)
+        assert first_answered(long, short) == [short]
+        assert receive(short).status == 200
+        long.close()
