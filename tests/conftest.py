@@ -3,10 +3,11 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 
-from tests.reference.checkpoint import Recipe, write_checkpoint
+from tests.reference.checkpoint import TINY, Recipe, write_checkpoint
 from tests.reference.client import Client
 from tests.reference.launcher import Launcher
 from tests.reference.pipeline import Reference
@@ -50,6 +51,17 @@ def pair_for(checkpoint_for):
 def turbo_folder(checkpoint_for):
     """A tiny Z-Image-Turbo in the published layout."""
     return checkpoint_for(Recipe("z-image-turbo", tiny=True))
+
+
+@pytest.fixture(scope="session")
+def speck_folder(tmp_path_factory):
+    """A Z-Image-Turbo that is far smaller still, for tests that need thousands of passes."""
+    folder = tmp_path_factory.mktemp("speck")
+    dit = {"dim": 32, "n_heads": 1, "n_kv_heads": 1, "n_layers": 1, "n_refiner_layers": 1}
+    vae = {"block_out_channels": [4, 4, 4, 4], "layers_per_block": 1}
+    with patch.dict(TINY["transformer"], dit), patch.dict(TINY["vae"], vae):
+        write_checkpoint(folder, Recipe("z-image-turbo", tiny=True))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -20,15 +20,13 @@ from tests.reference.launcher import ROOT
 from tests.replies import await_idle, await_metrics, images, matches, metrics, opened, pixels
 
 SAMPLING = {"seed": BASE["seed"], "num_inference_steps": 6}
-LONG = {"size": "256x256", "num_inference_steps": 200}
-# More tokens than a pass takes, so that whatever comes after it has to wait.
-HOG = {"size": "512x512", "num_inference_steps": 200, "n": 4, "priority": -1}
+LONG = {"size": "1024x1024", "num_inference_steps": 200}
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
 
 
 @pytest.fixture(scope="module")
-def server(turbo_folder):
-    with launch(turbo_folder, "--served-model-name", "tiny") as process:
+def server(speck_folder):
+    with launch(speck_folder, "--served-model-name", "tiny") as process:
         process.await_health()
         yield process
 
@@ -114,8 +112,8 @@ def test_openai_errors(client):
         client.images.generate(prompt="a kettle", model="dall-e-3", stream=True)
 
 
-def test_openai_hears_of_a_failure_in_mid_stream(turbo_folder, client):
-    with launch(turbo_folder, "--shutdown-timeout", 0) as server:
+def test_openai_hears_of_a_failure_in_mid_stream(speck_folder, client):
+    with launch(speck_folder, "--shutdown-timeout", 0) as server:
         server.await_health()
         other = client.with_options(base_url=f"http://127.0.0.1:{server.port}/v1")
         stream = other.images.generate(prompt="a kettle", stream=True, extra_body=LONG)
@@ -167,7 +165,7 @@ def test_grpc_errors(generated, stub, fields, code, words):
 
 def test_a_grpc_deadline_ends_the_work(server, generated, stub):
     before = metrics(server.port)
-    assert failure_of(stub.Generate, generated.request(**HOG), timeout=0.3).code().name == "DEADLINE_EXCEEDED"
+    assert failure_of(stub.Generate, generated.request(**LONG), timeout=0.3).code().name == "DEADLINE_EXCEEDED"
     await_idle(server.port)
     assert (metrics(server.port) - before)["image_count_total"] == 0
 
@@ -180,8 +178,8 @@ def test_grpc_reflection(server):
     assert [method.name for method in service.methods] == ["Generate", "GenerateStream", "ListModels"]
 
 
-def test_grpc_key_and_health_from_start_to_stop(turbo_folder, generated):
-    with launch(turbo_folder, "--api-key", "secret") as server:
+def test_grpc_key_and_health_from_start_to_stop(speck_folder, generated):
+    with launch(speck_folder, "--api-key", "secret") as server:
         server.worker.suspend()
         with channel_to(server) as channel:
             stub, health = generated.stub(channel), HealthStub(channel)
@@ -196,7 +194,7 @@ def test_grpc_key_and_health_from_start_to_stop(turbo_folder, generated):
                 for call, request in [(stub.Generate, generated.request()), (stub.ListModels, generated.list_request)]:
                     assert failure_of(call, request, metadata=metadata).code().name == "UNAUTHENTICATED"
             key = [("authorization", "Bearer secret")]
-            stream = stub.GenerateStream(generated.request(num_inference_steps=100), metadata=key, timeout=TIMEOUT)
+            stream = stub.GenerateStream(generated.request(size="256x256", num_inference_steps=200), metadata=key, timeout=TIMEOUT)
             next(stream)
             server.popen.terminate()
             assert [reply.status for reply in watch] == [NOT_SERVING]
@@ -244,12 +242,11 @@ def test_leaving_stops_a_running_request(server, abandoned):
 
 def test_leaving_the_queue_starts_no_work(server, abandoned):
     before = metrics(server.port)
-    with closing(order(server.port, **HOG)):
-        eventually(lambda: metrics(server.port)["num_requests_running"])
-        with abandoned(**(HOG | {"n": 10, "priority": 0})):
-            eventually(lambda: metrics(server.port)["num_requests_waiting"] >= 10)
-        await_metrics(server.port, requests_in_flight=1)
-        now = eventually(lambda: (now := metrics(server.port))["num_requests_waiting"] < HOG["n"] and now)
-        assert now["num_requests_waiting"] + now["num_requests_running"] == HOG["n"]
+    with closing(order(server.port, **LONG, priority=-1)):
+        await_metrics(server.port, num_requests_running=1)
+        with abandoned():
+            await_metrics(server.port, num_requests_running=1, num_requests_waiting=1)
+        await_metrics(server.port, num_requests_running=1, num_requests_waiting=0, requests_in_flight=1)
     await_idle(server.port)
-    assert (metrics(server.port) - before)["requests_failed_total:cancelled"] == 2
+    change = metrics(server.port) - before
+    assert (change["requests_failed_total:cancelled"], change["image_count_total"]) == (2, 0)

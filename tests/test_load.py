@@ -20,8 +20,8 @@ QUEUE = 16
 
 
 @pytest.fixture(scope="module")
-def server(turbo_folder):
-    with launch(turbo_folder, RUST_LOG="warn") as process:
+def server(speck_folder):
+    with launch(speck_folder, RUST_LOG="warn") as process:
         process.await_health()
         yield process
 
@@ -101,16 +101,16 @@ def burst(port, requests):
         return [(int(connection.recv(64).split()[1]), replies[connection]) for connection in sockets]
 
 
-def test_refusals_and_health_are_quick_at_ten_times_the_queue_limit(turbo_folder):
+def test_refusals_and_health_are_quick_at_ten_times_the_queue_limit(speck_folder):
     body = json.dumps(BASE).encode()
     post = f"POST {IMAGES} HTTP/1.1\r\nHost: omni\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
     requests = ([post] * 10 + [b"GET /health HTTP/1.1\r\nHost: omni\r\n\r\n"]) * QUEUE
-    with launch(turbo_folder, "--max-queue", QUEUE) as server, ExitStack() as held:
+    with launch(speck_folder, "--max-queue", QUEUE) as server, ExitStack() as held:
         server.await_health()
 
         def fill():
             if not (full := metrics(server.port)["num_requests_waiting"] >= QUEUE):
-                held.enter_context(closing(order(server.port, size="512x512", num_inference_steps=200)))
+                held.enter_context(closing(order(server.port, size="1024x1024", num_inference_steps=200)))
             return full
 
         def slowest():
