@@ -100,8 +100,8 @@ impl Launch {
 
     /// What clients may ask of this model.
     pub fn offer(&self, names: Vec<String>) -> Offer {
-        let (model, device) = (self.info.clone(), self.model.device);
-        Offer { names, model, device, max_pixels: self.args.max_generated_image_size }
+        let (model, device, parallel) = (self.info.clone(), self.model.device, self.model.parallel);
+        Offer { names, model, device, parallel, max_pixels: self.args.max_generated_image_size }
     }
 
     /// One step through every stage. On a GPU it has the default size, so that the plans for that size are made.

@@ -70,10 +70,12 @@ fn stats(gateway: &Gateway) -> Stats {
     gateway.service().map(|service| service.orchestrator.stats()).unwrap_or_default()
 }
 
-fn describe(Offer { model, device, max_pixels, .. }: &Offer) -> Value {
+fn describe(Offer { model, device, parallel, max_pixels, .. }: &Offer) -> Value {
     json!({
         "family": model.family,
         "device": device.to_string(),
+        "layout": parallel.to_string(),
+        "ranks": parallel.ranks(),
         "max_pixels": max_pixels,
         "defaults": {
             "size": model.defaults.size.to_string(),

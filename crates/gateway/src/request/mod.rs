@@ -9,7 +9,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use omni_core::{Device, Generator, Guidance, GuidanceKind, Job, ModelInfo, Size};
+use omni_core::{Device, DiffusionParallelConfig, Generator, Guidance, GuidanceKind, Job, ModelInfo, Size};
 use omni_orchestrator::Hints;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -102,6 +102,8 @@ pub struct Offer {
     pub model: ModelInfo,
     /// Where it runs.
     pub device: Device,
+    /// How it is spread over ranks.
+    pub parallel: DiffusionParallelConfig,
     /// The largest area of one image.
     pub max_pixels: u64,
 }

@@ -19,7 +19,13 @@ pub fn z_image() -> Offer {
         takes_cfg_options: true,
         defaults,
     };
-    Offer { names: vec!["ours".into()], model, device: Device::Cpu, max_pixels: 2048 * 2048 }
+    Offer {
+        names: vec!["ours".into()],
+        model,
+        device: Device::Cpu,
+        parallel: DiffusionParallelConfig::SINGLE,
+        max_pixels: 2048 * 2048,
+    }
 }
 
 pub fn qwen_image() -> Offer {
