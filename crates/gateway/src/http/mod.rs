@@ -9,6 +9,7 @@ mod error;
 mod events;
 mod images;
 mod info;
+mod playground;
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -40,6 +41,7 @@ pub async fn serve(
         .route("/live", get(info::live))
         .route("/metrics", get(info::metrics))
         .route("/openapi.json", get(info::openapi))
+        .merge(playground::routes())
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn(request_id::identify))

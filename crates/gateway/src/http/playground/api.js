@@ -1,0 +1,133 @@
+/** @file The calls to the server. */
+
+import { readEvents } from "./events.js";
+import { toJson } from "./request.js";
+
+/** @import { ImageRequest } from "./request.js" */
+
+/**
+ * @typedef {object} Model
+ * @property {string} family
+ * @property {string} device
+ * @property {string} layout
+ * @property {number} ranks
+ * @property {{size: string, num_inference_steps: number, guidance_scale?: number, true_cfg_scale?: number}} defaults
+ */
+
+/**
+ * @typedef {object} Status
+ * @property {string} state `ready`, or what the server is doing instead.
+ * @property {string} name The first served name.
+ * @property {string} root The model as the command line named it.
+ * @property {Model | null} model
+ * @property {number} waiting
+ * @property {number} running
+ */
+
+/**
+ * @typedef {object} Picture
+ * @property {ImageRequest} request What draws it again.
+ * @property {Blob} file
+ * @property {string} size
+ * @property {number} steps
+ * @property {boolean} truncated
+ * @property {Record<string, number>} stages Seconds on the server, by stage.
+ */
+
+export const IMAGES_URL = new URL("../v1/images/generations", import.meta.url);
+const STATUS_URL = new URL("../v1/status", import.meta.url);
+const MODELS_URL = new URL("../v1/models", import.meta.url);
+const STATUS_TIMEOUT_MS = 10_000;
+const PREVIEWS = 3;
+
+/** A refusal or a failure that the server, or a proxy before it, reported. */
+export class ApiError extends Error {
+  /**
+   * @param {{message: string, code: number, param?: string | null}} error
+   * @param {number} [retryAfter] In seconds.
+   */
+  constructor({ message, code, param }, retryAfter = 0) {
+    super(message);
+    this.code = code;
+    this.param = param ?? "";
+    this.retryAfter = retryAfter;
+  }
+}
+
+/**
+ * @param {string} key
+ * @returns {Promise<Status>}
+ */
+export async function getStatus(key) {
+  const signal = AbortSignal.timeout(STATUS_TIMEOUT_MS);
+  const status = await (await call(STATUS_URL, key, { signal })).json();
+  const [{ id, root }] = (await (await call(MODELS_URL, key, { signal })).json()).data;
+  return { ...status, name: id, root };
+}
+
+/**
+ * Draws one picture. Aborting closes the connection, which is what cancels the work.
+ * @param {ImageRequest} request
+ * @param {object} options
+ * @param {string} options.key
+ * @param {AbortSignal} options.signal
+ * @param {() => void} options.onAccepted
+ * @param {(step: number, steps: number) => void} options.onStep
+ * @param {(file: Blob) => Promise<void>} options.onPreview
+ * @returns {Promise<Picture>}
+ */
+export async function draw(request, { key, signal, onAccepted, onStep, onPreview }) {
+  const body = toJson({ ...request, stream: true, partial_images: PREVIEWS });
+  const response = await call(IMAGES_URL, key, { method: "POST", body, signal });
+  onAccepted();
+  let steps = 0;
+  for await (const event of readEvents(response.body ?? new Blob().stream())) {
+    signal.throwIfAborted();
+    switch (event.type) {
+      case "progress":
+        steps = event.steps;
+        onStep(event.step, steps);
+        break;
+      case "image_generation.partial_image":
+        await onPreview(fileOf(event));
+        break;
+      case "image_generation.completed":
+        return {
+          // A seed that the server picked fits a number. One that was typed may not.
+          request: { ...request, seed: request.seed ?? BigInt(event.seed) },
+          file: fileOf(event),
+          size: event.size,
+          steps,
+          truncated: event.prompt_truncated,
+          stages: event.metrics.stage_durations,
+        };
+      case "error":
+        throw new ApiError(event.error);
+    }
+  }
+  throw new Error("the reply ended early");
+}
+
+/**
+ * @param {URL} url
+ * @param {string} key
+ * @param {RequestInit} options
+ */
+async function call(url, key, options) {
+  const headers = new Headers(options.body ? { "Content-Type": "application/json" } : {});
+  // A header holds bytes, and the server compares them with its key's UTF-8.
+  if (key) headers.set("Authorization", `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`);
+  const response = await fetch(url, { ...options, headers, cache: "no-store" });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null);
+  const message = reply?.error?.message ?? `the request failed with HTTP status ${response.status}`;
+  const retryAfter = Number(response.headers.get("Retry-After")) || 0;
+  throw new ApiError({ message, code: response.status, param: reply?.error?.param }, retryAfter);
+}
+
+/** @param {{b64_json: string, output_format: string}} event */
+function fileOf({ b64_json, output_format }) {
+  const text = atob(b64_json);
+  const bytes = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
+  return new Blob([bytes], { type: `image/${output_format}` });
+}

@@ -1,0 +1,56 @@
+/** @file The request as a command for a POSIX shell. The key never comes here. */
+
+import { IMAGES_URL } from "./api.js";
+import { find, setText } from "./dom.js";
+import { toJson } from "./request.js";
+
+/** What JSON leaves bare, but a terminal would act on or a reader could not see. */
+const INVISIBLE = /[\u007f-\u009f\p{Cf}\p{Zl}\p{Zp}]/gu;
+const CONFIRMATION_MS = 2000;
+
+const command = find("curl", HTMLPreElement);
+const button = find("copy", HTMLButtonElement);
+
+/**
+ * @param {import("./request.js").ImageRequest} request
+ * @param {boolean} needsKey
+ */
+export function show(request, needsKey) {
+  const body = toJson({ ...request, response_format: "file" }).replace(INVISIBLE, escapeUnits);
+  const lines = [
+    "curl --fail -o out.png",
+    ...(needsKey ? [`-H "Authorization: Bearer $OMNI_API_KEY"`] : []),
+    `-d ${quote(body)}`,
+    quote(IMAGES_URL.origin + IMAGES_URL.pathname),
+  ];
+  setText(command, lines.join(" \\\n"));
+}
+
+/**
+ * Between single quotes, only a single quote means anything to a shell.
+ * @param {string} word
+ */
+function quote(word) {
+  return `'${word.replaceAll("'", "'\\''")}'`;
+}
+
+/** @param {string} text */
+function escapeUnits(text) {
+  return text.replace(/./gs, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`);
+}
+
+async function copy() {
+  try {
+    await navigator.clipboard.writeText(command.textContent ?? "");
+    return true;
+  } catch {
+    // A page that came over plain HTTP from another host has no `navigator.clipboard`.
+    getSelection()?.selectAllChildren(command);
+    return document.execCommand("copy");
+  }
+}
+
+button.addEventListener("click", async () => {
+  setText(button, (await copy()) ? "Copied" : "Copy the selection");
+  setTimeout(() => setText(button, "Copy"), CONFIRMATION_MS);
+});

@@ -1,0 +1,18 @@
+/** @file A request for an image, and its JSON. */
+
+/**
+ * The fields have their names in the API. One that is undefined is left to the server. A number that cannot be read
+ * stays a string, for the server to refuse: it is the only judge of a request.
+ * @typedef {Record<string, string | number | bigint | boolean | undefined>} ImageRequest
+ */
+
+/**
+ * Writes one field a line. Seeds have 64 bits, so they are bigints, which `JSON.stringify` refuses.
+ * @param {ImageRequest} request
+ */
+export function toJson(request) {
+  const lines = Object.entries(request)
+    .filter(([, value]) => value !== undefined)
+    .map(([name, value]) => `  "${name}": ${typeof value === "bigint" ? value : JSON.stringify(value)}`);
+  return `{\n${lines.join(",\n")}\n}`;
+}
