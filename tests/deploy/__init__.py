@@ -1,0 +1,1 @@
+"""A Kubernetes on one machine, for the tests of `deploy/`."""
