@@ -1,0 +1,111 @@
+"""The binary as it is installed: from the release archive, and by `cargo install` from a git URL.
+
+The second compiles for minutes, so it runs only with `OMNI_TEST_GIT_INSTALL=1`. What it depends on is always checked.
+"""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from tests.deploy.tools import tool, unavailable
+from tests.process import TIMEOUT, WORKER_NAME
+from tests.reference.client import Request
+from tests.reference.launcher import BINARY, ROOT, Launcher
+from tests.reference.matching import pixel_checks
+from tests.reference.pipeline import Reference
+
+ARCHIVE = ROOT / "deploy" / "archive.sh"
+PICTURE = Request("a red circle on the left at sunset", 96, 64, seed=1, steps=2, guidance=0.0)
+SYSTEM_LIBRARIES = re.compile(r"(libc|libm|libgcc_s|ld-linux[\w-]*)\.so\.\d")
+
+
+def run(*words, timeout=TIMEOUT, **options):
+    done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, check=False, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def from_archive(tmp_path):
+    archive = Path(run(ARCHIVE, "dist", cwd=tmp_path, env=os.environ | {"OMNI_LAUNCH": str(BINARY.absolute())}).strip())
+    run("sha256sum", "--check", f"{archive}.sha256", cwd=tmp_path / "dist")
+    run("tar", "-xzf", archive, cwd=tmp_path)
+    folder = tmp_path / archive.name.removesuffix(".tar.gz")
+    assert sorted(path.name for path in folder.iterdir()) == ["LICENSE", "omni-launch"]
+    return folder / "omni-launch"
+
+
+@pytest.fixture
+def from_git(tmp_path):
+    if not os.environ.get("OMNI_TEST_GIT_INSTALL"):
+        pytest.skip("compiles for minutes; set OMNI_TEST_GIT_INSTALL=1")
+    source = ["--git", ROOT.as_uri(), "--rev", run("git", "rev-parse", "HEAD", cwd=ROOT).strip()]
+    run(tool("cargo"), "install", "--locked", *source, "omni-launch", "--root", tmp_path, cwd=tmp_path, timeout=3600)
+    [binary] = (tmp_path / "bin").iterdir()
+    return binary
+
+
+@pytest.fixture(scope="module")
+def tracked():
+    if not (ROOT / ".git").exists():
+        unavailable("this is not a git checkout")
+    return {Path(name) for name in run("git", "ls-files", "-z", cwd=ROOT).split("\0") if name}
+
+
+@pytest.mark.parametrize("source", ["from_archive", "from_git"])
+def test_the_installed_binary_draws_and_serves_on_four_ranks(source, request, tmp_path, monkeypatch):
+    binary = request.getfixturevalue(source)
+    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", run(tool("readelf"), "--dynamic", binary))
+    assert needed
+    assert [library for library in needed if not SYSTEM_LIBRARIES.fullmatch(library)] == []
+
+    [theirs] = Reference(ROOT / "demo" / "checkpoint").pictures(PICTURE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    flags = f"--size={PICTURE.width}x{PICTURE.height} --seed={PICTURE.seed} --steps={PICTURE.steps} --device=cpu"
+    run(binary, "generate", PICTURE.prompt, *flags.split(), env={"HOME": str(tmp_path)})
+    with Launcher("demo", binary=binary).serve("--usp", "2", "--ring", "2") as client:
+        [served] = client.generate(PICTURE).pictures
+        [launcher] = [child for child in psutil.Process().children() if child.cmdline()[:1] == [str(binary)]]
+        assert sorted(WORKER_NAME.match(worker.cmdline()[0])[2] for worker in launcher.children()) == list("0123")
+    for ours in (np.array(Image.open("out.png")), served.pixels()):
+        assert [check for check in pixel_checks(ours, theirs) if not check.passed] == []
+
+
+def test_another_program_is_not_archived(tmp_path):
+    variables = os.environ | {"OMNI_LAUNCH": tool("tar")}
+    done = subprocess.run([ARCHIVE, tmp_path], env=variables, capture_output=True, timeout=TIMEOUT, check=False)
+    assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert b"unset OMNI_LAUNCH" in done.stderr
+
+
+def test_git_and_the_images_context_have_every_file_that_went_into_the_binary(tracked):
+    record = BINARY.with_suffix(".d")
+    if not record.exists():
+        unavailable(f"cargo's list of the binary's sources is not at {record}")
+    words = re.split(r"(?<!\\) ", record.read_text().partition(": ")[2].strip())
+    paths = [Path(word.replace("\\ ", " ")).resolve() for word in words]
+    files = [path for path in paths if path.is_file() and not path.is_relative_to(BINARY.resolve().parent)]
+    sources = {file.relative_to(ROOT.resolve()) for file in files}
+    assert {Path("launcher/src/main.rs"), Path("demo/checkpoint/model_index.json")} <= sources
+    assert sources - tracked == set()
+    ignored = (ROOT / "deploy" / "Dockerfile.dockerignore").read_text().split()
+    assert [source for source in sources if source.parts[0] in ignored] == []
+
+
+def test_a_clone_has_one_binary_to_install_and_a_lock_file_that_fits(tracked, tmp_path):
+    for file in tracked:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).symlink_to(ROOT / file)
+    line = [tool("cargo"), "metadata", "--format-version=1", "--locked", "--offline", "--filter-platform=host-tuple"]
+    local = [package for package in json.loads(run(*line, cwd=tmp_path))["packages"] if package["source"] is None]
+    assert all(Path(package["manifest_path"]).is_relative_to(tmp_path) for package in local)
+    targets = [(package["name"], target) for package in local for target in package["targets"]]
+    assert [(name, target["name"]) for name, target in targets if "bin" in target["kind"]] == [("omni-launch",) * 2]
