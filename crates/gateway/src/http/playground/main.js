@@ -27,7 +27,7 @@ async function generate() {
   progress.begin();
   try {
     const listeners = { onAccepted: stage.follow, onStep: progress.advance, onPreview: stage.preview };
-    gallery.add(await draw(form.read(), { key: key.value, signal, ...listeners }), stage.show);
+    gallery.add(await draw(form.read(), { key: key.value, signal, ...listeners }), stage.reveal);
     drawn = true;
   } catch (error) {
     if (signal.aborted) problem.showCancelled();

@@ -55,9 +55,18 @@ export function show(entry) {
     Size: `${width} × ${height}`,
     Steps: String(picture.steps),
     ...(guidance === undefined ? {} : { Guidance: String(guidance) }),
-    Time: `${totalTime(picture)} (${seconds(stages.queue)} queued)`,
+    Time: `${totalTime(picture)} (${seconds(stages.denoise)} denoising)`,
   });
   Object.assign(download, { href: url, download: `omni-${request.seed}.png` });
+}
+
+/**
+ * On a phone, the gallery may be a long way below the stage.
+ * @param {Entry} entry
+ */
+export function reveal(entry) {
+  show(entry);
+  stage.scrollIntoView({ block: "nearest" });
 }
 
 /** @param {() => void} onReuse */
