@@ -82,6 +82,13 @@ def test_the_api_server_accepts_the_manifests_and_their_pods(admin, rendered, la
     assert "readynessProbe" in refusal.stderr
 
 
+def test_one_layout_can_be_applied_over_another(admin):
+    kubectl = admin.new_namespace("growing")
+    for layout, strategy in [("one-gpu", "RollingUpdate"), ("multi-node", "OnDelete"), ("multi-gpu", "RollingUpdate")]:
+        kubectl("apply", "--kustomize", MANIFESTS / layout)
+        assert kubectl.get("statefulset", "omni")["spec"]["updateStrategy"]["type"] == strategy
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_settings_agree_with_the_pods(rendered, layout):
     [workload], [config] = of_kind(rendered[layout], "StatefulSet"), of_kind(rendered[layout], "ConfigMap")

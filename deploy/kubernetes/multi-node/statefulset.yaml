@@ -8,6 +8,7 @@ spec:
   # Node 0 turns away a node of another version, model or layout, so a rolling update would stall at its first pod.
   updateStrategy:
     type: OnDelete
+    rollingUpdate: null
   template:
     spec:
       containers:

@@ -8,6 +8,11 @@ spec:
   serviceName: omni-nodes
   # A node is not ready until all are running, so waiting for each in turn would never end.
   podManagementPolicy: Parallel
+  # The default, stated so that `kubectl apply` can take it away when the layout becomes multi-node.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      partition: 0
   selector:
     matchLabels:
       app.kubernetes.io/name: omni
