@@ -57,20 +57,27 @@ pub struct Part<'a> {
     dtype: Dtype,
     rows: usize,
     row_stride: usize,
-    /// A row is `taps` runs of `run` values. Value `i` of run `tap` is stored at `i * taps + tap`.
+    /// A row is `taps` runs of `run` values. Value `i` of run `tap` is stored at `i * stored_taps + tap`.
     taps: usize,
+    stored_taps: usize,
     run: usize,
 }
 
 impl<'a> Part<'a> {
     /// A row-major matrix.
     pub fn matrix(bytes: &'a [u8], dtype: Dtype, rows: usize, cols: usize) -> Self {
-        Self { bytes, dtype, rows, row_stride: cols, taps: 1, run: cols }
+        Self { bytes, dtype, rows, row_stride: cols, taps: 1, stored_taps: 1, run: cols }
     }
 
     /// Reads rows stored as `[channels, taps]`, as torch keeps convolutions, in the order `[taps, channels]`.
     pub fn channels_last(self, taps: usize) -> Self {
-        Self { taps, run: self.cols() / taps, ..self }
+        Self { taps, stored_taps: taps, run: self.cols() / taps, ..self }
+    }
+
+    /// Some of the taps of a convolution that is read with its [channels last](Self::channels_last).
+    pub fn slice_taps(self, taps: Range<usize>) -> Self {
+        assert!(taps.end <= self.taps, "taps out of range");
+        Self { taps: taps.len(), ..self.skip(taps.start) }
     }
 
     /// Reads a vector as a column, so that vectors of different lengths can be stacked.
@@ -85,7 +92,7 @@ impl<'a> Part<'a> {
 
     /// Some of a matrix's columns.
     pub fn slice_cols(self, cols: Range<usize>) -> Self {
-        assert!(self.taps == 1 && cols.end <= self.run, "columns out of range");
+        assert!(self.stored_taps == 1 && cols.end <= self.run, "columns out of range");
         Self { run: cols.len(), ..self.skip(cols.start) }
     }
 
@@ -113,12 +120,14 @@ impl<'a> Part<'a> {
     }
 
     fn convert<E, const BYTES: usize>(&self, row: usize, out: &mut [E], decode: impl Fn([u8; BYTES]) -> E) {
-        let stored = &self.bytes.as_chunks::<BYTES>().0[row * self.row_stride..][..self.cols()];
-        if self.taps == 1 {
-            return out.iter_mut().zip(stored).for_each(|(out, bytes)| *out = decode(*bytes));
+        let stored = &self.bytes.as_chunks::<BYTES>().0[row * self.row_stride..];
+        if self.stored_taps == 1 {
+            return out.iter_mut().zip(&stored[..self.run]).for_each(|(out, bytes)| *out = decode(*bytes));
         }
         for (tap, run) in out.chunks_exact_mut(self.run).enumerate() {
-            run.iter_mut().zip(stored[tap..].iter().step_by(self.taps)).for_each(|(out, bytes)| *out = decode(*bytes));
+            run.iter_mut()
+                .zip(stored[tap..].iter().step_by(self.stored_taps))
+                .for_each(|(out, bytes)| *out = decode(*bytes));
         }
     }
 }
@@ -197,6 +206,8 @@ mod tests {
         let bytes = stored(0..12);
         let weight = Weight::stack(vec![Part::matrix(&bytes, Dtype::F32, 2, 6).channels_last(3)]);
         assert_eq!(read(&weight, 1..2), [6.0, 9.0, 7.0, 10.0, 8.0, 11.0]);
+        let last = Weight::stack(vec![Part::matrix(&bytes, Dtype::F32, 2, 6).channels_last(3).slice_taps(1..3)]);
+        assert_eq!(read(&last, 0..2), [1.0, 4.0, 2.0, 5.0, 7.0, 10.0, 8.0, 11.0]);
     }
 
     #[test]
