@@ -1,17 +1,16 @@
 //! The decoder of diffusers' `AutoencoderKL`, which FLUX and Z-Image share.
 
-use omni_backend::{Backend, Branch, Conv, FeatureMap, GroupNorm, Linear, Packing, Patches, Tensor};
-use omni_parallel::{Strip, Tiling};
+use omni_backend::{Backend, FeatureMap, GroupNorm, Patches, Tensor};
+use omni_parallel::Tiling;
 use serde::Deserialize;
 
 use crate::Result;
 use crate::checkpoint::{Config, Weights, require};
-
-/// Tensor cores want a multiple of this many channels, so the last convolution computes a few that are ignored.
-const CHANNEL_ALIGNMENT: usize = 8;
+use crate::decoder::{CHANNEL_ALIGNMENT, Decoder, Layer, MapNorm, conv};
 
 /// `vae/config.json`.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
 pub(crate) struct VaeConfig {
     #[serde(rename = "_class_name")]
     class: String,
@@ -28,6 +27,27 @@ pub(crate) struct VaeConfig {
     pub sample_size: u32,
     scaling_factor: f32,
     shift_factor: f32,
+}
+
+/// What diffusers assumes for a key that is absent. It cannot decode without a `shift_factor`.
+impl Default for VaeConfig {
+    fn default() -> Self {
+        Self {
+            class: "AutoencoderKL".into(),
+            act_fn: "silu".into(),
+            block_out_channels: vec![64],
+            up_block_types: Vec::new(),
+            layers_per_block: 1,
+            latent_channels: 4,
+            out_channels: 3,
+            norm_num_groups: 32,
+            mid_block_add_attention: true,
+            use_post_quant_conv: true,
+            sample_size: 32,
+            scaling_factor: 0.18215,
+            shift_factor: f32::NAN,
+        }
+    }
 }
 
 impl VaeConfig {
@@ -61,6 +81,7 @@ impl Config for VaeConfig {
         require(self.class == "AutoencoderKL", "the class must be AutoencoderKL")?;
         require(self.act_fn == "silu", "`act_fn` must be silu")?;
         require(self.out_channels == 3, "`out_channels` must be 3")?;
+        require(self.shift_factor.is_finite(), "`shift_factor` must be given")?;
         require(self.sample_size >= 16, "`sample_size` must be at least 16")?;
         require(
             self.up_block_types.iter().all(|kind| kind == "UpDecoderBlock2D"),
@@ -74,15 +95,7 @@ impl Config for VaeConfig {
 pub(crate) struct Vae<T> {
     scaling_factor: f32,
     shift_factor: f32,
-    layers: Vec<Layer<T>>,
-}
-
-enum Layer<T> {
-    Conv(Conv<T>),
-    Norm(GroupNorm<T>),
-    Resnet { norm1: GroupNorm<T>, conv1: Conv<T>, norm2: GroupNorm<T>, conv2: Conv<T>, shortcut: Option<Conv<T>> },
-    Attention { norm: GroupNorm<T>, qkv: Linear<T>, out: Linear<T> },
-    Upsample,
+    pub decoder: Decoder<T>,
 }
 
 impl<T> Vae<T> {
@@ -94,15 +107,15 @@ impl<T> Vae<T> {
             layers.push(Layer::Conv(conv(&weights.at("post_quant_conv"), latent, latent, 1)?));
         }
         layers.push(Layer::Conv(conv(&decoder.at("conv_in"), width, latent, 3)?));
-        layers.push(Layer::resnet(&decoder.at("mid_block.resnets.0"), width, width, groups)?);
+        layers.push(resnet(&decoder.at("mid_block.resnets.0"), width, width, groups)?);
         if config.mid_block_add_attention {
-            layers.push(Layer::attention(&decoder.at("mid_block.attentions.0"), width, groups)?);
+            layers.push(attention(&decoder.at("mid_block.attentions.0"), width, groups)?);
         }
-        layers.push(Layer::resnet(&decoder.at("mid_block.resnets.1"), width, width, groups)?);
+        layers.push(resnet(&decoder.at("mid_block.resnets.1"), width, width, groups)?);
         for (level, &channels) in levels.iter().rev().enumerate() {
             let block = decoder.at("up_blocks").at(level);
             for index in 0..=config.layers_per_block {
-                layers.push(Layer::resnet(&block.at("resnets").at(index), channels, width, groups)?);
+                layers.push(resnet(&block.at("resnets").at(index), channels, width, groups)?);
                 width = channels;
             }
             if level + 1 < levels.len() {
@@ -111,7 +124,7 @@ impl<T> Vae<T> {
         }
         layers.push(Layer::Norm(group_norm(&decoder.at("conv_norm_out"), width, groups, true)?));
         layers.push(Layer::Conv(conv(&decoder.at("conv_out"), config.out_channels, width, 3)?));
-        Ok(Self { scaling_factor: config.scaling_factor, shift_factor: config.shift_factor, layers })
+        Ok(Self { scaling_factor: config.scaling_factor, shift_factor: config.shift_factor, decoder: Decoder(layers) })
     }
 }
 
@@ -125,73 +138,27 @@ impl<T: Tensor> Vae<T> {
     ) -> Result<FeatureMap<T>> {
         Ok(backend.unpatchify(latents, patches, self.scaling_factor.recip(), self.shift_factor)?)
     }
-
-    pub fn decode<B: Backend<Tensor = T>>(
-        &self,
-        strip: &Strip<'_, B>,
-        latents: FeatureMap<T>,
-    ) -> Result<FeatureMap<T>> {
-        self.layers.iter().try_fold(latents, |x, layer| layer.forward(strip, x))
-    }
 }
 
-impl<T> Layer<T> {
-    fn resnet(weights: &Weights<'_, '_, T>, outputs: usize, inputs: usize, groups: usize) -> Result<Self> {
-        Ok(Self::Resnet {
-            norm1: group_norm(&weights.at("norm1"), inputs, groups, true)?,
-            conv1: conv(&weights.at("conv1"), outputs, inputs, 3)?,
-            norm2: group_norm(&weights.at("norm2"), outputs, groups, true)?,
-            conv2: conv(&weights.at("conv2"), outputs, outputs, 3)?,
-            shortcut: (inputs != outputs)
-                .then(|| conv(&weights.at("conv_shortcut"), outputs, inputs, 1))
-                .transpose()?,
-        })
-    }
-
-    fn attention(weights: &Weights<'_, '_, T>, width: usize, groups: usize) -> Result<Self> {
-        Ok(Self::Attention {
-            norm: group_norm(&weights.at("group_norm"), width, groups, false)?,
-            qkv: weights.merged(&["to_q", "to_k", "to_v"].map(|name| (name, width)), width, true)?,
-            out: weights.linear("to_out.0", width, width, true)?,
-        })
-    }
+fn resnet<T>(weights: &Weights<'_, '_, T>, outputs: usize, inputs: usize, groups: usize) -> Result<Layer<T>> {
+    Ok(Layer::Resnet {
+        norm1: group_norm(&weights.at("norm1"), inputs, groups, true)?,
+        conv1: conv(&weights.at("conv1"), outputs, inputs, 3)?,
+        norm2: group_norm(&weights.at("norm2"), outputs, groups, true)?,
+        conv2: conv(&weights.at("conv2"), outputs, outputs, 3)?,
+        shortcut: (inputs != outputs).then(|| conv(&weights.at("conv_shortcut"), outputs, inputs, 1)).transpose()?,
+    })
 }
 
-impl<T: Tensor> Layer<T> {
-    fn forward<B: Backend<Tensor = T>>(&self, strip: &Strip<'_, B>, x: FeatureMap<T>) -> Result<FeatureMap<T>> {
-        Ok(match self {
-            Self::Conv(conv) => strip.conv(&x, conv, None)?,
-            Self::Norm(norm) => strip.group_norm(&x, norm)?,
-            Self::Upsample => strip.upsample(&x)?,
-            Self::Resnet { norm1, conv1, norm2, conv2, shortcut } => {
-                // Each map is freed as soon as it is spent: these are the largest tensors of a request.
-                let mut hidden = strip.conv(&strip.group_norm(&x, norm1)?, conv1, None)?;
-                hidden = strip.group_norm(&hidden, norm2)?;
-                let skip = match shortcut {
-                    Some(shortcut) => strip.conv(&{ x }, shortcut, None)?,
-                    None => x,
-                };
-                strip.conv(&hidden, conv2, Some(&skip.values))?
-            }
-            Self::Attention { norm, qkv, out } => {
-                let backend = strip.backend();
-                let qkv = x.with(backend.linear(&strip.group_norm(&x, norm)?.values, qkv)?);
-                let output = backend.linear(&strip.attention(&qkv)?, out)?;
-                x.with(backend.add(&x.values, &Branch::plain(output), &Packing::new([x.values.rows()]))?)
-            }
-        })
-    }
+fn attention<T>(weights: &Weights<'_, '_, T>, width: usize, groups: usize) -> Result<Layer<T>> {
+    Ok(Layer::Attention {
+        norm: group_norm(&weights.at("group_norm"), width, groups, false)?,
+        qkv: weights.merged(&["to_q", "to_k", "to_v"].map(|name| (name, width)), width, true)?,
+        out: weights.linear("to_out.0", width, width, true)?,
+    })
 }
 
-fn group_norm<T>(weights: &Weights<'_, '_, T>, channels: usize, groups: usize, silu: bool) -> Result<GroupNorm<T>> {
+fn group_norm<T>(weights: &Weights<'_, '_, T>, channels: usize, groups: usize, silu: bool) -> Result<MapNorm<T>> {
     let (weight, bias) = (weights.vector("weight", channels)?, weights.vector("bias", channels)?);
-    Ok(GroupNorm { groups, weight, bias, eps: 1e-6, silu })
-}
-
-fn conv<T>(weights: &Weights<'_, '_, T>, outputs: usize, inputs: usize, side: usize) -> Result<Conv<T>> {
-    let weight = weights.part("weight", &[outputs, inputs, side, side])?.channels_last(side * side);
-    let bias = weights.part("bias", &[outputs])?.column();
-    let filler = if outputs == 3 { CHANNEL_ALIGNMENT - outputs } else { 0 };
-    let [weight, bias] = [weight, bias].map(|part| weights.stack([part, part.repeated(filler)]));
-    Ok(Conv { weight, bias, side })
+    Ok(MapNorm::Group(GroupNorm { groups, weight, bias, eps: 1e-6, silu }))
 }

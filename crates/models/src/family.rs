@@ -37,7 +37,10 @@ pub(crate) trait Family: Sized + 'static {
     fn template(prompt: &str) -> String;
 
     /// The noise level before each step, and then zero.
-    fn sigmas(&self, steps: usize) -> Vec<f32>;
+    fn sigmas(&self, steps: usize, patches: Patches) -> Vec<f32>;
+
+    /// The values in each of [`timesteps`](Self::timesteps).
+    fn timestep_width(&self) -> usize;
 
     /// Refuses a prompt that cannot be encoded. Every rank asks, so that all refuse together.
     fn check_tokens<T>(networks: &Self::Networks<T>, tokens: &[u32]) -> Result<()>;
@@ -53,11 +56,20 @@ pub(crate) trait Family: Sized + 'static {
         patches: Patches,
     ) -> Result<Self::Condition<B::Tensor>>;
 
-    /// The DiT's output for each of `passes`, whole on every rank, from one packed forward pass.
+    /// All the DiT's work that depends on the step alone: one row for each of `sigmas`.
+    fn timesteps<B: Backend>(
+        networks: &Self::Networks<B::Tensor>,
+        rank: &Rank<B>,
+        sigmas: &[f32],
+    ) -> Result<Vec<B::Tensor>>;
+
+    /// The DiT's output for each of `passes`, whole on every rank, from one packed forward pass. `timesteps` has a row
+    /// for each.
     fn predict<B: Backend>(
         networks: &Self::Networks<B::Tensor>,
         rank: &Rank<B>,
         passes: &[PassOf<'_, Self, B::Tensor>],
+        timesteps: &B::Tensor,
     ) -> Result<Vec<B::Tensor>>;
 
     /// Merges the outputs for the prompt and for the negative prompt.
@@ -91,5 +103,4 @@ pub(crate) struct Pass<'a, T, C> {
     /// `[patches, patch values]` in f32.
     pub latents: &'a T,
     pub condition: &'a C,
-    pub sigma: f32,
 }

@@ -1,4 +1,4 @@
-//! A transformer's two sublayers, as a rank holds them. This is where tensor and sequence parallelism meet the weights,
+//! A transformer's sublayers, as a rank holds them. This is where tensor and sequence parallelism meet the weights,
 //! so that no model has to know about either.
 //!
 //! Under tensor parallelism a rank reads only its own heads and hidden features from disk (Shoeybi et al.,
@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use omni_backend::{Backend, Linear, Precision, RopePairs, Tensor};
-use omni_parallel::{Heads, Qkv, Rank, Source, Tokens, attend};
+use omni_parallel::{Heads, Qkv, Rank, Share, Source, Tokens, attend};
 
 use crate::Result;
 use crate::checkpoint::Weights;
@@ -26,13 +26,17 @@ pub(crate) struct AttentionSpec<'a> {
     pub norms: Option<[&'a str; 2]>,
     pub eps: f32,
     pub pairs: RopePairs,
-    pub out: &'a str,
+    /// `None` for a stream that is attended to and then dropped.
+    pub out: Option<&'a str>,
     pub out_bias: bool,
 }
 
 pub(crate) struct SelfAttention<T> {
     /// `None` on a rank that has no heads.
-    share: Option<(Qkv<T>, Linear<T>)>,
+    qkv: Option<Qkv<T>>,
+    /// `None` there too, and in a sublayer without an output.
+    out: Option<Linear<T>>,
+    has_output: bool,
 }
 
 impl<T> SelfAttention<T> {
@@ -43,27 +47,41 @@ impl<T> SelfAttention<T> {
         } else {
             Heads::whole(weights.topology, spec.heads, spec.kv_heads, head_size)
         };
+        let has_output = spec.out.is_some();
         if heads.features().is_empty() {
-            return Ok(Self { share: None });
+            return Ok(Self { qkv: None, out: None, has_output });
         }
         let outputs = [spec.heads, spec.kv_heads, spec.kv_heads].map(|heads| heads * head_size);
         let slices = heads.weight_rows().flat_map(|rows| spec.qkv.into_iter().zip(outputs).zip(rows));
         let slices: Vec<_> = slices.map(|((name, outputs), rows)| (name, outputs, rows)).collect();
         let projection = weights.some_outputs(&slices, width, spec.qkv_bias)?;
         let norms = spec.norms.map(|names| weights.head_norms(names, head_size)).transpose()?;
-        let out = weights.some_inputs(spec.out, [width, outputs[0]], heads.features(), spec.out_bias)?;
-        Ok(Self { share: Some((Qkv { heads, projection, norms, eps: spec.eps, pairs: spec.pairs }, out)) })
+        let out = spec.out.map(|name| weights.some_inputs(name, [width, outputs[0]], heads.features(), spec.out_bias));
+        let qkv = Qkv { heads, projection, norms, eps: spec.eps, pairs: spec.pairs };
+        Ok(Self { qkv: Some(qkv), out: out.transpose()?, has_output })
     }
 }
 
 impl<T: Tensor> SelfAttention<T> {
     pub fn forward<B: Backend<Tensor = T>>(&self, rank: &Rank<B>, x: &T, context: &Context<T>) -> Result<T> {
-        let Context { tokens, rotations, causal } = context;
-        let partial = self.share.as_ref().map(|(qkv, out)| {
-            let mixed = attend(rank, &[Source { x, rotations, tokens, qkv }], *causal)?;
-            rank.backend.linear(&mixed[0], out)
+        Ok(Self::jointly(rank, &[(self, x, context)])?.remove(0))
+    }
+
+    /// Attention over several streams as one sequence, each with its own weights. Gives the outputs that there are.
+    pub fn jointly<B: Backend<Tensor = T>>(rank: &Rank<B>, streams: &[(&Self, &T, &Context<T>)]) -> Result<Vec<T>> {
+        let sources = streams.iter().map(|&(layer, x, Context { tokens, rotations, .. })| {
+            Some(Source { x, rotations, tokens, qkv: layer.qkv.as_ref()? })
         });
-        add_up(rank, partial.transpose()?, x)
+        let mixed = match sources.collect::<Option<Vec<_>>>() {
+            Some(sources) => attend(rank, &sources, streams[0].2.causal)?,
+            None => Vec::new(),
+        };
+        let wanted = streams.iter().enumerate().filter(|(_, (layer, ..))| layer.has_output);
+        let outputs = wanted.map(|(index, (layer, x, _))| {
+            let partial = layer.out.as_ref().map(|out| rank.backend.linear(&mixed[index], out));
+            add_up(rank, partial.transpose()?, x)
+        });
+        outputs.collect()
     }
 }
 
@@ -97,6 +115,79 @@ impl<T: Tensor> SwiGlu<T> {
         let backend = &rank.backend;
         let partial = self.share.as_ref().map(|(gate_up, down)| backend.linear(&backend.swiglu(x, gate_up)?, down));
         add_up(rank, partial.transpose()?, x)
+    }
+}
+
+/// `down(gelu(up(x)))`, with biases.
+pub(crate) struct GeluMlp<T> {
+    /// `None` on a rank that has no features.
+    share: Option<(Linear<T>, Linear<T>)>,
+}
+
+impl<T> GeluMlp<T> {
+    pub fn new([up, down]: [&str; 2], width: usize, inner: usize, weights: &Weights<'_, '_, T>) -> Result<Self> {
+        let own: Range<usize> = weights.topology.features(inner);
+        if own.is_empty() {
+            return Ok(Self { share: None });
+        }
+        let up = weights.some_outputs(&[(up, inner, own.clone())], width, true)?;
+        Ok(Self { share: Some((up, weights.some_inputs(down, [width, inner], own, true)?)) })
+    }
+}
+
+impl<T: Tensor> GeluMlp<T> {
+    pub fn forward<B: Backend<Tensor = T>>(&self, rank: &Rank<B>, x: &T) -> Result<T> {
+        let backend = &rank.backend;
+        let partial = self.share.as_ref().map(|(up, down)| backend.linear(&backend.gelu(x, up)?, down));
+        add_up(rank, partial.transpose()?, x)
+    }
+}
+
+/// A layer that turns the timestep into shifts, scales and gates, each a vector as wide as the model.
+pub(crate) struct ModulationSpec {
+    pub name: String,
+    pub vectors: usize,
+    /// How many of the first vectors are needed.
+    pub used: usize,
+}
+
+/// A model's modulation layers as one. Tensor parallelism deals out the vectors, which the ranks then gather.
+pub(crate) struct Modulations<T> {
+    width: usize,
+    vectors: usize,
+    /// This rank's vectors, a run of them in each.
+    own: Vec<Linear<T>>,
+}
+
+/// Enough to fill a GPU, in a matrix that 32 bits can still index.
+const VECTORS_PER_GEMM: usize = 48;
+
+impl<T> Modulations<T> {
+    pub fn new(layers: &[ModulationSpec], width: usize, inputs: usize, weights: &Weights<'_, '_, T>) -> Result<Self> {
+        let vectors = layers.iter().flat_map(|layer| {
+            (0..layer.used).map(move |index| (&layer.name, layer.vectors * width, index * width..(index + 1) * width))
+        });
+        let vectors: Vec<_> = vectors.collect();
+        let runs = vectors[weights.topology.tensor().share(vectors.len())].chunks(VECTORS_PER_GEMM);
+        let own = runs.map(|run| weights.some_outputs(run, inputs, true)).collect::<Result<_>>()?;
+        Ok(Self { width, vectors: vectors.len(), own })
+    }
+}
+
+impl<T: Tensor> Modulations<T> {
+    /// For each row of `x`, one row with all the vectors side by side.
+    pub fn forward<B: Backend<Tensor = T>>(&self, rank: &Rank<B>, x: &T) -> Result<Vec<T>> {
+        let (backend, group) = (&rank.backend, rank.topology.tensor());
+        let count = group.share(self.vectors).len();
+        let own = backend.blank(x.rows() * count, self.width, Precision::Model)?;
+        for (layer, first) in self.own.iter().zip((0..).step_by(VECTORS_PER_GEMM * self.width)) {
+            let run = backend.linear(x, layer)?;
+            backend.copy(&[(own.reshape(count * self.width).slice_cols(first..first + run.cols()), run)])?;
+        }
+        let share =
+            |row| Share { own: own.slice_rows(row * count..(row + 1) * count), total: self.vectors, rows_each: 1 };
+        let gathered = rank.all_gather(group, &(0..x.rows()).map(share).collect::<Vec<_>>())?;
+        Ok(gathered.iter().map(|vectors| vectors.reshape(self.vectors * self.width)).collect())
     }
 }
 

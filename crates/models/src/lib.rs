@@ -5,16 +5,19 @@
 
 mod autoencoder_kl;
 mod checkpoint;
+mod decoder;
 mod error;
 mod family;
 mod layers;
 mod model;
 mod pipeline;
 mod probe;
+mod qwen_image;
 mod runner;
 mod sampling;
 mod stream;
 mod text;
+mod timesteps;
 mod z_image;
 
 pub use error::{Error, Result};

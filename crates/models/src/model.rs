@@ -12,6 +12,7 @@ use serde::Deserialize;
 
 use crate::checkpoint::{Checkpoint, Components, Config, read_config};
 use crate::family::Family;
+use crate::qwen_image::QwenImage;
 use crate::runner::{Runner, working_memory};
 use crate::text::Tokenizer;
 use crate::z_image::ZImage;
@@ -20,10 +21,13 @@ use crate::{Error, Pipeline, Result};
 /// The registry: runs `task` for the family that `model_index.json` names.
 fn for_family<T: Task>(model_index: &Path, task: T) -> Result<T::Output> {
     match read_config::<ModelIndex>(model_index)?.class.as_str() {
+        "QwenImagePipeline" => task.run::<QwenImage>(),
         "ZImagePipeline" => task.run::<ZImage>(),
         other => Err(Error::file(
             model_index,
-            format!("the architecture `{other}` is not supported; use a ZImagePipeline checkpoint"),
+            format!(
+                "the architecture `{other}` is not supported; use a ZImagePipeline or QwenImagePipeline checkpoint"
+            ),
         )),
     }
 }
@@ -80,7 +84,7 @@ impl Model {
                 let (mut info, all) = (family.info(), held(1, 0)?);
                 info.shape.whole_weights = held(2, 0)? + held(2, 1)? - all;
                 info.shape.split_weights = all - info.shape.whole_weights;
-                Tokenizer::locate(self.0)?;
+                Tokenizer::check(self.0)?;
                 Ok(Model { checkpoint, info })
             }
         }
@@ -126,7 +130,7 @@ impl<B: Backend> Task for Load<'_, B> {
         let weights = survey(&family, &checkpoint, rank.topology)?;
         let device = rank.backend.device()?;
         let bytes = weights.iter().map(Weight::values).sum::<usize>() * device.value_bytes;
-        let (reserved, per_pixel) = working_memory(&rank, &info, device.value_bytes);
+        let (reserved, per_pixel) = working_memory(&rank, &family, &info, device.value_bytes);
         let needed = bytes + reserved + (per_pixel * info.defaults.size.pixels() as f64) as usize;
         if let Some(free) = device.free_bytes.filter(|&free| free < needed) {
             return Err(Error::TooLarge { device: device.name, needed, free });

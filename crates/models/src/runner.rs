@@ -15,6 +15,7 @@ use omni_parallel::{Rank, Strip, activation_values_per_pixel, decode_tiles};
 use crate::family::{Family, Pass};
 use crate::sampling::{self, LatentSpace};
 use crate::text::Tokenizer;
+use crate::timesteps::{self, Timesteps};
 use crate::{Encoded, Error, Pipeline, ProbeInput, ProbeOutput, Result};
 
 /// The prompts whose embeddings are kept: 120 MB at most for a published model.
@@ -48,11 +49,13 @@ impl<T, C> Trajectory<T, C> {
     }
 }
 
-type TrajectoryOf<B, F> = Trajectory<<B as Backend>::Tensor, <F as Family>::Condition<<B as Backend>::Tensor>>;
+type ConditionOf<B, F> = <F as Family>::Condition<<B as Backend>::Tensor>;
+type TrajectoryOf<B, F> = Trajectory<<B as Backend>::Tensor, ConditionOf<B, F>>;
 
 pub(crate) struct Runner<B: Backend, F: Family> {
     jobs: HashMap<JobId, TrajectoryOf<B, F>>,
     embeddings: LruCache<Vec<u32>, B::Tensor>,
+    timesteps: Timesteps<B::Tensor>,
     networks: F::Networks<B::Tensor>,
     tokenizer: Tokenizer,
     space: LatentSpace,
@@ -63,8 +66,14 @@ pub(crate) struct Runner<B: Backend, F: Family> {
 }
 
 /// The bytes that a rank needs beside its weights, as a fixed part and a part for each pixel.
-pub(crate) fn working_memory<B: Backend>(rank: &Rank<B>, info: &ModelInfo, value_bytes: usize) -> (usize, f64) {
-    let reserved = RESERVED_BYTES.min((info.shape.split_weights + info.shape.whole_weights) * value_bytes);
+pub(crate) fn working_memory<B: Backend>(
+    rank: &Rank<B>,
+    family: &impl Family,
+    info: &ModelInfo,
+    value_bytes: usize,
+) -> (usize, f64) {
+    let reserved = RESERVED_BYTES.min((info.shape.split_weights + info.shape.whole_weights) * value_bytes)
+        + timesteps::KEPT * family.timestep_width() * value_bytes;
     (reserved, activation_values_per_pixel(&info.shape, &rank.topology.config) * value_bytes as f64)
 }
 
@@ -77,8 +86,8 @@ impl<B: Backend, F: Family> Runner<B, F> {
         tokenizer: Tokenizer,
     ) -> Result<Self> {
         let (space, resident_threads) = (family.latent_space(), rank.backend.device()?.resident_threads);
-        let (jobs, embeddings) = (HashMap::new(), LruCache::new(CACHED_PROMPTS));
-        Ok(Self { jobs, embeddings, networks, tokenizer, space, info, resident_threads, family, rank })
+        let (jobs, embeddings, timesteps) = (HashMap::new(), LruCache::new(CACHED_PROMPTS), Timesteps::new());
+        Ok(Self { jobs, embeddings, timesteps, networks, tokenizer, space, info, resident_threads, family, rank })
     }
 
     /// The tokens of `prompt`, and whether they had to be cut.
@@ -127,22 +136,36 @@ impl<B: Backend, F: Family> Runner<B, F> {
         // Drawn last, while a GPU is busy with the prompts.
         let count = patches.count() * self.space.token_width();
         let noise = sampling::noise(job.generator, job.seed, count, self.resident_threads)?;
-        let (latents, sigmas) = (self.upload_latents(&noise, patches)?, self.family.sigmas(job.steps as usize));
+        let (latents, sigmas) =
+            (self.upload_latents(&noise, patches)?, self.family.sigmas(job.steps as usize, patches));
         let guidance = job.guidance.clone();
         self.jobs.insert(id, Trajectory { patches, latents, sigmas, step: 0, guidance, conditions, output: None });
         Ok(encoded)
+    }
+
+    /// One packed pass, of these jobs under these conditions.
+    fn forward(&self, branches: &[(&TrajectoryOf<B, F>, &ConditionOf<B, F>)]) -> Result<Vec<B::Tensor>> {
+        let (rank, networks) = (&self.rank, &self.networks);
+        let timesteps = rank.backend.blank(branches.len(), self.family.timestep_width(), Precision::Model)?;
+        let mut passes = Vec::with_capacity(branches.len());
+        for (index, &(job, condition)) in branches.iter().enumerate() {
+            let schedule = &job.sigmas[..job.sigmas.len() - 1];
+            let row = self.timesteps.get(schedule, job.step, |sigmas| F::timesteps(networks, rank, sigmas))?;
+            // Copied at once, so that no pass keeps alive what the cache has let go.
+            rank.backend.copy(&[(timesteps.slice_rows(index..index + 1), row)])?;
+            passes.push(Pass { latents: &job.latents, condition });
+        }
+        F::predict(networks, rank, &passes, &timesteps)
     }
 
     /// The DiT's output for every branch of `jobs`, in order, wherever it is computed.
     fn predict(&self, jobs: &[&TrajectoryOf<B, F>]) -> Result<Vec<B::Tensor>> {
         let branches =
             || jobs.iter().flat_map(|job| job.branches().iter().map(move |condition| (job, condition.as_ref())));
-        let own = branches().filter_map(|(job, own)| {
-            Some(Pass { latents: &job.latents, condition: own?, sigma: job.sigmas[job.step] })
-        });
+        let own: Vec<_> = branches().filter_map(|(job, own)| Some((*job, own?))).collect();
         let mut computed = Vec::new();
-        for passes in own.collect::<Vec<_>>().chunks(Packing::MAX_SEQUENCES) {
-            computed.extend(F::predict(&self.networks, &self.rank, passes)?);
+        for branches in own.chunks(Packing::MAX_SEQUENCES) {
+            computed.extend(self.forward(branches)?);
         }
         let halves = self.rank.topology.cfg();
         if halves.size == 1 {
@@ -249,7 +272,7 @@ impl<B: Backend, F: Family> Pipeline for Runner<B, F> {
 
     fn max_pixels(&self) -> Result<u64> {
         let device = self.rank.backend.device()?;
-        let (reserved, per_pixel) = working_memory(&self.rank, &self.info, device.value_bytes);
+        let (reserved, per_pixel) = working_memory(&self.rank, &self.family, &self.info, device.value_bytes);
         Ok(device.free_bytes.map_or(u64::MAX, |free| (free.saturating_sub(reserved) as f64 / per_pixel) as u64))
     }
 
@@ -276,7 +299,8 @@ impl<B: Backend, F: Family> Pipeline for Runner<B, F> {
         let given = backend.upload(&input.embedding, width, Precision::Model)?;
         let (condition, latents) =
             (&F::condition(networks, rank, &given, patches)?, &self.upload_latents(&input.noisy, patches)?);
-        let output = F::predict(networks, rank, &[Pass { latents, condition, sigma: input.sigma }])?;
+        let timesteps = F::timesteps(networks, rank, &[input.sigma])?;
+        let output = F::predict(networks, rank, &[Pass { latents, condition }], &timesteps[0])?;
         let velocity: Vec<f32> = backend.download(&output[0])?.iter().map(|x| x * F::VELOCITY_SIGN).collect();
         let picture = self.picture(&self.upload_latents(&input.clean, patches)?, patches)?;
         Ok(ProbeOutput {

@@ -6,4 +6,4 @@ mod schedule;
 
 pub(crate) use latents::LatentSpace;
 pub(crate) use noise::noise;
-pub(crate) use schedule::{Schedule, time};
+pub(crate) use schedule::{Schedule, level, time};

@@ -9,20 +9,47 @@ const TIMESTEPS: f32 = 1000.0;
 
 /// `scheduler/scheduler_config.json`.
 #[derive(Debug, Deserialize)]
+#[serde(default)]
 pub(crate) struct Schedule {
     #[serde(rename = "_class_name")]
     class: String,
     num_train_timesteps: f32,
     pub shift: f32,
+    /// Whether the shift grows with the image instead. Its logarithm then follows the line through these two points.
+    use_dynamic_shifting: bool,
+    base_image_seq_len: f64,
+    base_shift: Option<f64>,
+    max_image_seq_len: f64,
+    max_shift: Option<f64>,
+    time_shift_type: String,
+    /// The noise level that the last step is stretched to start from.
     shift_terminal: Option<f32>,
     #[serde(flatten)]
     variants: Variants,
 }
 
+/// What diffusers assumes for a key that is absent.
+impl Default for Schedule {
+    fn default() -> Self {
+        Self {
+            class: "FlowMatchEulerDiscreteScheduler".into(),
+            num_train_timesteps: TIMESTEPS,
+            shift: 1.0,
+            use_dynamic_shifting: false,
+            base_image_seq_len: 256.0,
+            base_shift: Some(0.5),
+            max_image_seq_len: 4096.0,
+            max_shift: Some(1.15),
+            time_shift_type: "exponential".into(),
+            shift_terminal: None,
+            variants: Variants::default(),
+        }
+    }
+}
+
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 struct Variants {
-    use_dynamic_shifting: bool,
     invert_sigmas: bool,
     stochastic_sampling: bool,
     use_karras_sigmas: bool,
@@ -35,20 +62,54 @@ impl Config for Schedule {
         require(self.class == "FlowMatchEulerDiscreteScheduler", "the class must be FlowMatchEulerDiscreteScheduler")?;
         require(self.num_train_timesteps == TIMESTEPS, "`num_train_timesteps` must be 1000")?;
         require(self.shift > 0.0, "`shift` must be positive")?;
-        require(self.shift_terminal.unwrap_or(0.0) == 0.0, "`shift_terminal` must be null")?;
+        require(
+            (0.0..1.0).contains(&self.shift_terminal.unwrap_or(0.0)),
+            "`shift_terminal` must be from 0 to below 1",
+        )?;
+        if self.use_dynamic_shifting {
+            require(self.time_shift_type == "exponential", "`time_shift_type` must be exponential")?;
+            require(
+                self.log_shift(1).is_finite(),
+                "`base_shift` and `max_shift` must be given, for different `*_image_seq_len`",
+            )?;
+        }
         require(
             self.variants == Variants::default(),
-            "`use_dynamic_shifting`, `invert_sigmas`, `stochastic_sampling` and `use_*_sigmas` must be false",
+            "`invert_sigmas`, `stochastic_sampling` and `use_*_sigmas` must be false",
         )
     }
 }
 
 impl Schedule {
-    /// The noise level before each of `steps` steps, and then zero.
-    pub fn sigmas(&self, steps: usize) -> Vec<f32> {
-        let even = (0..=steps).map(|step| (1.0 - step as f64 / steps as f64) as f32);
-        even.map(|u| self.shift * u / (1.0 + (self.shift - 1.0) * u)).collect()
+    /// The noise level before each of `steps` steps, and then zero, for an image of this many tokens.
+    pub fn sigmas(&self, steps: usize, tokens: usize) -> Vec<f32> {
+        let even = (0..steps).map(|step| (1.0 - step as f64 / steps as f64) as f32);
+        let mut sigmas: Vec<f32> = if self.use_dynamic_shifting {
+            let shift = (self.log_shift(tokens).exp() as f32).min(f32::MAX);
+            even.map(|u| shift / (shift + (u.recip() - 1.0))).collect()
+        } else {
+            even.map(|u| self.shift * u / (1.0 + (self.shift - 1.0) * u)).collect()
+        };
+        // A schedule that never leaves pure noise, as that of one step, cannot be stretched. diffusers gives NaN.
+        let last = sigmas.last().filter(|&&last| last < 1.0);
+        if let Some((last, terminal)) = last.zip(self.shift_terminal.filter(|&terminal| terminal > 0.0)) {
+            let scale = (1.0 - last) / (1.0 - terminal);
+            sigmas.iter_mut().for_each(|sigma| *sigma = 1.0 - (1.0 - *sigma) / scale);
+        }
+        sigmas.push(0.0);
+        sigmas
     }
+
+    fn log_shift(&self, tokens: usize) -> f64 {
+        let [base, max] = [self.base_shift, self.max_shift].map(|shift| shift.unwrap_or(f64::NAN));
+        let slope = (max - base) / (self.max_image_seq_len - self.base_image_seq_len);
+        base + slope * (tokens as f64 - self.base_image_seq_len)
+    }
+}
+
+/// The noise level as a model gets it: scaled to a timestep, and back.
+pub(crate) fn level(sigma: f32) -> f32 {
+    sigma * TIMESTEPS / TIMESTEPS
 }
 
 /// `1 - sigma`: 0 in pure noise and 1 in the picture.
@@ -67,9 +128,20 @@ mod tests {
 
     #[test]
     fn turbo_has_its_published_schedule() {
-        let rounded: Vec<f32> = turbo("").sigmas(8).iter().map(|sigma| (sigma * 1e4).round()).collect();
+        let rounded: Vec<f32> = turbo("").sigmas(8, 4096).iter().map(|sigma| (sigma * 1e4).round()).collect();
         assert_eq!(rounded, [10000.0, 9545.0, 9000.0, 8333.0, 7500.0, 6429.0, 5000.0, 3000.0, 0.0]);
-        assert_eq!(turbo("").sigmas(1), [1.0, 0.0]);
+        assert_eq!(turbo("").sigmas(1, 4096), [1.0, 0.0]);
+    }
+
+    #[test]
+    fn qwen_image_has_its_published_schedule() {
+        let keys =
+            r#", "use_dynamic_shifting": true, "max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02"#;
+        let sigmas = turbo(keys).sigmas(50, 4096);
+        let rounded = [0, 1, 2, 48, 49, 50].map(|step| (sigmas[step] * 1e5).round());
+        assert_eq!(rounded, [100_000.0, 98970.0, 97919.0, 5848.0, 2000.0, 0.0]);
+        assert_eq!(turbo(keys).sigmas(1, 4096), [1.0, 0.0]);
+        assert!(turbo(keys).sigmas(2, 1 << 24).iter().all(|sigma| sigma.is_finite()));
     }
 
     #[test]

@@ -3,5 +3,5 @@
 mod qwen;
 mod tokenizer;
 
-pub(crate) use qwen::{Qwen, QwenConfig};
+pub(crate) use qwen::{HiddenState, Qwen, QwenConfig};
 pub(crate) use tokenizer::Tokenizer;

@@ -1,13 +1,17 @@
-//! The Qwen3 decoder as a text encoder, after transformers' `Qwen3Model`.
+//! A Qwen decoder as a text encoder, after transformers' `Qwen3Model` and `Qwen2_5_VLTextModel`.
+//!
+//! The two differ only in their attention's biases and norms: for plain text, M-RoPE is ordinary RoPE.
 //!
 //! It is causal, so the padding that diffusers appends and then drops is never computed. The embedding table stays in
 //! the file: a prompt needs a few of its rows, and the device is spared the other 150,000.
+
+use std::path::Path;
 
 use omni_backend::{Backend, Branch, Norm, Precision, RopePairs, Tensor};
 use omni_parallel::{Rank, Tokens};
 use serde::Deserialize;
 
-use crate::checkpoint::{Config, Table, Weights, require};
+use crate::checkpoint::{Config, Table, Weights, read_config, require};
 use crate::layers::{AttentionSpec, Context, SelfAttention, SwiGlu};
 use crate::stream::Stream;
 use crate::{Error, Result};
@@ -15,16 +19,16 @@ use crate::{Error, Result};
 /// `text_encoder/config.json`, as transformers 4 or 5 writes it.
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) struct QwenConfig {
-    model_type: String,
+    model_type: Kind,
     vocab_size: usize,
     pub hidden_size: usize,
     intermediate_size: usize,
-    pub num_hidden_layers: usize,
+    num_hidden_layers: usize,
     num_attention_heads: usize,
     num_key_value_heads: usize,
-    head_dim: usize,
-    hidden_act: String,
-    rms_norm_eps: f32,
+    head_dim: Option<usize>,
+    hidden_act: Option<String>,
+    rms_norm_eps: Option<f32>,
     #[serde(default)]
     attention_bias: bool,
     #[serde(default)]
@@ -34,15 +38,56 @@ pub(crate) struct QwenConfig {
     rope_parameters: Option<Rope>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+enum Kind {
+    #[serde(rename = "qwen3")]
+    Qwen3,
+    #[serde(rename = "qwen2_5_vl", alias = "qwen2_5_vl_text")]
+    Qwen25Vl,
+}
+
 #[derive(Clone, Debug, Deserialize)]
 struct Rope {
     rope_type: Option<String>,
+    /// The older name.
+    r#type: Option<String>,
     rope_theta: Option<f32>,
 }
 
+/// The config of a model with several towers.
+#[derive(Deserialize)]
+struct Towers {
+    text_config: Option<QwenConfig>,
+}
+
+impl Config for Towers {
+    fn check(&self) -> std::result::Result<(), String> {
+        self.text_config.as_ref().map_or(Ok(()), Config::check)
+    }
+}
+
+/// A key that is absent has the value that transformers assumes.
 impl QwenConfig {
+    pub fn read(checkpoint: &Path) -> Result<Self> {
+        let path = checkpoint.join("text_encoder/config.json");
+        read_config::<Towers>(&path)?.text_config.map_or_else(|| read_config(&path), Ok)
+    }
+
+    fn is_qwen3(&self) -> bool {
+        self.model_type == Kind::Qwen3
+    }
+
     fn theta(&self) -> f32 {
-        self.rope_parameters.as_ref().and_then(|rope| rope.rope_theta).or(self.rope_theta).unwrap_or(f32::NAN)
+        let given = self.rope_parameters.as_ref().and_then(|rope| rope.rope_theta).or(self.rope_theta);
+        given.unwrap_or(if self.is_qwen3() { 1e4 } else { 1e6 })
+    }
+
+    fn head_size(&self) -> usize {
+        self.head_dim.unwrap_or_else(|| if self.is_qwen3() { 128 } else { self.hidden_size / self.num_attention_heads })
+    }
+
+    fn eps(&self) -> f32 {
+        self.rms_norm_eps.unwrap_or(if self.is_qwen3() { 1e-6 } else { 1e-5 })
     }
 }
 
@@ -50,22 +95,37 @@ impl Config for QwenConfig {
     fn check(&self) -> std::result::Result<(), String> {
         let mut ropes = self.rope_scaling.iter().chain(&self.rope_parameters);
         let (heads, kv_heads) = (self.num_attention_heads, self.num_key_value_heads);
-        require(self.model_type == "qwen3", "`model_type` must be qwen3")?;
-        require(self.hidden_act == "silu", "`hidden_act` must be silu")?;
+        let is_plain = |rope: &Rope| {
+            matches!(rope.rope_type.as_deref().or(rope.r#type.as_deref()), None | Some("default" | "mrope"))
+        };
+        require(self.hidden_act.as_ref().is_none_or(|name| name == "silu"), "`hidden_act` must be silu")?;
         require(!self.use_sliding_window, "`use_sliding_window` must be false")?;
-        require(ropes.all(|rope| rope.rope_type.as_deref() == Some("default")), "`rope_type` must be default")?;
-        require(self.theta() > 0.0, "`rope_theta` must be given")?;
+        require(ropes.all(is_plain), "`rope_type` must be default")?;
+        require(self.theta() > 0.0, "`rope_theta` must be positive")?;
         let sizes = [self.num_hidden_layers, self.hidden_size, self.intermediate_size];
         require(!sizes.contains(&0), "`num_hidden_layers`, `hidden_size` and `intermediate_size` must be positive")?;
-        require(self.head_dim > 0 && self.head_dim.is_multiple_of(2), "`head_dim` must be even")?;
-        require(heads > 0 && heads.is_multiple_of(kv_heads), "`num_key_value_heads` must divide `num_attention_heads`")
+        require(
+            heads > 0 && heads.is_multiple_of(kv_heads),
+            "`num_key_value_heads` must divide `num_attention_heads`",
+        )?;
+        require(self.head_size() > 0 && self.head_size().is_multiple_of(2), "`head_dim` must be even")
     }
+}
+
+/// Which hidden state is the embedding. What comes after it is never loaded.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum HiddenState {
+    /// The output of the final norm.
+    Last,
+    /// The input of the last layer.
+    SecondToLast,
 }
 
 pub(crate) struct Qwen<T> {
     config: QwenConfig,
     embeddings: Table,
     layers: Vec<Layer<T>>,
+    final_norm: Option<Norm<T>>,
 }
 
 struct Layer<T> {
@@ -76,14 +136,18 @@ struct Layer<T> {
 }
 
 impl<T> Qwen<T> {
-    /// The first `layers` layers.
-    pub fn new(config: &QwenConfig, weights: &Weights<'_, '_, T>, layers: usize) -> Result<Self> {
-        // Published files were saved from the model with its head; transformers 5 saves the bare one without a prefix.
-        let prefixed = weights.at("model");
-        let weights = if weights.contains("embed_tokens.weight") { weights } else { &prefixed };
+    pub fn new(config: &QwenConfig, weights: &Weights<'_, '_, T>, state: HiddenState) -> Result<Self> {
+        // Published files were saved from the model with its head. transformers 5 saves a bare decoder without a
+        // prefix, and may keep a text tower under a longer one.
+        let prefixed = ["model", "model.language_model", "language_model"].map(|prefix| weights.at(prefix));
+        let found = prefixed.iter().chain([weights]).find(|weights| weights.contains("embed_tokens.weight"));
+        let (weights, last) = (found.unwrap_or(&prefixed[0]), state == HiddenState::Last);
         let embeddings = weights.table("embed_tokens.weight", [config.vocab_size, config.hidden_size])?;
-        let layers = (0..layers).map(|index| Layer::new(config, &weights.at("layers").at(index)));
-        Ok(Self { config: config.clone(), embeddings, layers: layers.collect::<Result<_>>()? })
+        let layers = (0..config.num_hidden_layers - usize::from(!last))
+            .map(|index| Layer::new(config, &weights.at("layers").at(index)));
+        let layers = layers.collect::<Result<_>>()?;
+        let final_norm = last.then(|| weights.rms_norm("norm", config.hidden_size, config.eps())).transpose()?;
+        Ok(Self { config: config.clone(), embeddings, layers, final_norm })
     }
 
     pub fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
@@ -93,14 +157,14 @@ impl<T> Qwen<T> {
 }
 
 impl<T: Tensor> Qwen<T> {
-    /// The last loaded layer's output for [checked](Self::check_tokens) tokens, `[tokens, hidden_size]`.
+    /// The embedding of [checked](Self::check_tokens) tokens, `[tokens, hidden_size]`.
     pub fn forward<B: Backend<Tensor = T>>(&self, rank: &Rank<B>, tokens: &[u32]) -> Result<T> {
         let (backend, width) = (&rank.backend, self.config.hidden_size);
         let mut rows = vec![0.0; tokens.len() * width];
         for (&token, row) in tokens.iter().zip(rows.chunks_exact_mut(width)) {
             self.embeddings.read_row(token as usize, row)?;
         }
-        let rotations = backend.upload(&self.rotations(tokens.len()), self.config.head_dim, Precision::Full)?;
+        let rotations = backend.upload(&self.rotations(tokens.len()), self.config.head_size(), Precision::Full)?;
         let context = Context { tokens: Tokens::whole(tokens.len()), rotations, causal: true };
         let mut stream = Stream::new(backend, backend.upload(&rows, width, Precision::Model)?, &context.tokens.packing);
         for layer in &self.layers {
@@ -109,11 +173,14 @@ impl<T: Tensor> Qwen<T> {
             let output = layer.mlp.forward(rank, &stream.read(&layer.mlp_norm, None)?)?;
             stream.add(Branch::plain(output));
         }
-        Ok(stream.finish()?)
+        Ok(match &self.final_norm {
+            Some(norm) => stream.read(norm, None)?,
+            None => stream.finish()?,
+        })
     }
 
     fn rotations(&self, length: usize) -> Vec<f32> {
-        let (size, theta) = (self.config.head_dim, self.config.theta());
+        let (size, theta) = (self.config.head_size(), self.config.theta());
         let rates: Vec<f32> = (0..size).step_by(2).map(|i| theta.powf(i as f32 / size as f32).recip()).collect();
         let angles = (0..length).flat_map(|position| rates.iter().map(move |rate| position as f32 * rate));
         angles.flat_map(|angle| [angle.cos(), angle.sin()]).collect()
@@ -122,20 +189,21 @@ impl<T: Tensor> Qwen<T> {
 
 impl<T> Layer<T> {
     fn new(config: &QwenConfig, weights: &Weights<'_, '_, T>) -> Result<Self> {
-        let QwenConfig { hidden_size: width, intermediate_size: inner, rms_norm_eps: eps, .. } = *config;
+        let QwenConfig { hidden_size: width, intermediate_size: inner, .. } = *config;
+        let (eps, is_qwen3) = (config.eps(), config.is_qwen3());
         let attention = AttentionSpec {
             width,
             heads: config.num_attention_heads,
             kv_heads: config.num_key_value_heads,
-            head_size: config.head_dim,
+            head_size: config.head_size(),
             spread: false,
             qkv: ["q_proj", "k_proj", "v_proj"],
-            qkv_bias: config.attention_bias,
-            norms: Some(["q_norm", "k_norm"]),
+            qkv_bias: !is_qwen3 || config.attention_bias,
+            norms: is_qwen3.then_some(["q_norm", "k_norm"]),
             eps,
             pairs: RopePairs::Halves,
-            out: "o_proj",
-            out_bias: config.attention_bias,
+            out: Some("o_proj"),
+            out_bias: is_qwen3 && config.attention_bias,
         };
         Ok(Self {
             attention_norm: weights.rms_norm("input_layernorm", width, eps)?,

@@ -33,7 +33,7 @@ impl<T> Block<T> {
             norms: config.qk_norm.then_some(["norm_q", "norm_k"]),
             eps: 1e-5,
             pairs: RopePairs::Adjacent,
-            out: "to_out.0",
+            out: Some("to_out.0"),
             out_bias: false,
         };
         let (norm, inner) = (|name| weights.rms_norm(name, config.dim, config.norm_eps), config.feed_forward_width());

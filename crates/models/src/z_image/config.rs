@@ -13,6 +13,7 @@ pub(super) const SEQUENCE_MULTIPLE: usize = 32;
 
 /// `transformer/config.json`. Like diffusers, we ignore `n_kv_heads`: keys have as many heads as queries.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
 pub(super) struct DitConfig {
     #[serde(rename = "_class_name")]
     class: String,
@@ -32,6 +33,29 @@ pub(super) struct DitConfig {
     pub axes_dims: [u16; 3],
     /// The positions along each axis.
     pub axes_lens: [u16; 3],
+}
+
+/// What diffusers assumes for a key that is absent.
+impl Default for DitConfig {
+    fn default() -> Self {
+        Self {
+            class: "ZImageTransformer2DModel".into(),
+            all_patch_size: vec![PATCH],
+            all_f_patch_size: vec![1],
+            in_channels: 16,
+            cap_feat_dim: 2560,
+            dim: 3840,
+            n_heads: 30,
+            n_layers: 30,
+            n_refiner_layers: 2,
+            norm_eps: 1e-5,
+            qk_norm: true,
+            rope_theta: 256.0,
+            t_scale: 1000.0,
+            axes_dims: [32, 48, 48],
+            axes_lens: [1024, 512, 512],
+        }
+    }
 }
 
 impl DitConfig {

@@ -17,10 +17,9 @@ use crate::checkpoint::Weights;
 use crate::family::Pass;
 use crate::layers::Context;
 use crate::stream::Stream;
+use crate::timesteps::{WAVES, waves};
 use crate::{Result, sampling};
 
-/// The timestep enters as this many cosines and sines.
-const FREQUENCIES: usize = 256;
 /// The hidden width of the timestep's MLP.
 const TIME_HIDDEN: usize = 1024;
 
@@ -83,7 +82,7 @@ impl<T> Dit<T> {
             image_refiner,
             layers,
             time_mlp: [
-                weights.linear("t_embedder.mlp.0", TIME_HIDDEN, FREQUENCIES, true)?,
+                weights.linear("t_embedder.mlp.0", TIME_HIDDEN, WAVES, true)?,
                 weights.linear("t_embedder.mlp.2", time, TIME_HIDDEN, true)?,
             ],
             modulation: weights.merged(&modulations, time, true)?,
@@ -131,11 +130,11 @@ impl<T: Tensor> Dit<T> {
         &self,
         rank: &Rank<B>,
         passes: &[Pass<'_, T, Condition<T>>],
+        timesteps: &T,
     ) -> Result<Vec<T>> {
         let (backend, conditions) = (&rank.backend, || passes.iter().map(|pass| pass.condition));
-        let time = self.embed_time(backend, passes)?;
-        let (modulation, width) = (backend.linear(&time, &self.modulation)?, MODULATIONS * self.config.dim);
-        let mut modulations = (0..).step_by(width).map(|first| modulation.slice_cols(first..first + width));
+        let width = MODULATIONS * self.config.dim;
+        let mut modulations = (0..).step_by(width).map(|first| timesteps.slice_cols(first..first + width));
         let context = |tokens, rotations: Vec<T>| -> Result<_> {
             Ok(Context { tokens, rotations: backend.concat(&rotations, Precision::Full)?, causal: false })
         };
@@ -161,7 +160,7 @@ impl<T: Tensor> Dit<T> {
             block.forward(rank, &mut stream, &joint, modulations.next())?;
         }
 
-        let scale = backend.linear(&backend.silu(&time)?, &self.final_scale)?;
+        let scale = timesteps.slice_cols(timesteps.cols() - self.config.dim..timesteps.cols());
         let normed = stream
             .read(&Norm { kind: NormKind::Layer, weight: None, eps: 1e-6 }, Some(&Modulation { scale, shift: None }))?;
         let output = backend.linear(&normed, &self.image_out)?;
@@ -177,7 +176,7 @@ impl<T: Tensor> Dit<T> {
 
     /// This rank's patches and image pads of every pass, end to end.
     fn embed_images<B: Backend<Tensor = T>>(&self, backend: &B, passes: &[Pass<'_, T, Condition<T>>]) -> Result<T> {
-        let own_patches = |&Pass { latents, condition, .. }: &Pass<'_, T, Condition<T>>| {
+        let own_patches = |&Pass { latents, condition }: &Pass<'_, T, Condition<T>>| {
             latents.slice_rows(condition.image.start.min(latents.rows())..condition.image.end.min(latents.rows()))
         };
         let patches: Vec<T> = passes.iter().map(own_patches).collect();
@@ -190,16 +189,15 @@ impl<T: Tensor> Dit<T> {
         Ok(backend.concat(&padded, Precision::Model)?)
     }
 
-    /// `[passes, time width]`.
-    fn embed_time<B: Backend<Tensor = T>>(&self, backend: &B, passes: &[Pass<'_, T, Condition<T>>]) -> Result<T> {
-        const HALF: usize = FREQUENCIES / 2;
-        let mut waves = Vec::with_capacity(passes.len() * FREQUENCIES);
-        for pass in passes {
-            let time = sampling::time(pass.sigma) * self.config.t_scale;
-            let angles: [f32; HALF] = std::array::from_fn(|i| time * (-10_000f32.ln() * i as f32 / HALF as f32).exp());
-            waves.extend(angles.map(f32::cos).into_iter().chain(angles.map(f32::sin)));
-        }
-        let hidden = backend.linear(&backend.upload(&waves, FREQUENCIES, Precision::Model)?, &self.time_mlp[0])?;
-        Ok(backend.linear(&backend.silu(&hidden)?, &self.time_mlp[1])?)
+    /// For each of `sigmas`, a row with every block's modulation and then the final scale.
+    pub fn timesteps<B: Backend<Tensor = T>>(&self, backend: &B, sigmas: &[f32]) -> Result<Vec<T>> {
+        let waves = waves(backend, sigmas, |sigma, rate| sampling::time(sigma) * self.config.t_scale * rate)?;
+        let time = backend.linear(&backend.silu(&backend.linear(&waves, &self.time_mlp[0])?)?, &self.time_mlp[1])?;
+        let blocks = backend.linear(&time, &self.modulation)?;
+        let scale = backend.linear(&backend.silu(&time)?, &self.final_scale)?;
+        let all = backend.blank(sigmas.len(), blocks.cols() + scale.cols(), Precision::Model)?;
+        let places = [0..blocks.cols(), blocks.cols()..all.cols()].map(|cols| all.slice_cols(cols));
+        backend.copy(&places.into_iter().zip([blocks, scale]).collect::<Vec<_>>())?;
+        Ok((0..sigmas.len()).map(|row| all.slice_rows(row..row + 1)).collect())
     }
 }

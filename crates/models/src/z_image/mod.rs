@@ -15,7 +15,7 @@ use crate::autoencoder_kl::{Vae, VaeConfig};
 use crate::checkpoint::{Components, read_config};
 use crate::family::{Family, Pass};
 use crate::sampling::{LatentSpace, Schedule};
-use crate::text::{Qwen, QwenConfig};
+use crate::text::{HiddenState, Qwen, QwenConfig};
 use crate::{Error, Result};
 use config::{DitConfig, MAX_PROMPT_TOKENS, PATCH};
 use dit::{Condition, Dit};
@@ -45,7 +45,7 @@ impl Family for ZImage {
 
     fn configure(folder: &Path) -> Result<Self> {
         let model = Self {
-            text: read_config(&folder.join("text_encoder/config.json"))?,
+            text: QwenConfig::read(folder)?,
             dit: read_config(&folder.join("transformer/config.json"))?,
             vae: read_config(&folder.join("vae/config.json"))?,
             schedule: read_config(&folder.join("scheduler/scheduler_config.json"))?,
@@ -97,8 +97,7 @@ impl Family for ZImage {
 
     fn networks<T>(&self, weights: &Components<'_, '_, T>) -> Result<Networks<T>> {
         Ok(Networks {
-            // The embedding is the second to last hidden state, so the last layer is never loaded.
-            text: Qwen::new(&self.text, &weights.text_encoder, self.text.num_hidden_layers - 1)?,
+            text: Qwen::new(&self.text, &weights.text_encoder, HiddenState::SecondToLast)?,
             dit: Dit::new(&self.dit, &weights.transformer)?,
             vae: Vae::new(&self.vae, &weights.vae)?,
         })
@@ -109,8 +108,12 @@ impl Family for ZImage {
         format!("<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n")
     }
 
-    fn sigmas(&self, steps: usize) -> Vec<f32> {
-        self.schedule.sigmas(steps)
+    fn sigmas(&self, steps: usize, patches: Patches) -> Vec<f32> {
+        self.schedule.sigmas(steps, patches.count())
+    }
+
+    fn timestep_width(&self) -> usize {
+        ((self.dit.n_refiner_layers + self.dit.n_layers) * block::MODULATIONS + 1) * self.dit.dim
     }
 
     fn check_tokens<T>(networks: &Networks<T>, tokens: &[u32]) -> Result<()> {
@@ -131,12 +134,17 @@ impl Family for ZImage {
         networks.dit.condition(rank, embedding, patches)
     }
 
+    fn timesteps<B: Backend>(networks: &Networks<B::Tensor>, rank: &Rank<B>, sigmas: &[f32]) -> Result<Vec<B::Tensor>> {
+        networks.dit.timesteps(&rank.backend, sigmas)
+    }
+
     fn predict<B: Backend>(
         networks: &Networks<B::Tensor>,
         rank: &Rank<B>,
         passes: &[Pass<'_, B::Tensor, Condition<B::Tensor>>],
+        timesteps: &B::Tensor,
     ) -> Result<Vec<B::Tensor>> {
-        networks.dit.forward(rank, passes)
+        networks.dit.forward(rank, passes, timesteps)
     }
 
     /// The scale here is the usual one minus 1.
@@ -168,6 +176,6 @@ impl Family for ZImage {
         strip: &Strip<'_, B>,
         latents: FeatureMap<B::Tensor>,
     ) -> Result<FeatureMap<B::Tensor>> {
-        networks.vae.decode(strip, latents)
+        networks.vae.decoder.forward(strip, latents)
     }
 }
