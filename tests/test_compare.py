@@ -25,6 +25,16 @@ def test_the_command_finds_a_match_in_every_stage(turbo_folder, tmp_path):
     assert all(figures[stage] < 1e-4 for stage in STAGES.values()), figures
 
 
+def test_the_command_compares_qwen_image_at_several_sizes(checkpoint_for, tmp_path):
+    folder, report = checkpoint_for(Recipe("qwen-image", tiny=True)), tmp_path / "report.json"
+    assert (
+        main([str(folder), "--size", "75x48", "16x32", "--steps", "2", "--guidance", "4", "--json", str(report)]) == 0
+    )
+    stages = [check for check in json.loads(report.read_text())["checks"] if check["name"] in STAGES.values()]
+    assert [check["size"] for check in stages] == ["75x48"] * 3 + ["16x32"] * 3
+    assert all(check["value"] < 1e-4 for check in stages), stages
+
+
 def test_the_command_fails_when_omni_does(turbo_folder, capsys):
     assert main([str(turbo_folder), "--size", "16x16", "--steps", "1", "--", "--no-such-flag"]) == 1
     assert "does not match" in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
     python -m tests.reference.checkpoint /tmp/tiny --model z-image-turbo --tiny
     python -m tests.reference.checkpoint /dev/shm/turbo --model z-image-turbo --device cuda
+    python -m tests.reference.checkpoint /tmp/qwen --model qwen-image --device cuda --dit-layers 4 --text-layers 2
 
 The folders, shards, on-disk dtypes, config keys and tensor names are the published ones. With `--layout resaved`
 they are those that `save_pretrained` writes under transformers 5.
@@ -20,7 +21,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from tests.reference.tokenizer import END_OF_TEXT, TURN_END, build_tokenizer, write_tokenizer
+from tests.reference.tokenizer import END_OF_TEXT, PREAMBLE_WORDS, TURN_END, WORDS, build_tokenizer, write_tokenizer
 from tests.reference.weights import WeightSet, write_weights
 
 CONFIGS = Path(__file__).parent / "models"
@@ -28,8 +29,10 @@ DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 PUBLISHED_DTYPES = {
     "z-image-turbo": {"transformer": "f32", "text_encoder": "bf16", "vae": "bf16"},
     "z-image": {"transformer": "bf16", "text_encoder": "bf16", "vae": "bf16"},
+    "qwen-image": {"transformer": "bf16", "text_encoder": "bf16", "vae": "bf16"},
 }
 SHARD_BYTES = {"transformer": 10**10, "text_encoder": 4 * 10**9, "vae": 10**10}
+QWEN_IMAGE_SHARD_BYTES = dict.fromkeys(SHARD_BYTES, 5 * 10**9)
 TINY_SHARD_BYTES = {"transformer": 15 * 10**6, "text_encoder": 10**5, "vae": 10**10}
 UNSHARDED = 50 * 10**9
 
@@ -55,16 +58,43 @@ TINY: dict[str, dict[str, Any]] = {
     },
     "vae": {"block_out_channels": [16, 32, 64, 64], "norm_num_groups": 4, "sample_size": 64},
 }
+# Five heads, which few degrees divide, and more modulation vectors than one GEMM takes.
+TINY_QWEN_IMAGE: dict[str, dict[str, Any]] = {
+    "transformer": {
+        "num_attention_heads": 5,
+        "attention_head_dim": 32,
+        "axes_dims_rope": [8, 12, 12],
+        "num_layers": 5,
+        "joint_attention_dim": 128,
+    },
+    "text_encoder": {
+        "hidden_size": 128,
+        "intermediate_size": 136,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 2,
+        "rope_scaling": {"mrope_section": [4, 6, 6], "rope_type": "default", "type": "default"},
+    },
+    "vae": {"base_dim": 8},
+}
+TINY_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which checkpoint to write. Without a `dtype`, each part has its published one."""
+    """Which checkpoint to write. Without a `dtype`, each part has its published one, and likewise its layers."""
 
     model: str = "z-image-turbo"
     tiny: bool = False
     dtype: str | None = None
     layout: str = "published"
+    dit_layers: int | None = None
+    text_layers: int | None = None
+
+    @property
+    def is_qwen_image(self) -> bool:
+        """Whether the model is of that family, rather than Z-Image's."""
+        return self.model == "qwen-image"
 
     def dtype_of(self, part: str) -> torch.dtype:
         """Return the on-disk dtype of one folder's weights."""
@@ -76,7 +106,7 @@ def write_checkpoint(folder: Path, recipe: Recipe, device: str = "cpu") -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty")
-    tokenizer = build_tokenizer()
+    tokenizer = build_tokenizer(WORDS + PREAMBLE_WORDS if recipe.is_qwen_image else WORDS)
     configs = _configs(recipe, tokenizer)
     sets = [_weight_set(folder, part, configs, recipe) for part in SHARD_BYTES]
     needed, free = sum(weights.size for weights in sets), shutil.disk_usage(folder).free
@@ -87,9 +117,9 @@ def write_checkpoint(folder: Path, recipe: Recipe, device: str = "cpu") -> None:
     _write_json(folder / "scheduler" / "scheduler_config.json", configs["scheduler"])
     for part in SHARD_BYTES:
         _write_json(folder / part / "config.json", configs[part])
-    write_tokenizer(tokenizer, folder / "tokenizer")
+    write_tokenizer(tokenizer, folder / "tokenizer", whole=not recipe.is_qwen_image)
     if recipe.layout == "resaved":
-        _resave_text_configs(folder)
+        _resave_text_configs(folder, configs["model_index"]["text_encoder"][1])
     write_weights(sets, device)
 
 
@@ -97,35 +127,58 @@ def _configs(recipe: Recipe, tokenizer: Tokenizer) -> dict[str, Any]:
     configs: dict[str, Any] = json.loads((CONFIGS / f"{recipe.model}.json").read_text())
     encoder = configs["text_encoder"]
     encoder["torch_dtype"] = str(recipe.dtype_of("text_encoder")).removeprefix("torch.")
-    encoder["bos_token_id"] = tokenizer.token_to_id(END_OF_TEXT)
-    encoder["eos_token_id"] = tokenizer.token_to_id(TURN_END)
+    text = {"bos_token_id": tokenizer.token_to_id(END_OF_TEXT), "eos_token_id": tokenizer.token_to_id(TURN_END)}
     if recipe.tiny:
-        encoder["vocab_size"] = (tokenizer.get_vocab_size() // 64 + 1) * 64  # the published table has spare rows too
-        for part, changes in TINY.items():
-            configs[part] |= changes
+        tiny = TINY_QWEN_IMAGE if recipe.is_qwen_image else TINY
+        text |= tiny["text_encoder"]
+        text["vocab_size"] = (tokenizer.get_vocab_size() // 64 + 1) * 64  # the published table has spare rows too
+        for part in ("transformer", "vae"):
+            configs[part] |= tiny[part]
+    if recipe.dit_layers:
+        configs["transformer"]["num_layers" if recipe.is_qwen_image else "n_layers"] = recipe.dit_layers
+    if recipe.text_layers:
+        text["num_hidden_layers"] = recipe.text_layers
+    encoder |= text
+    if recipe.is_qwen_image:
+        tower = encoder["text_config"]
+        tower |= text
+        tower["layer_types"] = tower["layer_types"][:1] * tower["num_hidden_layers"]
+        if "num_hidden_layers" in text:
+            encoder["vision_config"] |= {"depth": 1, "fullatt_block_indexes": [0]}
+        if recipe.tiny:
+            encoder["vision_config"] |= TINY_VISION
     return configs
 
 
 def _weight_set(folder: Path, part: str, configs: dict[str, Any], recipe: Recipe) -> WeightSet:
     class_name = configs["model_index"][part][1]
-    shard_bytes = (TINY_SHARD_BYTES if recipe.tiny else SHARD_BYTES)[part]
+    shard_bytes = (
+        TINY_SHARD_BYTES if recipe.tiny else QWEN_IMAGE_SHARD_BYTES if recipe.is_qwen_image else SHARD_BYTES
+    )[part]
     with torch.device("meta"):
         if part == "text_encoder":
             model_class = getattr(transformers, class_name)
             model = model_class(model_class.config_class(**configs[part]))
-            stem, prefix = "model", "model."
+            stem, prefix = "model", "" if recipe.is_qwen_image else "model."
         else:
             model = getattr(diffusers, class_name).from_config(configs[part])
             stem, prefix = "diffusion_pytorch_model", ""
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if recipe.layout == "resaved":
         shard_bytes, prefix = UNSHARDED, ""
-    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    else:
+        shapes = {_published_name(name): shape for name, shape in shapes.items()}
     return WeightSet(folder / part, stem, shapes, recipe.dtype_of(part), shard_bytes, prefix)
 
 
-def _resave_text_configs(folder: Path) -> None:
+def _published_name(name: str) -> str:
+    """Undo the renaming of Qwen2.5-VL's two towers in later transformers."""
+    return name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
+
+
+def _resave_text_configs(folder: Path, encoder_class: str) -> None:
     config = transformers.AutoConfig.from_pretrained(folder / "text_encoder")
-    config.architectures = ["Qwen3Model"]
+    config.architectures = [encoder_class]
     config.save_pretrained(folder / "text_encoder")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
     shutil.rmtree(folder / "tokenizer")
@@ -146,10 +199,13 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where the values are drawn")
     parser.add_argument("--dtype", choices=DTYPES, help="of every shard (default: as published)")
     parser.add_argument("--layout", choices=["published", "resaved"], default="published")
+    parser.add_argument("--dit-layers", type=int, help="keep only so many of the DiT's blocks")
+    parser.add_argument("--text-layers", type=int, help="and of the text encoder's layers")
     args = parser.parse_args()
+    recipe = Recipe(args.model, args.tiny, args.dtype, args.layout, args.dit_layers, args.text_layers)
     start = time.perf_counter()
     try:
-        write_checkpoint(args.out, Recipe(args.model, args.tiny, args.dtype, args.layout), args.device)
+        write_checkpoint(args.out, recipe, args.device)
     except OSError as error:
         raise SystemExit(f"error: {error}") from error
     size = sum(file.stat().st_size for file in args.out.rglob("*.safetensors"))

@@ -12,13 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+SIZE_MULTIPLE = 16
+
 Pixels = NDArray[np.uint8]
 """A picture as [height, width, 3]."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """What to draw. A field that is `None` is not sent, so the server chooses it."""
+    """What to draw. A field that is `None` is not sent, so the server chooses it.
+
+    Z-Image's guidance is `guidance` and Qwen-Image's is `true_cfg_scale`. Each ignores the other.
+    """
 
     prompt: str = "a red kettle on a wooden table in soft morning light"
     width: int = 64
@@ -31,6 +36,11 @@ class Request:
     generator_device: str | None = None
     cfg_truncation: float | None = None
     cfg_normalization: bool | float | None = None
+    true_cfg_scale: float | None = None
+
+    def generated_size(self) -> tuple[int, int]:
+        """Return the width and height that are drawn, before the crop."""
+        return self.width + -self.width % SIZE_MULTIPLE, self.height + -self.height % SIZE_MULTIPLE
 
     def cfg_options(self) -> dict[str, Any]:
         """Return the guidance options that are set, under the names that Omni and diffusers share."""
@@ -47,6 +57,7 @@ class Request:
                 "seed": self.seed,
                 "num_inference_steps": self.steps,
                 "guidance_scale": self.guidance,
+                "true_cfg_scale": self.true_cfg_scale,
                 "generator_device": self.generator_device,
                 "extra_params": self.cfg_options() or None,
             }

@@ -1,13 +1,15 @@
 """Compare Omni with diffusers on one checkpoint, and exit with 1 unless they match.
 
     python -m tests.reference.compare Tongyi-MAI/Z-Image-Turbo --device cuda
+    python -m tests.reference.compare /tmp/qwen --device cuda --guidance 4 --size 1024x1024 1328x1328
     python -m tests.reference.compare /tmp/tiny --size 80x48 --guidance 4 -- FLAGS_FOR_OMNI_LAUNCH
 
 cpu   No pixel differs by more than 1 of 255, and the mean difference is at most 0.05. Each stage's error is shown too.
 cuda  For each stage and for the served picture, our error against diffusers in f32 is at most 1.5 times that of
       diffusers in bf16. An error is the L2 norm of the difference over that of the f32 result.
 
-On a GPU, full-size Z-Image needs about 70 GiB, or 48 GiB with --serial.
+On a GPU, full-size Z-Image needs about 70 GiB, or 48 GiB with --serial. Qwen-Image's weights alone take 107 GiB
+in f32, so it needs --serial and an H200, or a checkpoint with fewer layers.
 """
 
 import argparse
@@ -73,12 +75,12 @@ def _failure(name: str, error: Exception) -> Check:
     return Check(name, float("inf"), detail=str(error).partition("\n")[0])
 
 
-def _print_table(checks: list[Check]) -> None:
-    print(f"{'':26}{'figure':>10}{'limit':>7}")
+def _print_table(size: str, checks: list[Check]) -> None:
+    print(f"{size:26}{'figure':>10}{'limit':>7}")
     for check in checks:
         limit = "" if check.limit is None else f"{check.limit:g}"
         verdict = "ok" if check.passed else "MISS"
-        print(f"{check.name:26}{check.value:10.3g}{limit:>7}  {verdict:6}{check.detail}".rstrip())
+        print(f"{check.name:26}{check.value:10.3g}{limit:>7}  {verdict:6}{check.detail}".rstrip(), flush=True)
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -90,14 +92,18 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a diffusers folder or a Hugging Face id")
     parser.add_argument("--device", choices=DEFAULT_SIZES, default="cpu")
-    parser.add_argument("--size", type=_size, metavar="WxH", help="default: 128x128 on the CPU, 1024x1024 on a GPU")
+    parser.add_argument(
+        "--size", type=_size, nargs="+", metavar="WxH", help="default: 128x128 on the CPU, 1024x1024 on a GPU"
+    )
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--prompt", default=Request.prompt)
     parser.add_argument("--negative-prompt")
-    parser.add_argument("--guidance", type=float, default=0.0)
+    parser.add_argument(
+        "--guidance", type=float, default=0.0, help="`guidance_scale`, or Qwen-Image's `true_cfg_scale`"
+    )
     parser.add_argument("--seed", type=int, default=Request.seed)
     parser.add_argument("--generator-device", choices=["cpu", "cuda"], help="where the noise is drawn (default: cpu)")
-    parser.add_argument("--cache", type=Path, help="keep diffusers' results here, and reuse them while they apply")
+    parser.add_argument("--cache", type=Path, help="keep diffusers' results here (or beside it, by size) for next time")
     parser.add_argument("--serial", action="store_true", help="never hold Omni and diffusers in memory together")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parse_with_launcher_flags(parser, argv)
@@ -111,25 +117,31 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     args = _parse(argv)
-    width, height = args.size or DEFAULT_SIZES[args.device]
-    request = Request(
-        prompt=args.prompt,
-        negative_prompt=args.negative_prompt,
-        width=width,
-        height=height,
-        seed=args.seed,
-        steps=args.steps,
-        guidance=args.guidance,
-        generator_device=args.generator_device,
-    )
     launcher = Launcher(args.model, args.device, args.flags, args.binary, args.timeout)
-    checks = compare(launcher, request, args.cache, args.serial)
-    matches = all(check.passed for check in checks)
-    _print_table(checks)
+    sizes = args.size or [DEFAULT_SIZES[args.device]]
+    requests, rows = [], []
+    for width, height in sizes:
+        request = Request(
+            prompt=args.prompt,
+            negative_prompt=args.negative_prompt,
+            width=width,
+            height=height,
+            seed=args.seed,
+            steps=args.steps,
+            guidance=args.guidance,
+            true_cfg_scale=args.guidance,
+            generator_device=args.generator_device,
+        )
+        size = f"{width}x{height}"
+        cache = args.cache.with_stem(f"{args.cache.stem}-{size}") if args.cache and len(sizes) > 1 else args.cache
+        checks = compare(launcher, request, cache, args.serial)
+        _print_table(size, checks)
+        requests.append(request.body())
+        rows += [asdict(check) | {"size": size, "passed": check.passed} for check in checks]
+    matches = all(row["passed"] for row in rows)
     print("Omni matches diffusers." if matches else "Omni does not match diffusers.")
     if args.json:
-        rows = [asdict(check) | {"passed": check.passed} for check in checks]
-        report = {"device": args.device, "request": request.body(), "matches": matches, "checks": rows}
+        report = {"device": args.device, "requests": requests, "matches": matches, "checks": rows}
         args.json.write_text(json.dumps(report, indent=2) + "\n")
     return 0 if matches else 1
 

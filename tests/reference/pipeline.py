@@ -9,9 +9,8 @@ import torch
 import transformers
 
 from tests.reference.client import Pixels, Request
+from tests.reference.families import FAMILIES
 from tests.reference.stages import SIGMA, StageInputs, Tensor, crop
-
-SIZE_MULTIPLE = 16
 
 
 class Reference:
@@ -23,8 +22,9 @@ class Reference:
         diffusers.utils.logging.disable_progress_bar()
         transformers.utils.logging.disable_progress_bar()
         self.device = device
-        self.pipe = diffusers.ZImagePipeline.from_pretrained(str(model), dtype=torch.float32, device_map=device)
+        self.pipe = diffusers.DiffusionPipeline.from_pretrained(str(model), dtype=torch.float32, device_map=device)
         self.pipe.set_progress_bar_config(disable=True)
+        self._family = FAMILIES[type(self.pipe).__name__]
 
     def convert_to_bf16(self) -> None:
         """Become what loading in bf16 gives. `Module.to` would also round the encoder's RoPE frequencies."""
@@ -40,12 +40,11 @@ class Reference:
     @torch.no_grad()
     def embed(self, prompt: str) -> Tensor:
         """Return the prompt's embedding as [tokens, width]."""
-        positive, _ = self.pipe.encode_prompt(prompt, do_classifier_free_guidance=False)
-        return _to_host(positive[0])
+        return _to_host(self._family.embed(self.pipe, prompt))
 
     def stage_inputs(self, request: Request) -> StageInputs:
         """Denoise the request's first picture, and take realistic inputs for each stage from it."""
-        clean = _to_host(self._generate(request, request.seed, "latent"))
+        clean = _to_host(self._family.planes(self.pipe, self._generate(request, request.seed, "latent"), request))
         noise = np.random.default_rng(0).standard_normal(clean.shape, dtype=np.float32)
         noisy = ((1 - SIGMA) * clean + SIGMA * noise).astype(np.float32)
         return StageInputs(request.prompt, self.embed(request.prompt), noisy, clean)
@@ -53,29 +52,28 @@ class Reference:
     @torch.no_grad()
     def stages(self, inputs: StageInputs) -> dict[str, Tensor]:
         """Run each stage alone, with the casts that the pipeline makes."""
-        transformer, vae = self.pipe.transformer, self.pipe.vae
         embedding, noisy, clean = (
-            torch.tensor(values, device=self.device).to(transformer.dtype)
+            torch.tensor(values, device=self.device).to(self.pipe.transformer.dtype)
             for values in (inputs.embedding, inputs.noisy, inputs.clean)
         )
-        time = 1 - torch.tensor([SIGMA], device=self.device)
-        velocity = -transformer([noisy.unsqueeze(1)], time, [embedding]).sample[0].squeeze(1)
-        image = vae.decode(clean[None] / vae.config.scaling_factor + vae.config.shift_factor).sample[0]
+        velocity = self._family.velocity(self.pipe, embedding, noisy, torch.tensor([SIGMA], device=self.device))
+        image = self._family.decode(self.pipe, clean)
         return {"embedding": self.embed(inputs.prompt), "velocity": _to_host(velocity), "image": _to_host(image)}
 
     def _generate(self, request: Request, seed: int, output_type: str) -> Any:  # noqa: ANN401 (follows output_type)
-        if request.steps is None or request.guidance is None:
+        generator = torch.Generator(request.generator_device or "cpu").manual_seed(seed)
+        width, height = request.generated_size()
+        options = self._family.options(self.pipe, request, generator)
+        if request.steps is None or any(value is None for value in options.values()):
             raise ValueError("state the steps and the guidance: diffusers' defaults are not Omni's")
         return self.pipe(
             request.prompt,
-            negative_prompt=request.negative_prompt,
-            width=request.width + -request.width % SIZE_MULTIPLE,
-            height=request.height + -request.height % SIZE_MULTIPLE,
+            width=width,
+            height=height,
             num_inference_steps=request.steps,
-            guidance_scale=request.guidance,
-            generator=torch.Generator(request.generator_device or "cpu").manual_seed(seed),
+            generator=generator,
             output_type=output_type,
-            **request.cfg_options(),
+            **options,
         ).images[0]
 
 

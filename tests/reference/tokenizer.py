@@ -14,6 +14,10 @@ kettle cat dog fox bird boat house tree flower lamp bicycle bridge mountain rive
 table chair wooden stone glass soft bright dark warm cold small large old morning evening night light shadow rain snow
 photo painting portrait landscape blurry ugly low quality system user assistant
 """
+PREAMBLE_WORDS = """
+Describe image detailing color shape size texture quantity text spatial relationships objects background
+"""
+"""With these too, Qwen-Image's template has its 34 tokens before the prompt."""
 SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -29,7 +33,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def build_tokenizer() -> Tokenizer:
+def build_tokenizer(words: str = WORDS) -> Tokenizer:
     """Train the byte-level BPE. As in Qwen's, the added tokens follow the learned ones."""
     byte_level = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     tokenizer = Tokenizer(models.BPE(continuing_subword_prefix="", end_of_word_suffix=""))
@@ -40,18 +44,22 @@ def build_tokenizer() -> Tokenizer:
     tokenizer.post_processor = processors.ByteLevel(**byte_level)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
-    tokenizer.train_from_iterator([f"{word} {word}" for word in WORDS.split()], trainer)
+    tokenizer.train_from_iterator([f"{word} {word}" for word in words.split()], trainer)
     tokenizer.add_special_tokens([END_OF_TEXT, TURN_START, TURN_END])
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
     return tokenizer
 
 
-def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """Write the four files that the published `tokenizer` folder has."""
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, *, whole: bool = True) -> None:
+    """Write a published `tokenizer` folder. Z-Image's has the `whole` in tokenizer.json, and Qwen-Image's has not."""
     folder.mkdir(parents=True)
-    tokenizer.save(str(folder / "tokenizer.json"))
     tokenizer.model.save(str(folder))
     added = json.loads(tokenizer.to_str())["added_tokens"]
+    if whole:
+        tokenizer.save(str(folder / "tokenizer.json"))
+    else:
+        ids = {token["content"]: token["id"] for token in added}
+        (folder / "added_tokens.json").write_text(json.dumps(ids, indent=2, sort_keys=True) + "\n")
     config = {
         "add_bos_token": False,
         "add_prefix_space": False,

@@ -60,13 +60,14 @@ def random_tensor(name: str, shape: torch.Size, device: str) -> torch.Tensor:
     """Draw f32 values that keep activations near unit size. No parameter is left at zero or one."""
     if name.endswith(".bias"):
         mean, deviation = 0.0, 0.1
-    elif len(shape) == 1:
+    elif len(shape) == 1 or name.endswith(".gamma"):
         mean, deviation = 1.0, 0.2
     elif name.endswith(("pad_token", "embed_tokens.weight")):
         mean, deviation = 0.0, 1.0
     else:
         gain = 0.6 if name == "decoder.conv_out.weight" else 1.0  # keeps pixels clear of the clamp at -1 and 1
-        mean, deviation = 0.0, gain / math.sqrt(math.prod(shape[1:]))
+        frames = shape[2] if len(shape) == 5 else 1  # a picture meets only one of a 3-D kernel's
+        mean, deviation = 0.0, gain / math.sqrt(math.prod(shape[1:]) / frames)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     return torch.empty(shape, dtype=torch.float32, device=device).normal_(mean, deviation, generator=generator)
 
