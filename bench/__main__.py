@@ -1,35 +1,31 @@
 """Measure Omni beside diffusers (bench/peer.py) on this machine, one after the other.
 
     python -m bench
+    python -m bench --model qwen-image --variants compiled fp8 --flags-for "fp8=--quantization fp8"
     python -m bench --model /dev/shm/turbo --cases 1024:9 512:9x8 --variants eager compiled -- FLAGS_FOR_OMNI_LAUNCH
 
-A case is SIDE:STEPS, or SIDE:STEPSxN for N requests at once, timed until the last is answered. A figure is the median
-of 5 runs after a warm-up. Omni is timed from sending the HTTP request to holding the PNG, with a new prompt each time.
-The peer pays for neither HTTP nor PNG, and draws N pictures as one batch.
+A case is SIDE:STEPS, or SIDE:STEPSxN for N requests at once, timed until the last is answered. Z-Image runs without
+guidance and Qwen-Image with true CFG 4. A figure is the median of 5 runs after a warm-up, or of 2 for Qwen-Image. Omni
+is timed from sending the HTTP request to holding the PNG, with a new prompt each time. The peer pays for neither HTTP
+nor PNG, draws N pictures as one batch, and runs only on a GPU.
 """
 
 import argparse
 import json
-import shutil
-import subprocess
-import sys
+import shlex
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from bench import omni, tables
 from bench.cases import Case
-from tests.reference.client import RequestError
-from tests.reference.launcher import ROOT, Launcher, LaunchError, parse_with_launcher_flags
+from bench.models import FAILURES, checkpoint, parse_with_model, run_module
+from tests.reference.launcher import Launcher
 
-RUNS = 5
-CHECKPOINT_BYTES = 34 * 10**9
-SHARED_MEMORY = Path("/dev/shm")
-SUBPROCESS_SECONDS = 3600
+VARIANTS = ["eager", "compiled", "fp8"]
 PEER_CONFIGS = {
     "model_index": "model_index.json",
     "transformer": "transformer/config.json",
@@ -39,74 +35,77 @@ PEER_CONFIGS = {
 }
 
 
-def _run_module(module: str, *arguments: str) -> str:
-    """Run Python code that uses the GPU in a process of its own, so that none of it is left there afterwards."""
-    command = [sys.executable, "-m", module, *arguments]
-    return subprocess.run(
-        command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True, timeout=SUBPROCESS_SECONDS
-    ).stdout
-
-
-@contextmanager
-def _checkpoint(model: Path | None, device: str) -> Iterator[Path]:
-    if model:
-        yield model
-        return
-    fits_in_memory = SHARED_MEMORY.is_dir() and shutil.disk_usage(SHARED_MEMORY).free > CHECKPOINT_BYTES
-    with tempfile.TemporaryDirectory(prefix="omni-bench-", dir=SHARED_MEMORY if fits_in_memory else None) as folder:
-        print(_run_module("tests.reference.checkpoint", folder, "--device", device), flush=True)
-        yield Path(folder)
-
-
-def _measure_peer(model: Path, variants: list[str], cases: list[Case]) -> dict[str, dict[str, float]]:
-    """Return the peer's seconds by variant and case, on a model with this checkpoint's dimensions."""
+def _measure_peer(model: Path, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Give the peer's result for each variant and case, on a model with this checkpoint's dimensions."""
     with tempfile.TemporaryDirectory(prefix="omni-peer-") as folder:
         config = Path(folder, "config.json")
         parts = {part: json.loads((model / file).read_text()) for part, file in PEER_CONFIGS.items()}
         config.write_text(json.dumps(parts))
-        flags = ["--variants", *variants, "--cases", *map(str, cases), "--runs", str(RUNS)]
-        output = _run_module("bench.peer", str(config), *flags)
-    rows = [json.loads(line) for line in output.splitlines() if line.startswith('{"variant"')]
-    return {variant: {row["case"]: row["seconds"] for row in rows if row["variant"] == variant} for variant in variants}
+        flags = ["--variants", *args.variants, "--cases", *map(str, args.cases), "--runs", str(args.runs)]
+        lines = run_module("bench.peer", str(config), *flags)
+        yield from (json.loads(line) for line in lines if line.startswith('{"variant"'))
+
+
+def _measure_omni(launcher: Launcher, args: argparse.Namespace, results: dict[str, Any]) -> omni.Measurement:
+    ours = omni.measure(launcher, args.cases, args.runs)
+    results.setdefault("omni", {})[ours.flags] = asdict(ours)
+    print(tables.timing_table(ours), tables.novelty_table(ours), sep="\n", flush=True)
+    if not args.no_profile:
+        profiles = omni.profile(launcher, args.cases)
+        by_case = {case: [asdict(kernel) for kernel in kernels] for case, kernels in profiles.items()}
+        results.setdefault("kernels", {})[ours.flags] = by_case
+        for case, kernels in profiles.items():
+            if kernels:
+                print(tables.kernel_table(case, kernels), flush=True)
+    return ours
 
 
 def _benchmark(model: Path, args: argparse.Namespace, results: dict[str, Any]) -> None:
     """Print each part and add it to `results` as it ends, so that a late failure loses nothing."""
-    launcher = Launcher(model, args.device, args.flags, args.binary, args.timeout)
-    ours = omni.measure(launcher, args.cases, RUNS)
-    results["omni"] = asdict(ours)
-    print(tables.timing_table(ours), flush=True)
-    if not args.no_profile:
-        profiles = omni.profile(launcher, args.cases)
-        results["kernels"] = {case: [asdict(kernel) for kernel in kernels] for case, kernels in profiles.items()}
-        for case, kernels in profiles.items():
-            if kernels:
-                print(tables.kernel_table(case, kernels), flush=True)
-    if not args.no_peer:
-        peer = results["peer"] = _measure_peer(model, args.variants, args.cases)
-        results["ratios"] = {
-            variant: {case: ours.cases[case].seconds / seconds for case, seconds in cases.items()}
-            for variant, cases in peer.items()
-        }
+    flags = {variant: (*args.flags, *dict(args.flags_for).get(variant, ())) for variant in args.variants}
+    measured = {
+        own: _measure_omni(Launcher(model, args.device, own, args.binary, args.timeout), args, results)
+        for own in dict.fromkeys(flags.values())
+    }
+    if args.no_peer:
+        return
+    ours = {variant: measured[own] for variant, own in flags.items()}
+    peer, ratios = results.setdefault("peer", {}), results.setdefault("ratios", {})
+    try:
+        for row in _measure_peer(model, args):
+            variant, case, seconds = row["variant"], row["case"], row["seconds"]
+            peer.setdefault(variant, {})[case] = seconds
+            ratios.setdefault(variant, {})[case] = ours[variant].cases[case].seconds / seconds
+    finally:
         print(tables.peer_table(ours, peer), flush=True)
+
+
+def _pairing(text: str) -> tuple[str, list[str]]:
+    variant, flags = text.split("=", 1)
+    return variant, shlex.split(flags)
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", type=Path, help="a folder (default: a temporary random Z-Image-Turbo of 33 GB)")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="the peer runs only on cuda")
-    parser.add_argument("--cases", nargs="+", type=Case.parse, default=[Case(1024, 9), Case(512, 9), Case(512, 9, 8)])
-    parser.add_argument("--variants", nargs="+", choices=["eager", "compiled", "fp8"], default=["compiled"])
+    parser.add_argument("--cases", nargs="+", type=Case.parse, help="default: 1024:9 512:9 512:9x8, or 1024:50")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["compiled"])
+    parser.add_argument(
+        "--flags-for",
+        type=_pairing,
+        action="append",
+        default=[],
+        metavar="VARIANT=FLAGS",
+        help="compare this variant with Omni launched with these flags too",
+    )
     parser.add_argument("--no-peer", action="store_true", help="measure Omni alone")
     parser.add_argument("--no-profile", action="store_true", help="skip the second launch, which times each kernel")
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    args = parse_with_launcher_flags(parser, None)
-    if args.device == "cpu" and not args.model:
-        parser.error("--device cpu needs --model: `python -m tests.reference.checkpoint FOLDER --tiny` writes one")
-    if not args.binary.is_file():
-        parser.error(f"{args.binary} is missing: run `cargo build --release`, or give --binary")
+    args, model = parse_with_model(parser)
+    for variant, _ in args.flags_for:
+        if variant not in args.variants:
+            parser.error(f"--flags-for names `{variant}`, which is not among --variants")
+    args.cases, args.runs = args.cases or model.cases, args.runs or model.runs
     args.no_peer |= args.device == "cpu"
     return args
 
@@ -116,9 +115,9 @@ def main() -> None:
     args = _parse()
     results: dict[str, Any] = {}
     try:
-        with _checkpoint(args.model, args.device) as model:
+        with checkpoint(args.model) as model:
             _benchmark(model, args, results)
-    except (LaunchError, RequestError, OSError, subprocess.SubprocessError) as error:
+    except FAILURES as error:
         raise SystemExit("".join(traceback.format_exception_only(error))) from error
     finally:
         if args.json and results:

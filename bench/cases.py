@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, cycle, product
 
 from tests.reference.client import Request
@@ -11,11 +11,13 @@ COLOURS = ("red", "green", "blue", "yellow", "white", "black", "orange", "purple
 THINGS = ("kettle", "cat", "dog", "fox", "bird", "boat", "house", "tree", "flower", "lamp")
 PLACES = ("wooden table", "stone table", "glass table", "wooden chair", "stone bridge")
 LIGHTS = ("soft morning", "soft evening", "warm morning", "warm evening", "cold morning", "cold evening")
+DETAILS = "near the old window"
+SHORT_STEPS = 9
 
 
 @dataclass(frozen=True)
 class Case:
-    """Square pictures without guidance, `concurrency` of them asked for at once."""
+    """Square pictures, `concurrency` of them asked for at once. As in the peer, only Qwen-Image has guidance."""
 
     side: int
     steps: int
@@ -28,6 +30,10 @@ class Case:
         if not match:
             raise ValueError(text)
         return cls(int(match[1]), int(match[2]), int(match[3] or 1))
+
+    def shortened(self) -> "Case":
+        """Return one picture of this size in few steps, for a figure that does not depend on their number."""
+        return Case(self.side, min(self.steps, SHORT_STEPS))
 
     def __str__(self) -> str:
         return f"{self.side}:{self.steps}" + (f"x{self.concurrency}" if self.concurrency > 1 else "")
@@ -45,4 +51,18 @@ class Requests:
 
     def one(self, case: Case) -> Request:
         """Return the next request of a case's size and steps."""
-        return Request(next(self._prompts), case.side, case.side, next(self._seeds), case.steps, guidance=0.0)
+        return Request(
+            next(self._prompts),
+            case.side,
+            case.side,
+            next(self._seeds),
+            case.steps,
+            guidance=0.0,
+            negative_prompt=" ",
+            true_cfg_scale=4.0,
+        )
+
+    def longer(self, case: Case) -> Request:
+        """Return the next request with 40 more words, which is a new length however a model pads its prompts."""
+        request = self.one(case)
+        return replace(request, prompt=" ".join([request.prompt, *[DETAILS] * 10]))

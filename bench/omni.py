@@ -5,12 +5,13 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 
 from bench.cases import Case, Requests
 from bench.memory import GpuGauge, HostGauge, watch_peak
-from tests.reference.client import Client, Reply
+from tests.reference.client import Client, Reply, Request
 from tests.reference.launcher import Launcher
 
 
@@ -27,13 +28,15 @@ class Timing:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One launch of the server. Its first image has the first case's size and steps."""
+    """One launch of the server. Its first image is the first case's warm-up."""
 
     hardware: str
     memory_source: str
     ready_seconds: float
     first_image_seconds: float
     cases: dict[str, Timing]
+    flags: str = ""
+    novelties: dict[str, list[float]] = field(default_factory=dict)  # the first and second request of a new kind
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,28 @@ def measure(launcher: Launcher, cases: list[Case], runs: int) -> Measurement:
     launched = time.perf_counter()
     with watch_peak(gauge) as peak, launcher.serve() as client:
         ready = time.perf_counter() - launched
-        client.generate(requests.one(cases[0]))
-        first_image = time.perf_counter() - launched
         for case in cases:
-            warm_up, *timed = (_time_once(client, case, requests) for _ in range(1 + runs))
-            seconds = [elapsed for elapsed, _ in timed]
-            stages = _median_stages([reply for _, replies in timed for reply in replies])
-            timings[str(case)] = Timing(statistics.median(seconds), seconds, warm_up[0], stages, peak() / 2**30)
-    return Measurement(gauge.hardware, gauge.source, ready, first_image, timings)
+            warm_up, _ = time_once(client, [requests.one(case) for _ in range(case.concurrency)])
+            seconds, stages = time_runs(client, case, requests, runs)
+            timings[str(case)] = Timing(statistics.median(seconds), seconds, warm_up, stages, peak() / 2**30)
+        novelties = _time_novelties(client, cases, requests)
+    first_image = ready + next(iter(timings.values())).warm_up_seconds
+    return Measurement(gauge.hardware, gauge.source, ready, first_image, timings, " ".join(launcher.flags), novelties)
+
+
+def time_once(client: Client, batch: list[Request]) -> tuple[float, list[Reply]]:
+    """Send requests all at once. Return the seconds until the last is answered, and the replies."""
+    with ThreadPoolExecutor(len(batch)) as pool:
+        start = time.perf_counter()
+        replies = list(pool.map(client.generate, batch))
+        return time.perf_counter() - start, replies
+
+
+def time_runs(client: Client, case: Case, requests: Requests, runs: int) -> tuple[list[float], dict[str, float]]:
+    """Return each run's seconds, and each stage's median."""
+    timed = [time_once(client, [requests.one(case) for _ in range(case.concurrency)]) for _ in range(runs)]
+    stages = [reply.stage_seconds for _, replies in timed for reply in replies]
+    return [seconds for seconds, _ in timed], {name: statistics.median(s[name] for s in stages) for name in stages[0]}
 
 
 def profile(launcher: Launcher, cases: list[Case]) -> dict[str, list[Kernel]]:
@@ -71,22 +88,21 @@ def profile(launcher: Launcher, cases: list[Case]) -> dict[str, list[Kernel]]:
     with tempfile.TemporaryDirectory(prefix="omni-profile-") as folder:
         path = Path(folder, "profile.json")
         with launcher.serve("--profile", str(path)) as client:
-            for case in dict.fromkeys(Case(case.side, case.steps) for case in cases):
-                client.generate(requests.one(case))  # the first image of a size also makes its plans
+            for case in dict.fromkeys(case.shortened() for case in cases):
+                client.generate(requests.one(replace(case, steps=2)))  # the first image of a size also makes its plans
                 client.generate(requests.one(case))
                 rows = [Kernel(**row) for row in json.loads(path.read_text())]
                 kernels[str(case)] = sorted(rows, key=lambda kernel: -kernel.seconds)
     return kernels
 
 
-def _time_once(client: Client, case: Case, requests: Requests) -> tuple[float, list[Reply]]:
-    batch = [requests.one(case) for _ in range(case.concurrency)]
-    with ThreadPoolExecutor(case.concurrency) as pool:
-        start = time.perf_counter()
-        replies = list(pool.map(client.generate, batch))
-        return time.perf_counter() - start, replies
-
-
-def _median_stages(replies: list[Reply]) -> dict[str, float]:
-    stages = replies[0].stage_seconds
-    return {stage: statistics.median(reply.stage_seconds[stage] for reply in replies) for stage in stages}
+def _time_novelties(client: Client, cases: list[Case], requests: Requests) -> dict[str, list[float]]:
+    """Time the first two requests at a prompt length, and then at a size, that the server has not seen."""
+    case, seen = cases[0].shortened(), {case.side for case in cases}
+    side = next(side for side in count(max(16, case.side * 3 // 4 // 16 * 16), 16) if side not in seen)
+    resized = replace(case, side=side)
+    pairs = {
+        f"prompt length, {case}": [requests.longer(case), requests.longer(case)],
+        f"size, {resized}": [requests.one(resized), requests.one(resized)],
+    }
+    return {name: [time_once(client, [request])[0] for request in pair] for name, pair in pairs.items()}

@@ -13,10 +13,18 @@ def timing_table(ours: Measurement) -> str:
         stages = [f"{timing.stage_seconds[stage] * 1e3:.1f}" for stage in STAGES]
         rows.append([case, f"{timing.seconds:.3f}", spread, f"{timing.peak_gib:.2f}", *stages])
     return (
-        f"Omni on {ours.hardware}\n"
+        f"{_name(ours)} on {ours.hardware}\n"
         f"From launch: ready in {ours.ready_seconds:.1f} s, first image in {ours.first_image_seconds:.1f} s.\n"
         f"Memory is {ours.memory_source}, at its peak since the launch.\n\n{table(rows)}"
     )
+
+
+def novelty_table(ours: Measurement) -> str:
+    """Show what the first request of a new kind costs beside the second."""
+    rows = [["new", "first seconds", "second seconds", "ratio"]]
+    for name, (first, second) in ours.novelties.items():
+        rows.append([name, *(f"{figure:.3f}" for figure in (first, second, first / second))])
+    return table(rows)
 
 
 def kernel_table(case: str, kernels: list[Kernel]) -> str:
@@ -30,14 +38,20 @@ def kernel_table(case: str, kernels: list[Kernel]) -> str:
     return table(rows)
 
 
-def peer_table(ours: Measurement, peer: dict[str, dict[str, float]]) -> str:
-    """Show our seconds beside those of each variant of the peer. A ratio under 1 means that Omni is faster."""
-    rows = [["case", "peer", "peer seconds", "Omni seconds", "ratio"]]
-    for case, timing in ours.cases.items():
-        for variant, seconds in peer.items():
-            figures = (seconds[case], timing.seconds, timing.seconds / seconds[case])
-            rows.append([case, variant, *(f"{figure:.3f}" for figure in figures)])
+def peer_table(ours: dict[str, Measurement], peer: dict[str, dict[str, float]]) -> str:
+    """Show each variant of the peer beside the launch paired with it. A ratio under 1 means that Omni is faster."""
+    rows = [["case", "peer", "peer seconds", "against", "Omni seconds", "ratio"]]
+    for variant, cases in peer.items():
+        for case, theirs in cases.items():
+            seconds = ours[variant].cases[case].seconds
+            rows.append(
+                [case, variant, f"{theirs:.3f}", _name(ours[variant]), f"{seconds:.3f}", f"{seconds / theirs:.3f}"]
+            )
     return table(rows)
+
+
+def _name(ours: Measurement) -> str:
+    return f"Omni {ours.flags}".rstrip()
 
 
 def table(rows: list[list[str]]) -> str:

@@ -10,7 +10,9 @@ import pytest
 from bench.cases import Case, Requests
 from bench.omni import Kernel, Measurement, Timing
 from bench.peer import PROMPT
+from bench.scaling import Row, ranks, scaling_table
 from bench.tables import STAGES, kernel_table, peer_table
+from tests.reference.checkpoint import Recipe
 from tests.reference.launcher import ROOT
 from tests.reference.tokenizer import build_tokenizer
 
@@ -19,15 +21,18 @@ def cells(table):
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines()[2:]]
 
 
+def run_module(module, *flags):
+    command = [sys.executable, "-m", module, "--device", "cpu", *flags]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120, check=False)
+
+
 def test_the_benchmark_runs_on_the_cpu(turbo_folder, tmp_path):
     path = tmp_path / "results.json"
-    flags = ["--model", turbo_folder, "--device", "cpu", "--cases", "64:2", "32:1x3", "--json", path]
-    command = [sys.executable, "-m", "bench", *flags]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120, check=False)
+    run = run_module("bench", "--model", turbo_folder, "--cases", "64:2", "32:1x3", "--json", path)
     assert run.returncode == 0, run.stderr
 
     results = json.loads(path.read_text())
-    ours = results["omni"]
+    ours = results["omni"][""]
     assert 0 < ours["ready_seconds"] < ours["first_image_seconds"]
     assert list(ours["cases"]) == ["64:2", "32:1x3"]
     for case, timing in ours["cases"].items():
@@ -37,8 +42,41 @@ def test_the_benchmark_runs_on_the_cpu(turbo_folder, tmp_path):
         assert 0 < timing["stage_seconds"]["denoise"] < timing["seconds"]
         assert timing["peak_gib"] > 0.01
         assert f"| {case} " in run.stdout
-    assert results["kernels"] == {"64:2": [], "32:1": []}
+    assert {name: len(pair) for name, pair in ours["novelties"].items()} == {"prompt length, 64:2": 2, "size, 48:2": 2}
+    assert results["kernels"] == {"": {"64:2": [], "32:1": []}}
     assert "peer" not in results
+
+
+def test_a_variant_gets_a_launch_with_its_own_flags(checkpoint_for, tmp_path):
+    path, folder = tmp_path / "results.json", checkpoint_for(Recipe("qwen-image", tiny=True))
+    flags = ["--variants", "eager", "compiled", "fp8", "--flags-for", "fp8=--usp 2", "--no-profile", "--json", path]
+    run = run_module("bench", "--model", folder, "--cases", "16:1", *flags, "--", "--scheduler", "fifo")
+    assert run.returncode == 0, run.stderr
+    launches = json.loads(path.read_text())["omni"]
+    assert list(launches) == ["--scheduler fifo", "--scheduler fifo --usp 2"]
+    assert [len(launch["cases"]["16:1"]["runs"]) for launch in launches.values()] == [2, 2]
+
+
+def test_scaling_measures_real_ranks_and_outlives_a_layout_that_fails(checkpoint_for):
+    folder = checkpoint_for(Recipe("qwen-image", tiny=True))
+    run = run_module("bench.scaling", "--model", folder, "--case", "32:50", "-tp 9", "--usp 2", "--timed-steps", "2")
+    assert run.returncode == 1
+    assert "-tp 9 failed" in run.stderr
+    one, two = cells(run.stdout.split("\n\n")[1])
+    assert [one[:3], two[:3]] == [["32:50", "one GPU", "1"], ["32:50", "--usp 2", "2"]]
+    assert one[-1] == two[-1] == "measured, scaled from 2 steps"
+    assert float(two[4].removesuffix("x")) == pytest.approx(float(one[3]) / float(two[3]), abs=0.02)
+
+
+def test_a_projection_is_labelled_and_gains_nothing_from_its_blank_picture():
+    alone = Row("2048:9", "", 1, False, 9, encode=0.1, denoise=7.0, decode=0.5, outside=0.4)
+    projected = Row("2048:9", "--usp 8", 8, True, 9, encode=0.1, denoise=1.4, decode=0.1, outside=0.05)
+    rows = cells(scaling_table([alone, projected]))
+    assert [(*row[3:5], row[-1]) for row in rows] == [("8.000", "1.00x", "measured"), ("2.000", "4.00x", "projected")]
+
+
+def test_a_layouts_degrees_multiply():
+    assert ranks("--usp 2 --ring_degree=3 -tp 2 --cfg-parallel-size 2 --vae-patch-parallel-size 4") == 24
 
 
 def test_prompts_are_new_each_time_and_as_long_as_the_peers():
@@ -56,8 +94,12 @@ def test_a_malformed_case_is_refused(text):
 
 def test_the_ratio_is_our_time_over_the_peers():
     ours = Measurement("GPU", "driver", 1.0, 2.0, {"1024:9": Timing(0.9, [0.9], 1.0, {}, 20.0)})
-    table = peer_table(ours, {"compiled": {"1024:9": 1.2}})
-    assert cells(table) == [["1024:9", "compiled", "1.200", "0.900", "0.750"]]
+    quicker = Measurement("GPU", "driver", 1.0, 2.0, {"1024:9": Timing(0.6, [0.6], 1.0, {}, 20.0)}, "--quick")
+    table = peer_table({"compiled": ours, "fp8": quicker}, {"compiled": {"1024:9": 1.2}, "fp8": {"1024:9": 1.0}})
+    assert cells(table) == [
+        ["1024:9", "compiled", "1.200", "Omni", "0.900", "0.750"],
+        ["1024:9", "fp8", "1.000", "Omni --quick", "0.600", "0.600"],
+    ]
 
 
 def test_kernels_get_a_share_and_a_rate():

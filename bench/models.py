@@ -1,0 +1,106 @@
+"""The models that are timed: their random checkpoints, and the work that each is timed on by default."""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.cases import Case
+from tests.reference.client import RequestError
+from tests.reference.launcher import ROOT, LaunchError, parse_with_launcher_flags
+
+SHARED_MEMORY = Path("/dev/shm")
+SUBPROCESS_SECONDS = 3600
+FAILURES = (LaunchError, RequestError, OSError, subprocess.SubprocessError)
+
+
+@dataclass(frozen=True)
+class Model:
+    """A published model."""
+
+    pipeline: str
+    checkpoint_bytes: int
+    runs: int
+    cases: list[Case]
+    layouts: dict[Case, list[str]]
+
+
+ULYSSES = ["--usp 2", "--usp 4", "--usp 8"]
+MODELS = {
+    "z-image-turbo": Model(
+        "ZImagePipeline",
+        checkpoint_bytes=34 * 10**9,
+        runs=5,
+        cases=[Case(1024, 9), Case(512, 9), Case(512, 9, 8)],
+        layouts={Case(1024, 9): ULYSSES[:2], Case(2048, 9): ULYSSES},
+    ),
+    "qwen-image": Model(
+        "QwenImagePipeline",
+        checkpoint_bytes=58 * 10**9,
+        runs=2,
+        cases=[Case(1024, 50)],
+        layouts={
+            Case(1024, 50): [*ULYSSES, "--ring 2", "--ring 4", "--usp 2 --ring 2", "--cfg-parallel-size 2"],
+            Case(2048, 50): ULYSSES,
+        },
+    ),
+}
+
+
+def parse_with_model(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Model]:
+    """Parse a command line that names a model or a folder. Return also the model whose defaults apply."""
+    names = " or ".join(MODELS)
+    parser.add_argument("--model", default="z-image-turbo", help=f"a folder, or {names} for temporary random weights")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--runs", type=positive, help="to take the median of")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    args = parse_with_launcher_flags(parser, None)
+    if not args.binary.is_file():
+        parser.error(f"{args.binary} is missing: run `cargo build --release`, or give --binary")
+    index = Path(args.model, "model_index.json")
+    if index.is_file():
+        pipeline = json.loads(index.read_text()).get("_class_name")
+        for model in MODELS.values():
+            if model.pipeline == pipeline:
+                return args, model
+    if args.model not in MODELS:
+        parser.error(f"--model must be {names}, or the folder of a checkpoint of their kind")
+    if args.device == "cpu":
+        parser.error("--device cpu needs a folder: `python -m tests.reference.checkpoint FOLDER --tiny` writes one")
+    return args, MODELS[args.model]
+
+
+def positive(text: str) -> int:
+    """Read a count."""
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def run_module(module: str, *arguments: str) -> Iterator[str]:
+    """Run Python code that uses the GPU in a process of its own, so that none of it is left there afterwards.
+
+    Its lines are given even if it then fails.
+    """
+    command = [sys.executable, "-m", module, *arguments]
+    run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False, timeout=SUBPROCESS_SECONDS)
+    yield from run.stdout.splitlines()
+    run.check_returncode()
+
+
+@contextmanager
+def checkpoint(model: str) -> Iterator[Path]:
+    """Give the folder that `model` is, or else a temporary one with random weights for that name."""
+    if Path(model, "model_index.json").is_file():
+        yield Path(model)
+        return
+    fits_in_memory = SHARED_MEMORY.is_dir() and shutil.disk_usage(SHARED_MEMORY).free > MODELS[model].checkpoint_bytes
+    with tempfile.TemporaryDirectory(prefix="omni-bench-", dir=SHARED_MEMORY if fits_in_memory else None) as folder:
+        print(*run_module("tests.reference.checkpoint", folder, "--model", model, "--device", "cuda"), flush=True)
+        yield Path(folder)

@@ -1,0 +1,173 @@
+"""Time one request on several layouts, against one GPU.
+
+    python -m bench.scaling
+    python -m bench.scaling --model qwen-image --timed-steps 3
+    python -m bench.scaling --model /dev/shm/turbo --case 1024:9 "--usp 2" "-tp 2" --case 2048:9 "--usp 4 --ring 2"
+
+A layout is measured where there are GPUs enough, and otherwise projected. For a projection only rank 0, the busiest,
+runs (`--emulate-links`). Each exchange holds its stream for 15 microseconds plus its bytes at 300 GB/s, so it is hidden
+only where the code really overlaps it. The picture is then mostly blank and quick to compress and send, so the time
+outside the device is taken as no less than on one GPU.
+"""
+
+import argparse
+import json
+import math
+import os
+import shlex
+import statistics
+import sys
+import traceback
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import pynvml
+
+from bench.cases import Case, Requests
+from bench.memory import GpuGauge, HostGauge
+from bench.models import FAILURES, checkpoint, parse_with_model, positive
+from bench.omni import time_runs
+from bench.tables import table
+from tests.reference.launcher import Launcher
+
+RUNS = 2
+DEGREES = (
+    ("--usp", "--ulysses-degree"),
+    ("--ring", "--ring-degree"),
+    ("-tp", "--tensor-parallel-size"),
+    ("--cfg-parallel-size",),
+)
+ONE_GPU = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One case on one layout. `denoise` is for all the case's steps, of which `timed_steps` really ran."""
+
+    case: str
+    layout: str
+    gpus: int
+    projected: bool
+    timed_steps: int
+    encode: float
+    denoise: float
+    decode: float
+    outside: float  # the device: HTTP, the queue and the PNG
+
+    def seconds(self, alone: "Row") -> float:
+        """Return the whole request's time, given the same case's row for one GPU."""
+        outside = max(self.outside, alone.outside) if self.projected else self.outside
+        return self.encode + self.denoise + self.decode + outside
+
+    def basis(self) -> str:
+        """Say how the figure was got."""
+        scaled = "" if self.timed_steps == Case.parse(self.case).steps else f", scaled from {self.timed_steps} steps"
+        return ("projected" if self.projected else "measured") + scaled
+
+
+def ranks(layout: str) -> int:
+    """Return the ranks that a layout's flags put to work on one picture."""
+    parser = argparse.ArgumentParser(f"the layout `{layout}`", add_help=False, allow_abbrev=False)
+    for names in DEGREES:
+        parser.add_argument(*names, type=positive, default=1)
+    return math.prod(vars(parser.parse_known_args(shlex.split(layout.replace("_", "-")))[0]).values())
+
+
+def scaling_table(rows: list[Row]) -> str:
+    """Show each layout's time, and how many times quicker than one GPU it is."""
+    alone = {row.case: row for row in rows if row.layout == ONE_GPU}
+    lines = [["case", "layout", "GPUs", "seconds", "speed-up", "encode", "denoise", "decode", "basis"]]
+    for case, one in alone.items():
+        for row in (row for row in rows if row.case == case):
+            stages = (f"{seconds:.3f}" for seconds in (row.encode, row.denoise, row.decode))
+            figures = (f"{row.seconds(one):.3f}", f"{one.seconds(one) / row.seconds(one):.2f}x", *stages)
+            lines.append([case, row.layout or "one GPU", str(row.gpus), *figures, row.basis()])
+    return table(lines)
+
+
+def _visible_gpus() -> int:
+    pynvml.nvmlInit()
+    present, chosen = int(pynvml.nvmlDeviceGetCount()), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return present if chosen is None else min(present, len(chosen.split(",")))
+
+
+def _time_layout(launcher: Launcher, layout: str, cases: list[Case], args: argparse.Namespace) -> list[Row]:
+    gpus, requests, rows = ranks(layout), Requests(), []
+    projected = launcher.device == "cuda" and gpus > 1 and (args.project or gpus > _visible_gpus())
+    with launcher.serve(*shlex.split(layout), *["--emulate-links"] * projected) as client:
+        for case in cases:
+            timed = replace(case, steps=min(case.steps, args.timed_steps or case.steps))
+            client.generate(requests.one(replace(timed, steps=min(timed.steps, 3))))  # makes this size's plans
+            seconds, stages = time_runs(client, timed, requests, args.runs or RUNS)
+            encode, denoise, decode = (stages[name] for name in ("encode", "denoise", "decode"))
+            outside = max(0, statistics.median(seconds) - encode - denoise - decode)
+            denoise *= case.steps / timed.steps
+            rows.append(Row(str(case), layout, gpus, projected, timed.steps, encode, denoise, decode, outside))
+    return rows
+
+
+def _time_layouts(model: Path, layouts: dict[Case, list[str]], args: argparse.Namespace, rows: list[Row]) -> bool:
+    """Launch each layout once, for all its cases, and tell whether all worked. One that fails costs only its rows."""
+    launcher, worked = Launcher(model, args.device, args.flags, args.binary, args.timeout), True
+    for layout in dict.fromkeys([ONE_GPU, *(layout for wanted in layouts.values() for layout in wanted)]):
+        cases = [case for case, wanted in layouts.items() if layout in (ONE_GPU, *wanted)]
+        try:
+            new = _time_layout(launcher, layout, cases, args)
+        except FAILURES as error:
+            if layout == ONE_GPU:
+                raise
+            print(f"{layout} failed:", *traceback.format_exception_only(error), file=sys.stderr)
+            worked = False
+            continue
+        rows += new
+        # As they come, in case the run is cut short.
+        for row in new:
+            print(json.dumps(asdict(row)), file=sys.stderr, flush=True)
+    return worked
+
+
+def _parse() -> tuple[argparse.Namespace, dict[Case, list[str]]]:
+    parser = argparse.ArgumentParser(
+        "python -m bench.scaling", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--case", nargs="+", action="append", metavar=("SIDE:STEPS", "LAYOUT"), help="default: the model's own table"
+    )
+    parser.add_argument("--timed-steps", type=positive, help="run only so many steps, and scale their time up")
+    parser.add_argument("--project", action="store_true", help="even where there are GPUs enough")
+    args, model = parse_with_model(parser)
+    if args.project and args.device == "cpu":
+        parser.error("--project needs --device cuda")
+    layouts: dict[Case, list[str]] = {}
+    for text, *wanted in args.case or []:
+        try:
+            case = Case.parse(text)
+        except ValueError:
+            case = None
+        if case is None or case.concurrency > 1:
+            parser.error(f"--case starts with SIDE:STEPS, not `{text}`")
+        if idle := [layout for layout in wanted if ranks(layout) == 1]:
+            parser.error(f'`{idle[0]}` has one rank: give each layout as one argument, such as "--usp 2"')
+        layouts.setdefault(case, []).extend(wanted)
+    return args, layouts or model.layouts
+
+
+def main() -> int:
+    """Run the command line and return its exit status."""
+    args, layouts = _parse()
+    hardware = (GpuGauge() if args.device == "cuda" else HostGauge()).hardware
+    rows: list[Row] = []
+    try:
+        with checkpoint(args.model) as model:
+            worked = _time_layouts(model, layouts, args, rows)
+    except FAILURES as error:
+        raise SystemExit("".join(traceback.format_exception_only(error))) from error
+    print(f"Scaling on {hardware}. A projection assumes links of 300 GB/s and 15 microseconds an exchange.\n")
+    print(scaling_table(rows))
+    if args.json:
+        args.json.write_text(json.dumps({"hardware": hardware, "rows": [asdict(row) for row in rows]}, indent=2) + "\n")
+    return 0 if worked else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
