@@ -3,6 +3,10 @@
 #
 # The binary is built first, unless OMNI_LAUNCH names one. The same binary always gives the same archive.
 set -euo pipefail
+if [[ $# -gt 1 || ${1:-} == -* ]]; then
+    echo "usage: [OMNI_LAUNCH=BINARY] $0 [FOLDER]" >&2
+    exit 1
+fi
 root=$(realpath "$(dirname "$0")/..")
 target=${CARGO_TARGET_DIR:-$root/target}
 folder=$(realpath --canonicalize-missing "${1:-$target/dist}")

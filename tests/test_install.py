@@ -79,11 +79,12 @@ def test_the_installed_binary_draws_and_serves_on_four_ranks(source, request, tm
         assert [check for check in pixel_checks(ours, theirs) if not check.passed] == []
 
 
-def test_another_program_is_not_archived(tmp_path):
-    variables = os.environ | {"OMNI_LAUNCH": tool("tar")}
-    done = subprocess.run([ARCHIVE, tmp_path], env=variables, capture_output=True, timeout=TIMEOUT, check=False)
+@pytest.mark.parametrize(("word", "named"), [(".", b"unset OMNI_LAUNCH"), ("--help", b"usage:")])
+def test_a_mistake_is_named_and_nothing_is_archived(word, named, tmp_path):
+    line, variables = [ARCHIVE, word], os.environ | {"OMNI_LAUNCH": tool("tar")}
+    done = subprocess.run(line, cwd=tmp_path, env=variables, capture_output=True, timeout=TIMEOUT, check=False)
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
-    assert b"unset OMNI_LAUNCH" in done.stderr
+    assert named in done.stderr
 
 
 def test_git_and_the_images_context_have_every_file_that_went_into_the_binary(tracked):
