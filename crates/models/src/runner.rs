@@ -51,6 +51,8 @@ impl<T, C> Trajectory<T, C> {
 
 type ConditionOf<B, F> = <F as Family>::Condition<<B as Backend>::Tensor>;
 type TrajectoryOf<B, F> = Trajectory<<B as Backend>::Tensor, ConditionOf<B, F>>;
+/// A job under its prompt or its negative prompt.
+type BranchOf<'a, B, F> = (&'a TrajectoryOf<B, F>, &'a ConditionOf<B, F>);
 
 pub(crate) struct Runner<B: Backend, F: Family> {
     jobs: HashMap<JobId, TrajectoryOf<B, F>>,
@@ -143,8 +145,8 @@ impl<B: Backend, F: Family> Runner<B, F> {
         Ok(encoded)
     }
 
-    /// One packed pass, of these jobs under these conditions.
-    fn forward(&self, branches: &[(&TrajectoryOf<B, F>, &ConditionOf<B, F>)]) -> Result<Vec<B::Tensor>> {
+    /// One packed pass.
+    fn forward(&self, branches: &[BranchOf<'_, B, F>]) -> Result<Vec<B::Tensor>> {
         let (rank, networks) = (&self.rank, &self.networks);
         let timesteps = rank.backend.blank(branches.len(), self.family.timestep_width(), Precision::Model)?;
         let mut passes = Vec::with_capacity(branches.len());
