@@ -195,6 +195,14 @@ def test_diffusers_in_bf16_is_given_the_same_noise(expected):
     assert relative_error(expected(SMALL, bf16=True), expected(SMALL)) < other_seed / 2
 
 
+def test_diffusers_error_in_one_bf16_pass_is_not_that_of_a_rounded_timestep(checkpoint_for):
+    reference = Reference(checkpoint_for(RECIPE))
+    inputs = reference.stage_inputs(SMALL)
+    exact = reference.stages(inputs)["velocity"]
+    reference.convert_to_bf16()
+    assert relative_error(reference.stages(inputs)["velocity"], exact) < 0.03
+
+
 def test_the_single_stages_add_up_to_the_pipeline(qwen, expected):
     image = qwen.diffusers.stages(qwen.diffusers.stage_inputs(GUIDED))["image"]
     assert misses(to_picture(image, GUIDED), expected(GUIDED)) == []

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.reference.client import Request
 from tests.reference.matching import relative_error
-from tests.reference.stages import SIGMA, STAGES, StageInputs, Tensor, to_picture
+from tests.reference.stages import STAGES, StageInputs, Tensor, to_picture
 
 SAMPLE_BYTES = 1 << 16
 
@@ -30,7 +30,7 @@ def obtain_baseline(model: str, request: Request, device: str, cache: Path | Non
     """Read the baseline from `cache` if that holds this very comparison. Otherwise compute it and keep it there."""
     if cache is None:
         return _compute(model, request, device)
-    key = json.dumps([_fingerprint(model), request.body(), device, SIGMA])
+    key = json.dumps([_fingerprint(model), request.body(), device])
     if cache.exists():
         with safe_open(cache, "numpy") as file:
             metadata = file.metadata() or {}
@@ -38,10 +38,11 @@ def obtain_baseline(model: str, request: Request, device: str, cache: Path | Non
             raise FileExistsError(f"{cache} is not a comparison's cache: choose another file")
         if metadata["comparison"] == key:
             tensors = load_file(cache)
-            inputs = StageInputs(request.prompt, tensors["embedding"], tensors["noisy"], tensors["clean"])
+            sigma = float(metadata["sigma"])
+            inputs = StageInputs(request.prompt, tensors["embedding"], tensors["noisy"], tensors["clean"], sigma)
             return Baseline(inputs, {name: tensors[name] for name in STAGES}, json.loads(metadata["bf16_errors"]))
     baseline = _compute(model, request, device)
-    metadata = {"comparison": key, "bf16_errors": json.dumps(baseline.bf16_errors)}
+    metadata = {"comparison": key, "sigma": str(baseline.inputs.sigma), "bf16_errors": json.dumps(baseline.bf16_errors)}
     save_file(baseline.inputs.tensors() | baseline.exact, cache, metadata=metadata)
     return baseline
 

@@ -17,6 +17,9 @@ from tests.reference.client import Request
 class Family(Protocol):
     """One pipeline class. Each stage makes the casts that the pipeline makes."""
 
+    sigma: float
+    """The noise level of the single DiT pass."""
+
     def options(self, pipe: DiffusionPipeline, request: Request, generator: torch.Generator) -> dict[str, Any]:
         """Return the call's arguments that are the family's own."""
 
@@ -35,6 +38,8 @@ class Family(Protocol):
 
 class ZImage(Family):
     """`ZImagePipeline`."""
+
+    sigma = 0.7  # bf16 cannot hold it, so a timestep that was rounded shows
 
     def options(self, pipe: DiffusionPipeline, request: Request, generator: torch.Generator) -> dict[str, Any]:
         return {
@@ -62,6 +67,10 @@ class ZImage(Family):
 
 class QwenImage(Family):
     """`QwenImagePipeline`."""
+
+    # This pipeline rounds the timestep to bf16. At a level that the rounding changes, its own error is many times
+    # larger, and the bf16 rule would let a real fault of ours pass.
+    sigma = 0.5
 
     def options(self, pipe: DiffusionPipeline, request: Request, generator: torch.Generator) -> dict[str, Any]:
         options: dict[str, Any] = {"true_cfg_scale": request.true_cfg_scale}

@@ -10,7 +10,7 @@ import transformers
 
 from tests.reference.client import Pixels, Request
 from tests.reference.families import FAMILIES
-from tests.reference.stages import SIGMA, StageInputs, Tensor, crop
+from tests.reference.stages import StageInputs, Tensor, crop
 
 
 class Reference:
@@ -46,8 +46,9 @@ class Reference:
         """Denoise the request's first picture, and take realistic inputs for each stage from it."""
         clean = _to_host(self._family.planes(self.pipe, self._generate(request, request.seed, "latent"), request))
         noise = np.random.default_rng(0).standard_normal(clean.shape, dtype=np.float32)
-        noisy = ((1 - SIGMA) * clean + SIGMA * noise).astype(np.float32)
-        return StageInputs(request.prompt, self.embed(request.prompt), noisy, clean)
+        sigma = self._family.sigma
+        noisy = ((1 - sigma) * clean + sigma * noise).astype(np.float32)
+        return StageInputs(request.prompt, self.embed(request.prompt), noisy, clean, sigma)
 
     @torch.no_grad()
     def stages(self, inputs: StageInputs) -> dict[str, Tensor]:
@@ -56,7 +57,7 @@ class Reference:
             torch.tensor(values, device=self.device).to(self.pipe.transformer.dtype)
             for values in (inputs.embedding, inputs.noisy, inputs.clean)
         )
-        velocity = self._family.velocity(self.pipe, embedding, noisy, torch.tensor([SIGMA], device=self.device))
+        velocity = self._family.velocity(self.pipe, embedding, noisy, torch.tensor([inputs.sigma], device=self.device))
         image = self._family.decode(self.pipe, clean)
         return {"embedding": self.embed(inputs.prompt), "velocity": _to_host(velocity), "image": _to_host(image)}
 

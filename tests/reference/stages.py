@@ -14,8 +14,6 @@ from tests.reference.launcher import Launcher
 Tensor = NDArray[np.float32]
 
 STAGES = {"embedding": "text embedding", "velocity": "one DiT pass", "image": "VAE"}
-SIGMA = 0.7
-"""The noise level of the single DiT pass. bf16 cannot hold it, so a timestep that was rounded shows."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +22,9 @@ class StageInputs:
 
     prompt: str
     embedding: Tensor  # [tokens, width]
-    noisy: Tensor  # [channels, height / 8, width / 8], at SIGMA
+    noisy: Tensor  # [channels, height / 8, width / 8], at `sigma`
     clean: Tensor  # the same shape, as the sampler leaves it
+    sigma: float
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensors by name."""
@@ -36,7 +35,7 @@ def probe(launcher: Launcher, inputs: StageInputs) -> dict[str, Tensor]:
     """Return Omni's result for each of `STAGES`."""
     with tempfile.TemporaryDirectory(prefix="omni-probe-") as folder:
         given, made = Path(folder, "in.safetensors"), Path(folder, "out.safetensors")
-        save_file(inputs.tensors(), given, metadata={"prompt": inputs.prompt, "sigma": str(SIGMA)})
+        save_file(inputs.tensors(), given, metadata={"prompt": inputs.prompt, "sigma": str(inputs.sigma)})
         launcher.probe(given, made)
         return load_file(made)
 
