@@ -148,6 +148,7 @@ def test_grpc_streaming(server, generated, stub):
     ("fields", "code", "words"),
     [
         ({"prompt": ""}, "INVALID_ARGUMENT", "`prompt`"),
+        ({"partial_images": 4}, "INVALID_ARGUMENT", "`partial_images`"),
         ({"n": 0}, "INVALID_ARGUMENT", "`n`"),
         ({"guidance_scale": float("nan")}, "INVALID_ARGUMENT", "`guidance_scale`"),
         ({"cfg_truncation": -1}, "INVALID_ARGUMENT", "`cfg_truncation`"),
@@ -194,7 +195,9 @@ def test_grpc_key_and_health_from_start_to_stop(speck_folder, generated):
                 for call, request in [(stub.Generate, generated.request()), (stub.ListModels, generated.list_request)]:
                     assert failure_of(call, request, metadata=metadata).code().name == "UNAUTHENTICATED"
             key = [("authorization", "Bearer secret")]
-            stream = stub.GenerateStream(generated.request(size="256x256", num_inference_steps=200), metadata=key, timeout=TIMEOUT)
+            stream = stub.GenerateStream(
+                generated.request(size="256x256", num_inference_steps=200), metadata=key, timeout=TIMEOUT
+            )
             next(stream)
             server.popen.terminate()
             assert [reply.status for reply in watch] == [NOT_SERVING]

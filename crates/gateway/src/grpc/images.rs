@@ -26,8 +26,9 @@ pub struct Images(pub Arc<Gateway>);
 impl ImageService for Images {
     type GenerateStreamStream = BoxStream<'static, Result<GenerateEvent, Status>>;
 
-    async fn generate(&self, mut call: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
-        call.get_mut().partial_images = None;
+    async fn generate(&self, call: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
+        let mut call = call.map(ImageRequest::from);
+        call.get_mut().forgo_previews();
         let (run, deadline) = self.submit(call).await?;
         let Generation { pictures, size, format } = before(deadline, run.finish()).await??;
         let images = pictures.into_iter().map(|picture| convert::image(picture, size, format)).collect();
@@ -38,7 +39,7 @@ impl ImageService for Images {
         &self,
         call: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
-        let (run, deadline) = self.submit(call).await?;
+        let (run, deadline) = self.submit(call.map(ImageRequest::from)).await?;
         let events = stream::try_unfold(run, move |mut run| async move {
             let update = before(deadline, run.next()).await?.transpose()?;
             Ok(update.map(|update| (convert::event(update, run.size, run.format), run)))
@@ -55,11 +56,11 @@ impl ImageService for Images {
 
 impl Images {
     /// Also returns the call's deadline. The scheduler hears of it, so one that cannot be met is refused at once.
-    async fn submit(&self, call: Request<GenerateRequest>) -> Result<(Run, Option<Instant>), Status> {
+    async fn submit(&self, call: Request<ImageRequest>) -> Result<(Run, Option<Instant>), Status> {
         let id = call.extensions().get().copied().unwrap_or_default();
         let timeout = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_sub(HEAD_START)));
-        let mut request = ImageRequest::from(call.into_inner());
+        let mut request = call.into_inner();
         let allowed = timeout.and_then(|timeout| u32::try_from(timeout.as_millis().max(1)).ok());
         request.deadline_ms = request.deadline_ms.into_iter().chain(allowed.map(i64::from)).min();
         Ok((before(deadline, self.0.submit(id, request)).await??, deadline))

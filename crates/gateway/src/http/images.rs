@@ -66,7 +66,9 @@ pub fn parse(body: Object) -> Result<(ImageRequest, Shape), Error> {
         ("file", true) => return Err(Error::invalid("response_format", "must be `b64_json` with `stream`")),
         _ => return Err(Error::invalid("response_format", "must be `b64_json` or `file`; no images are hosted here")),
     };
-    request.partial_images.take_if(|_| shape != Shape::Events);
+    if shape != Shape::Events {
+        request.forgo_previews();
+    }
     Ok((request, shape))
 }
 

@@ -73,6 +73,13 @@ pub struct ImageRequest {
     pub lora: Option<IgnoredAny>,
 }
 
+impl ImageRequest {
+    /// For a reply that has no place for previews. A count that is out of range stays, to be refused.
+    pub(crate) fn forgo_previews(&mut self) {
+        self.partial_images.take_if(|count| PREVIEWS.contains(count));
+    }
+}
+
 /// Finer control of guidance.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(expecting = "an object")]
