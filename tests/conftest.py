@@ -1,16 +1,21 @@
 """Tiny checkpoints, each written once and each with one server and one diffusers pipeline for the whole run."""
 
+import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.reference.checkpoint import TINY, Recipe, write_checkpoint
 from tests.reference.client import Client
 from tests.reference.launcher import Launcher
 from tests.reference.pipeline import Reference
+
+# The models are too small to gain from more, and OpenMP's threads spin for each other on a busy machine.
+torch.set_num_threads(1)
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,12 @@ def speck_folder(tmp_path_factory):
     with patch.dict(TINY["transformer"], dit), patch.dict(TINY["vae"], vae):
         write_checkpoint(folder, Recipe("z-image-turbo", tiny=True))
     return folder
+
+
+@pytest.fixture
+def configs_folder(speck_folder, tmp_path):
+    """A checkpoint without its weights, which a test may change."""
+    return shutil.copytree(speck_folder, tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors*"))
 
 
 @pytest.fixture(scope="session")

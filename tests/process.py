@@ -4,9 +4,12 @@ import base64
 import http.client
 import json
 import os
+import pty
 import re
+import select
 import subprocess
 import tempfile
+import termios
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -197,3 +200,18 @@ def launch(*words: object, terminal: int | None = None, **variables: object) -> 
             if worker := vars(process).get("worker"):
                 with suppress(psutil.NoSuchProcess):
                     worker.kill()
+
+
+def screen_of(*words: object, **variables: object) -> str:
+    """Run `omni-launch` to a clean exit on a terminal, and return all that it drew there."""
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    shown = b""
+    with launch(*words, terminal=terminal, TERM="xterm", **variables) as process:
+        os.close(terminal)
+        with suppress(OSError):  # the last writer has gone
+            while select.select([screen], [], [], TIMEOUT)[0] and (chunk := os.read(screen, 4096)):
+                shown += chunk
+        os.close(screen)
+        process.succeeds()
+    return shown.decode()

@@ -5,6 +5,7 @@ import io
 import json
 import uuid
 from collections import Counter
+from http.client import HTTPConnection
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from tests.process import Response, eventually, get
+from tests.process import Process, Response, eventually, get, order
 from tests.reference.client import Pixels
 from tests.reference.matching import pixel_checks
 
@@ -85,3 +86,15 @@ def await_metrics(port: int, **expected: int) -> None:
 def await_idle(port: int) -> None:
     """Wait until no request or job is left."""
     await_metrics(port, requests_in_flight=0, num_requests_waiting=0, num_requests_running=0)
+
+
+def order_together(server: Process, *requests: dict[str, object]) -> list[HTTPConnection]:
+    """Queue requests, in order, before an idle server can take a step. The first two passes hold only the first."""
+    await_idle(server.port)
+    worker, connections = server.rank(0), []
+    worker.suspend()
+    for fields in requests:
+        connections.append(order(server.port, **fields))
+        await_metrics(server.port, num_requests_running=1, num_requests_waiting=len(connections) - 1)
+    worker.resume()
+    return connections

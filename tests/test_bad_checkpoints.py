@@ -4,11 +4,15 @@ import json
 import re
 import shutil
 
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
+from tests.process import draw, launch, receive
 from tests.reference.client import Request, RequestError
 from tests.reference.launcher import Launcher, LaunchError
+from tests.replies import error_of, matches, order_together, pixels
 
 PANIC_STATUS = 101
 TENSORS = [
@@ -52,8 +56,8 @@ def only_message(failure):
     return messages[0]
 
 
-def refusal(folder):
-    with pytest.raises(LaunchError) as failure, Launcher(folder).serve():
+def refusal(folder, *flags):
+    with pytest.raises(LaunchError) as failure, Launcher(folder).serve(*flags):
         pass
     return only_message(failure.value)
 
@@ -98,6 +102,14 @@ def test_unsupported_architecture(folder):
     assert "StableDiffusionPipeline" in refusal(folder)
 
 
+def test_a_model_too_large_for_the_device(configs_folder):
+    width = 1024
+    layers = psutil.virtual_memory().total // (4 * 6 * width**2)  # a layer has twice as many weights
+    sizes = {"dim": width, "n_heads": width // 32, "n_kv_heads": width // 32, "n_layers": layers}
+    edit_json(configs_folder / "transformer" / "config.json", lambda value: value.update(sizes))
+    assert "the model is too large for the CPU: it needs" in refusal(configs_folder, "--load-format", "dummy")
+
+
 def poison(weight):
     weight.view(-1)[0] = float("nan")
     return weight
@@ -118,3 +130,19 @@ def failure_to_draw(folder):
 def test_nan_in_the_latents_is_an_error(folder, tensor):
     replace_tensor(folder / "transformer", tensor, poison)
     assert re.search(r"NaN|finite", failure_to_draw(folder))
+
+
+def test_nan_in_one_image_spares_those_that_share_its_passes(folder):
+    """https://github.com/Tongyi-MAI/Z-Image/issues/14."""
+    [token] = Tokenizer.from_file(str(folder / "tokenizer" / "tokenizer.json")).encode("7").ids
+
+    def poison_row(table):
+        table[token] = float("nan")
+        return table
+
+    replace_tensor(folder / "text_encoder", "model.embed_tokens.weight", poison_row)
+    with launch(folder) as server:
+        alone = pixels(draw(server.port, num_inference_steps=6))
+        sound, poisoned = order_together(server, {"num_inference_steps": 6}, {"prompt": "7"})
+        assert "NaN" in error_of(receive(poisoned), 500)["message"]
+        assert matches(pixels(receive(sound)), alone)

@@ -1,18 +1,13 @@
 """The commands other than `serve`, and what all of them print."""
 
 import json
-import os
-import pty
 import re
-import select
-import termios
-from contextlib import suppress
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.process import BASE, TIMEOUT, draw, launch
+from tests.process import BASE, draw, launch, screen_of
 from tests.reference.matching import pixel_checks
 
 SAMPLING = ["--size", BASE["size"], "--steps", BASE["num_inference_steps"], "--seed", BASE["seed"]]
@@ -24,7 +19,7 @@ def generate(model, output, *flags, **options):
 
 def test_generate_draws_what_the_server_draws(turbo_folder, tmp_path):
     output = tmp_path / "kettle.png"
-    flags = ["--guidance_scale", 3, "--negative-prompt", "blurry", "--cfg-normalization", 1]
+    flags = ["--guidance_scale", 3, "--negative-prompt", "blurry", "--cfg-normalization", "true"]
     with generate(turbo_folder, output, *flags) as process:
         process.succeeds()
         assert process.stdout == f"Saved {output} (seed 7)\n"
@@ -49,20 +44,11 @@ def test_the_profile_is_written_before_the_image_is_delivered(turbo_folder, tmp_
         assert isinstance(json.loads(profile.read_text()), list)
 
 
-def test_a_terminal_gets_progress_bars(turbo_folder, tmp_path):
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 100))
-    shown = b""
-    flags = ["--size", "128x128", "--steps", 50]
-    with generate(turbo_folder, tmp_path / "a.png", *flags, terminal=terminal, TERM="xterm") as process:
-        os.close(terminal)
-        with suppress(OSError):  # the last writer has gone
-            while select.select([screen], [], [], TIMEOUT)[0] and (chunk := os.read(screen, 4096)):
-                shown += chunk
-        process.succeeds()
-    os.close(screen)
-    assert b"Denoising" in shown
-    assert b"/50 steps" in shown
+def test_a_terminal_gets_progress_bars(speck_folder, tmp_path):
+    flags = ["--model", speck_folder, "-o", tmp_path / "a.png", "--size", "256x256", "--steps", 50]
+    shown = screen_of("generate", BASE["prompt"], *flags)
+    assert "Denoising" in shown
+    assert "/50 steps" in shown
 
 
 def test_the_demo_is_unpacked_once_and_repaired(tmp_path):
@@ -93,6 +79,16 @@ def test_generate_takes_a_layout(turbo_folder, tmp_path):
     assert all(check.passed for check in pixel_checks(four, one))
 
 
+def test_dummy_weights_need_only_the_configs_and_are_the_same_on_every_rank(configs_folder, tmp_path):
+    for name, flags in [("one.png", []), ("two.png", ["--cfg-parallel-size", 2])]:
+        with generate(configs_folder, tmp_path / name, "--load-format", "dummy", "--guidance-scale", 2, *flags) as run:
+            run.succeeds()
+            assert "the weights are random" in run.stderr
+    one, two = (np.array(Image.open(tmp_path / name)) for name in ("one.png", "two.png"))
+    assert all(check.passed for check in pixel_checks(two, one))
+    assert one.std() > 0
+
+
 def test_plan_explains_what_num_gpus_chooses(turbo_folder, tmp_path):
     with launch("plan", turbo_folder, "--num-gpus", 4, CUDA_VISIBLE_DEVICES="") as plan:
         plan.succeeds()
@@ -121,8 +117,10 @@ def test_doctor_without_a_gpu():
     ("words", "named"),
     [
         (["./no-such-folder"], "no folder `./no-such-folder`"),
+        (["doctr"], "`omni-launch doctor`"),
         (["--prot", 1], "--port"),
         (["--usp", 0], "--ulysses-degree"),
+        (["--dtype", "f16"], "--dtype"),
         (["generate"], "<PROMPT>"),
         (["generate", " "], "`prompt`"),
         (["generate", "a cat", "-o", "cat.gif"], ".webp"),
@@ -134,3 +132,4 @@ def test_doctor_without_a_gpu():
 def test_a_mistake_ends_in_one_line(turbo_folder, words, named):
     with launch(*words, OMNI_MODEL=turbo_folder, CUDA_VISIBLE_DEVICES="") as process:
         assert named in process.error()
+        assert process.stdout == ""

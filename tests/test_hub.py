@@ -3,14 +3,17 @@
 import hashlib
 import json
 import re
+import socket
 import threading
 from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.process import draw, get, launch, order, receive
+from tests.process import draw, get, launch, order, receive, screen_of
 
 REPOSITORY = "owner/tiny"
 WEIGHTS = "vae/diffusion_pytorch_model.safetensors"
@@ -39,6 +42,11 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     """Answers one request as its `Hub` is set up to."""
+
+    def handle(self):
+        """Bear a client that has given up waiting."""
+        with suppress(ConnectionError):
+            super().handle()
 
     def do_GET(self):
         """Route the request."""
@@ -110,12 +118,19 @@ def hub(turbo_folder):
 
 
 @pytest.fixture
-def serve(hub, tmp_path):
+def mirror(hub, tmp_path):
+    """The variables that lead to `hub`, with an empty cache."""
+    return {
+        "HF_HOME": tmp_path,
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}/",
+        "NO_PROXY": "127.0.0.1,localhost",
+    }
+
+
+@pytest.fixture
+def serve(mirror):
     def start(*flags, model=REPOSITORY, **variables):
-        endpoint = f"http://127.0.0.1:{hub.server_port}/"
-        return launch(
-            model, *flags, HF_HOME=tmp_path, HF_ENDPOINT=endpoint, NO_PROXY="127.0.0.1,localhost", **variables
-        )
+        return launch(model, *flags, **mirror, **variables)
 
     return start
 
@@ -209,3 +224,41 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, ser
     hub.files["model_index.json"] = hub.files["model_index.json"].replace(b"ZImagePipeline", b"FluxPipeline")
     assert "FluxPipeline" in error(serve())
     assert hub.sent.keys() == {"model_index.json"}
+
+
+def weights_sent(hub):
+    return [name for name in hub.sent if name.endswith(".safetensors")]
+
+
+def test_an_impossible_layout_is_refused_before_the_weights_are_fetched(hub, serve):
+    assert "-tp 5" in error(serve("-tp", 10))
+    assert weights_sent(hub) == []
+
+
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="the system may have CUDA's libraries")
+def test_a_missing_library_is_named_before_the_hub_is_asked(hub, serve, tmp_path):
+    nowhere = dict.fromkeys(["PATH", "HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "LD_LIBRARY_PATH"], tmp_path)
+    assert "cuDNN (libcudnn.so.9) was not found: run `pip install" in error(serve("--device", "cuda", **nowhere))
+    assert hub.requests == 0
+
+
+def test_a_missing_gpu_or_a_taken_master_port_is_named_before_the_hub_is_asked(hub, serve):
+    assert "--device cpu" in error(serve("--device", "cuda", CUDA_VISIBLE_DEVICES=""))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = ["--nnodes", 2, "--usp", 2, "--cluster-token", "ours", "--master-port", taken.getsockname()[1]]
+        assert "--master-port" in error(serve(*flags))
+    assert hub.requests == 0
+
+
+def test_a_plan_and_dummy_weights_fetch_only_the_configs(hub, serve, mirror):
+    with launch("plan", REPOSITORY, "--num-gpus", 2, CUDA_VISIBLE_DEVICES="", **mirror) as plan:
+        plan.succeeds()
+    dummy = picture(serve("--load-format", "dummy"))
+    assert weights_sent(hub) == []
+    assert "unset HF_HUB_OFFLINE" in error(serve(HF_HUB_OFFLINE=1))
+    assert picture(serve()) != dummy
+
+
+def test_a_download_has_a_progress_bar(mirror, tmp_path):
+    flags = ["--model", REPOSITORY, "--size", "16x16", "-o", tmp_path / "a.png"]
+    assert re.search(r"Downloading .*B/\d+\.\d+ MiB", screen_of("generate", "a kettle", *flags, **mirror))

@@ -54,14 +54,20 @@ pub fn gpus(library_path: &OsString) -> Result<Vec<GpuInfo>> {
 pub fn prepare_nccl(ranks: usize) -> Result<()> {
     Libraries::locate().require_nccl()?;
     let free = rustix::fs::statvfs("/dev/shm").map_or(0, |shm| shm.f_bavail.saturating_mul(shm.f_frsize));
-    if free < NCCL_SHARED_BYTES * ranks as u64 {
-        tracing::warn!(
+    if let Some(warning) = shared_memory_warning(free, ranks) {
+        tracing::warn!("{warning}");
+    }
+    Ok(())
+}
+
+fn shared_memory_warning(free: u64, ranks: usize) -> Option<String> {
+    (free < NCCL_SHARED_BYTES * ranks as u64).then(|| {
+        format!(
             "/dev/shm has only {} MiB free, and NCCL may fail for lack of it; give Docker `--shm-size 2g`, or in \
              Kubernetes mount an emptyDir with `medium: Memory` there",
             free >> 20
-        );
-    }
-    Ok(())
+        )
+    })
 }
 
 /// A command that runs this executable again, with `library_path` if there is one.
@@ -83,4 +89,16 @@ pub fn restart_with(library_path: &OsString) -> Result<()> {
     }
     let error = own_executable(Some(library_path)).args(env::args_os().skip(1)).exec();
     Err(anyhow!(error).context("cannot run this program again with the CUDA libraries"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// <https://github.com/NVIDIA/nccl/issues/525>
+    #[test]
+    fn a_containers_default_shared_memory_is_named_with_the_fix() {
+        assert!(shared_memory_warning(64 << 20, 4).is_some_and(|warning| warning.contains("--shm-size 2g")));
+        assert_eq!(shared_memory_warning(2 << 30, 8), None);
+    }
 }

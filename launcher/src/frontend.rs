@@ -21,11 +21,12 @@ pub struct Frontend(watch::Sender<bool>);
 pub struct Publisher(watch::Sender<Option<Arc<Service>>>);
 
 impl Frontend {
-    /// Binds both ports, prints them and starts to answer.
+    /// Binds both ports and, unless the model is sure not to be found, prints them and starts to answer.
     pub async fn start(args: &Serve, names: Vec<String>) -> Result<(Self, Publisher)> {
         allow_more_connections();
         let http = bind(&args.host, args.port, "--port").await?;
         let grpc = bind(&args.host, args.grpc_port, "--grpc-port").await?;
+        omni_hub::check_name(&args.engine.model)?;
         // One write, so that whoever has read the first line can read the second.
         let ports = format!("Listening on http://{}\nListening on grpc://{}\n", http.local_addr()?, grpc.local_addr()?);
         io::stdout().write_all(ports.as_bytes()).ok();

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use omni_core::ModelInfo;
+use omni_core::{LoadFormat, ModelInfo};
 use omni_hub::Query;
 use omni_models::Model;
 
@@ -25,15 +25,28 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Blocks for as long as any download takes.
-    pub fn find(model: &str, revision: &str) -> Result<Self> {
+    pub fn find(model: &str, revision: &str, format: LoadFormat) -> Result<Self> {
+        Self::find_if(model, revision, format, |_| Ok(()))
+    }
+
+    /// Likewise, but downloads weights only if the model that the configs describe is `usable`.
+    pub fn find_if(
+        model: &str,
+        revision: &str,
+        format: LoadFormat,
+        usable: impl Fn(&ModelInfo) -> Result<()>,
+    ) -> Result<Self> {
+        let check_configs = |folder: &Path| usable(Model::open(folder, LoadFormat::Dummy)?.info());
         let bar = terminal::bytes_bar("Downloading");
         let folder = omni_hub::resolve(&Query {
             model,
             revision,
             check: &|index| omni_models::check_architecture(index).map_err(|error| error.to_string()),
+            weights: format == LoadFormat::Safetensors,
+            check_configs: &|folder| check_configs(folder).map_err(|error| format!("{error:#}")),
             progress: &|done, total| terminal::advance(&bar, done, total),
         })?;
-        let info = Model::open(&folder)?.info().clone();
+        let info = Model::open(&folder, format)?.info().clone();
         Ok(Self { folder, info })
     }
 

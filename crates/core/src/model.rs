@@ -1,6 +1,17 @@
 //! What the front end needs to know about a model.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{ModelShape, Size};
+
+/// Where a model's weights come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LoadFormat {
+    /// The checkpoint's shards.
+    Safetensors,
+    /// Random values, of the shapes that its configs imply.
+    Dummy,
+}
 
 /// A checkpoint's limits and recommended settings.
 #[derive(Clone, Debug, PartialEq)]

@@ -24,6 +24,10 @@ pub struct Query<'a> {
     pub revision: &'a str,
     /// Judges a repository's `model_index.json` before anything else is downloaded.
     pub check: &'a dyn Fn(&Path) -> Result<(), String>,
+    /// Whether weights are wanted. If not, a download stops after the configs.
+    pub weights: bool,
+    /// Judges a snapshot that has its configs, if its weights are about to be downloaded.
+    pub check_configs: &'a dyn Fn(&Path) -> Result<(), String>,
     /// Told the bytes of weights that are here, and their total.
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
 }
@@ -77,16 +81,21 @@ impl Error {
     }
 }
 
+/// Refuses a name that cannot be a model's, without asking the hub.
+pub fn check_name(model: &str) -> Result<(), Error> {
+    let is_possible = model == DEMO || Path::new(model).is_dir() || is_repository_id(model);
+    if is_possible { Ok(()) } else { Err(Error::NoFolder(model.into())) }
+}
+
 /// Finds a model's folder, unpacking or downloading it first if need be.
 pub fn resolve(query: &Query) -> Result<PathBuf, Error> {
+    check_name(query.model)?;
     if query.model == DEMO {
         demo::unpack()
     } else if Path::new(query.model).is_dir() {
         Ok(query.model.into())
-    } else if is_repository_id(query.model) {
-        snapshot::fetch(query, &Environment::read(|name| std::env::var(name).ok()))
     } else {
-        Err(Error::NoFolder(query.model.into()))
+        snapshot::fetch(query, &Environment::read(|name| std::env::var(name).ok()))
     }
 }
 

@@ -48,8 +48,12 @@ fn update(query: &Query, client: &Client, cache: &Cache) -> Result<PathBuf, Erro
 
     let selection = select(&listing.files, &components(&index)?);
     snapshot.download(&snapshot.missing(&selection.configs)?, &|_, _| ())?;
+    if !query.weights {
+        return Ok(folder);
+    }
     let weights = snapshot.missing(&selection.weights)?;
     if !weights.is_empty() {
+        (query.check_configs)(&folder).map_err(Error::Unsupported)?;
         let gigabytes = weights.iter().map(|file| file.size).sum::<u64>() as f64 / 1e9;
         tracing::info!("downloading {gigabytes:.1} GB of weights into {}", folder.display());
         snapshot.download(&weights, query.progress)?;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use omni_backend::{Backend, Weight};
-use omni_core::{DiffusionParallelConfig, ModelInfo};
+use omni_core::{DiffusionParallelConfig, LoadFormat, ModelInfo};
 use omni_parallel::{Rank, Topology};
 use serde::Deserialize;
 
@@ -68,14 +68,14 @@ pub struct Model {
 
 impl Model {
     /// Checks the configs, the shards, and the name and shape of every tensor in use. Reads only the files' headers.
-    pub fn open(folder: &Path) -> Result<Self> {
-        struct Open<'a>(&'a Path);
+    pub fn open(folder: &Path, format: LoadFormat) -> Result<Self> {
+        struct Open<'a>(&'a Path, LoadFormat);
         impl Task for Open<'_> {
             type Output = Model;
 
             fn run<F: Family>(self) -> Result<Model> {
                 let family = F::configure(self.0)?;
-                let checkpoint = Checkpoint::open(self.0)?;
+                let checkpoint = Checkpoint::open(self.0, self.1)?;
                 let held = |tensor_parallel_size, index| -> Result<usize> {
                     let config = DiffusionParallelConfig { tensor_parallel_size, ..DiffusionParallelConfig::SINGLE };
                     Ok(survey(&family, &checkpoint, Topology { config, index })?.iter().map(Weight::values).sum())
@@ -93,7 +93,7 @@ impl Model {
             let problem = "there is no model_index.json here; name the top folder of a diffusers checkpoint";
             return Err(Error::file(folder, problem));
         }
-        for_family(&model_index, Open(folder))
+        for_family(&model_index, Open(folder, format))
     }
 
     /// The model's limits and recommended settings.

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
-use omni_core::Size;
+use omni_core::{LoadFormat, Size};
+use omni_gateway::Normalization;
 
 use super::cluster::{Nodes, Parallel};
 
@@ -73,6 +74,10 @@ pub struct Engine {
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long, default_value = "main", value_parser = NonEmptyStringValueParser::new())]
     pub revision: String,
+    /// `dummy` makes random weights from the configs, for benchmarks
+    #[arg(long, alias = "diffusion-load-format", value_name = "FORMAT", default_value = "auto")]
+    #[arg(value_parser = load_format)]
+    pub load_format: LoadFormat,
     /// Where to run the model
     #[arg(long, value_enum, default_value_t)]
     pub device: DeviceChoice,
@@ -186,9 +191,9 @@ pub struct Generate {
     /// Stop guiding once 1 - sigma exceeds this
     #[arg(long, value_name = "FRACTION")]
     pub cfg_truncation: Option<f64>,
-    /// Cap the guided velocity's norm at this multiple of the unguided one's
-    #[arg(long, value_name = "FACTOR")]
-    pub cfg_normalization: Option<f32>,
+    /// Cap the guided velocity's norm at this multiple of the unguided one's; true is 1, and false is off
+    #[arg(long, value_name = "FACTOR", value_parser = normalization)]
+    pub cfg_normalization: Option<Normalization>,
     /// The first image's seed [default: random]
     #[arg(long)]
     pub seed: Option<i128>,
@@ -230,6 +235,19 @@ fn size(text: &str) -> Result<Size, &'static str> {
     let side = |side: &str| side.trim().parse().ok().filter(|side| (16..=16384).contains(side));
     let sides = text.split_once(['x', 'X', '×']).and_then(|(width, height)| side(width).zip(side(height)));
     sides.map(|(width, height)| Size { width, height }).ok_or("write WIDTHxHEIGHT, each from 16 to 16384")
+}
+
+fn load_format(text: &str) -> Result<LoadFormat, &'static str> {
+    match text.to_lowercase().as_str() {
+        "auto" | "default" | "safetensors" => Ok(LoadFormat::Safetensors),
+        "dummy" => Ok(LoadFormat::Dummy),
+        _ => Err("write auto or dummy"),
+    }
+}
+
+fn normalization(text: &str) -> Result<Normalization, &'static str> {
+    let switch = text.to_lowercase().parse().map(Normalization::Switch);
+    switch.or_else(|_| text.parse().map(Normalization::Factor)).map_err(|_| "write true, false or a number")
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {

@@ -111,7 +111,7 @@ fn flag_names<'a>(grammar: &'a Command, command: &str) -> Vec<&'a str> {
     args.flat_map(|arg| arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default())).collect()
 }
 
-fn nearest<'a>(flag: &str, known: &[&'a str]) -> (&'a str, f64) {
+pub fn nearest<'a>(flag: &str, known: &[&'a str]) -> (&'a str, f64) {
     let scored = known.iter().map(|name| (*name, strsim::jaro_winkler(flag, name)));
     scored.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default()
 }

@@ -11,7 +11,7 @@ mod peer;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 
@@ -20,6 +20,8 @@ pub use self::cluster::{Nodes, Parallel};
 
 /// The commands that take settings from the environment and a file.
 const CONFIGURABLE: [&str; 3] = ["serve", "generate", "plan"];
+/// How alike a word and a command must be, by Jaro and Winkler, for the one to be taken as the other misspelt.
+const LIKELY_COMMAND: f64 = 0.85;
 
 /// Reads this process's settings. What the user should hear of is added to `notices`, since logging cannot start
 /// until its settings are known. For `--help` and `--version`, prints and exits.
@@ -29,6 +31,7 @@ pub fn parse(notices: &mut Vec<String>) -> Result<Command> {
 
 fn parse_from(words: Vec<OsString>, environment: Vec<layers::Setting>, notices: &mut Vec<String>) -> Result<Command> {
     let grammar = grammar();
+    check_command(words.first(), &grammar)?;
     let mut words = normalize(words, &grammar);
     let mut matches = matches(&grammar, &words)?;
     if let Some((name, given)) = matches.subcommand().filter(|(name, _)| CONFIGURABLE.contains(name)) {
@@ -62,6 +65,19 @@ fn settable(arg: Arg) -> Arg {
     let arg = arg.action(ArgAction::Set).value_parser(BoolishValueParser::new()).value_name("BOOL");
     let arg = arg.num_args(0..=1).require_equals(true).default_missing_value("true").default_value("false");
     arg.hide_default_value(true).hide_possible_values(true)
+}
+
+/// Refuses a first word that can be no model, and looks like a command.
+fn check_command(word: Option<&OsString>, grammar: &clap::Command) -> Result<()> {
+    let Some(word) = word.and_then(|word| word.to_str()) else { return Ok(()) };
+    if word.starts_with('-') || grammar.find_subcommand(word).is_some() || omni_hub::check_name(word).is_ok() {
+        return Ok(());
+    }
+    let commands = grammar.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);
+    if let (near, LIKELY_COMMAND..) = layers::nearest(&word.to_lowercase(), &commands.collect::<Vec<_>>()) {
+        bail!("`{word}` is neither a command nor a model's folder; the nearest command is `omni-launch {near}`");
+    }
+    Ok(())
 }
 
 /// Supplies the default command, and respells flags as the grammar has them.

@@ -77,8 +77,8 @@ const REFUSALS: &[Refusal] = &[
     },
     Refusal {
         switches: &[],
-        options: &["load-format", "diffusion-load-format", "model-class-name"],
-        harmless: &["auto", "default", "safetensors"],
+        options: &["model-class-name"],
+        harmless: &[],
         reason: "a model is loaded as its diffusers folder describes it",
     },
     Refusal {

@@ -94,7 +94,11 @@ fn a_mistake_is_named_with_its_remedy() {
         (parse("plan --size 1024", &[], NO_FILE), "WIDTHxHEIGHT"),
         (parse("--dtype f16", &[], NO_FILE), "--dtype"),
         (parse("-q fp8", &[], NO_FILE), "--quantization"),
-        (parse("--load-format dummy", &[], NO_FILE), "--load-format"),
+        (parse("--load-format gguf", &[], NO_FILE), "auto or dummy"),
+        (parse("generate cat --cfg-normalization on", &[], NO_FILE), "true, false or a number"),
+        (parse("doctr", &[], NO_FILE), "`omni-launch doctor`"),
+        (parse("Genrate cat -o cat.png", &[], NO_FILE), "`omni-launch generate`"),
+        (parse("server a/b", &[], NO_FILE), "`omni-launch serve`"),
     ];
     for (outcome, expected) in cases {
         assert!(outcome.as_ref().is_err_and(|message| message.contains(expected)), "{expected}: {outcome:?}");

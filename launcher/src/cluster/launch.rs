@@ -1,5 +1,5 @@
 //! From settings to a launch: the model found, the device and the layout chosen, and all of it checked before any
-//! worker starts.
+//! worker starts. What can be checked without the weights is checked before they are downloaded.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -7,12 +7,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use omni_core::{Device, DiffusionParallelConfig, Generator, Job, ModelInfo, Size};
+use omni_core::{Device, DiffusionParallelConfig, Generator, Job, LoadFormat, ModelInfo, Size};
 use omni_gateway::Offer;
 use omni_worker::ModelSpec;
 use uuid::Uuid;
 
-use super::layout;
+use super::{layout, master};
 use crate::cli::{DeviceChoice, Engine, Nodes};
 use crate::device;
 use crate::model::Checkpoint;
@@ -35,32 +35,42 @@ pub struct Launch {
 impl Launch {
     /// Takes as long as any download does.
     pub async fn prepare(args: &Engine, nodes: &Nodes) -> Result<Self> {
+        nodes.check()?;
+        if nodes.node_rank == 0 {
+            // Only tried: held through a download, the port would take the other nodes' calls and not answer them.
+            master::bind(nodes).await?;
+        }
         let (args, nodes) = (args.clone(), nodes.clone());
         tokio::task::spawn_blocking(|| Self::settle(args, nodes)).await?
     }
 
     fn settle(args: Engine, nodes: Nodes) -> Result<Self> {
-        nodes.check()?;
-        let checkpoint = Checkpoint::find(&args.model, &args.revision)?;
         let device = args.device.resolve();
-        let reason = if (args.device, device) == (DeviceChoice::Auto, Device::Cpu) { " (no GPU found)" } else { "" };
-        tracing::info!("model {} ({}), device {device}{reason}", args.model, checkpoint.info.family);
         ensure!(
             !args.emulate_links || (device == Device::Cuda && nodes.nnodes == 1),
             "--emulate-links times one rank on one GPU; pass --device cuda without --nnodes, or remove it"
         );
-
-        // Asking takes a process and a second, so one rank does without.
+        // Asking takes a process and a second, so one rank does without, unless there seems to be no GPU.
         let library_path = device::library_path(device)?;
-        let is_several = args.parallel.is_several();
-        let gpus = library_path.as_ref().filter(|_| is_several).map(device::gpus).transpose()?.unwrap_or_default();
-        let parallel = layout::choose(&args.parallel, &checkpoint.info, &layout::hardware(&gpus))?;
-        ensure!(
-            parallel.ranks().is_multiple_of(nodes.nnodes),
-            "the layout ({parallel}) cannot be dealt evenly to {} nodes; make the product of the degrees, or \
-             --num-gpus, a multiple of --nnodes",
-            nodes.nnodes
-        );
+        let must_ask = args.parallel.is_several() || !omni_cuda::gpu_present();
+        let gpus = library_path.as_ref().filter(|_| must_ask).map(device::gpus).transpose()?.unwrap_or_default();
+
+        let arrange = |info: &ModelInfo| -> Result<_> {
+            let parallel = layout::choose(&args.parallel, info, &layout::hardware(&gpus))?;
+            check_nodes(parallel, nodes.nnodes)?;
+            if device == Device::Cuda && !args.emulate_links {
+                check_gpus(parallel, parallel.ranks() / nodes.nnodes, gpus.len().max(1), args.share_gpu)?;
+            }
+            Ok(parallel)
+        };
+        let checkpoint =
+            Checkpoint::find_if(&args.model, &args.revision, args.load_format, |info| arrange(info).map(drop))?;
+        let reason = if (args.device, device) == (DeviceChoice::Auto, Device::Cpu) { " (no GPU found)" } else { "" };
+        tracing::info!("model {} ({}), device {device}{reason}", args.model, checkpoint.info.family);
+        if args.load_format == LoadFormat::Dummy {
+            tracing::warn!("--load-format dummy: the weights are random, and the pictures meaningless");
+        }
+        let parallel = arrange(&checkpoint.info)?;
 
         let mut terms = BTreeMap::new();
         if nodes.nnodes > 1 {
@@ -68,6 +78,7 @@ impl Launch {
                 ("version", env!("CARGO_PKG_VERSION").into()),
                 ("model", checkpoint.fingerprint()?),
                 ("layout", parallel.to_string()),
+                ("--load-format", format!("{:?}", args.load_format).to_lowercase()),
                 ("device", device.to_string()),
                 ("--nnodes", nodes.nnodes.to_string()),
             ];
@@ -75,27 +86,9 @@ impl Launch {
         }
         let Checkpoint { folder, info } = checkpoint;
         let (profile, emulate_links) = (args.profile.clone(), args.emulate_links);
-        let model = ModelSpec { profile, parallel, emulate_links, ..ModelSpec::new(folder, device) };
+        let model = ModelSpec { profile, parallel, emulate_links, ..ModelSpec::new(folder, args.load_format, device) };
         let token = nodes.cluster_token.clone().unwrap_or_else(|| Uuid::new_v4().to_string());
-        let launch = Self { args, nodes, info, model, gpus: gpus.len().max(1), library_path, token, terms };
-        if device == Device::Cuda {
-            launch.check_gpus()?;
-        }
-        Ok(launch)
-    }
-
-    fn check_gpus(&self) -> Result<()> {
-        let (ranks, gpus, parallel) = (self.local_ranks().len(), self.gpus, self.processes());
-        ensure!(
-            ranks <= gpus || self.args.share_gpu,
-            "the layout ({parallel}) needs {ranks} GPUs on this host, which has {gpus}. More ranks do not make a GPU \
-             faster: one rank already batches concurrent requests and runs short ones first, and fewer steps or \
-             smaller images raise its throughput. Lower the degrees, or pass --share-gpu to test the layout"
-        );
-        if parallel.replica_ranks() > 1 {
-            device::prepare_nccl(ranks)?;
-        }
-        Ok(())
+        Ok(Self { args, nodes, info, model, gpus: gpus.len().max(1), library_path, token, terms })
     }
 
     /// What clients may ask of this model.
@@ -127,5 +120,41 @@ impl Launch {
 
     pub(super) fn init_timeout(&self) -> Duration {
         Duration::from_secs(self.args.init_timeout.into())
+    }
+}
+
+fn check_nodes(parallel: DiffusionParallelConfig, nodes: usize) -> Result<()> {
+    ensure!(
+        parallel.ranks().is_multiple_of(nodes),
+        "the layout ({parallel}) cannot be dealt evenly to {nodes} nodes; make the product of the degrees, or \
+         --num-gpus, a multiple of --nnodes"
+    );
+    Ok(())
+}
+
+/// `ranks` and `gpus` are this host's.
+fn check_gpus(parallel: DiffusionParallelConfig, ranks: usize, gpus: usize, may_share: bool) -> Result<()> {
+    ensure!(
+        ranks <= gpus || may_share,
+        "the layout ({parallel}) needs {ranks} GPUs on this host, which has {gpus}. More ranks do not make a GPU \
+         faster: one rank already batches concurrent requests and runs short ones first, and fewer steps or \
+         smaller images raise its throughput. Lower the degrees, or pass --share-gpu to test the layout"
+    );
+    if parallel.replica_ranks() > 1 {
+        device::prepare_nccl(ranks)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn more_ranks_than_gpus_need_share_gpu() {
+        let replicas = DiffusionParallelConfig { data_parallel_size: 2, ..DiffusionParallelConfig::SINGLE };
+        let refusal = check_gpus(replicas, 2, 1, false).unwrap_err().to_string();
+        assert!(refusal.contains("needs 2 GPUs") && refusal.contains("--share-gpu"), "{refusal}");
+        assert!(check_gpus(replicas, 2, 1, true).is_ok() && check_gpus(replicas, 2, 2, false).is_ok());
     }
 }

@@ -76,7 +76,7 @@ impl Master {
 }
 
 /// One host needs only loopback. A name may not resolve yet, or not to what others see, so it means every address.
-async fn bind(nodes: &Nodes) -> Result<TcpListener> {
+pub(super) async fn bind(nodes: &Nodes) -> Result<TcpListener> {
     if nodes.nnodes == 1 {
         return TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot open a port for the workers");
     }

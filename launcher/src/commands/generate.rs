@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use omni_gateway::{ExtraParams, ImageRequest, Normalization, Picture};
+use omni_gateway::{ExtraParams, ImageRequest, Picture};
 use uuid::Uuid;
 
 use crate::cli::{Generate, Nodes};
@@ -47,7 +47,7 @@ fn request(args: &Generate) -> Result<ImageRequest> {
         output_format: Some(extension),
         extra_params: Some(ExtraParams {
             cfg_truncation: args.cfg_truncation,
-            cfg_normalization: args.cfg_normalization.map(Normalization::Factor),
+            cfg_normalization: args.cfg_normalization,
         }),
         ..ImageRequest::default()
     })

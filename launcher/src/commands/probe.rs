@@ -1,6 +1,7 @@
 //! `probe`: a model's stages, one at a time, for the scripts that compare them with diffusers.
 
 use anyhow::Result;
+use omni_core::LoadFormat;
 use omni_worker::ModelSpec;
 
 use crate::cli::Probe;
@@ -12,9 +13,9 @@ pub fn run(args: &Probe) -> Result<()> {
     if let Some(path) = device::library_path(device)? {
         device::restart_with(&path)?;
     }
-    let Checkpoint { folder, .. } = Checkpoint::find(&args.model, &args.revision)?;
+    let Checkpoint { folder, .. } = Checkpoint::find(&args.model, &args.revision, LoadFormat::Safetensors)?;
     let bar = terminal::bytes_bar("Loading");
-    let spec = ModelSpec::new(folder, device);
+    let spec = ModelSpec::new(folder, LoadFormat::Safetensors, device);
     let mut pipeline = spec.load(&|done, total| terminal::advance(&bar, done, total))?;
     drop(bar);
     Ok(omni_models::probe(pipeline.as_mut(), &args.input, &args.output)?)

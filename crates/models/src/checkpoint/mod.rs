@@ -1,6 +1,7 @@
 //! A diffusers folder: its configs, its safetensors shards, and the way a network asks for its weights.
 
 mod config;
+mod dummy;
 mod shards;
 mod weights;
 
@@ -9,6 +10,8 @@ use std::path::{Path, PathBuf};
 pub(crate) use config::{Config, read_config, require};
 pub(crate) use shards::Table;
 pub(crate) use weights::{Components, Weights};
+
+use omni_core::LoadFormat;
 
 use crate::Result;
 use shards::Shards;
@@ -25,12 +28,16 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path, format: LoadFormat) -> Result<Self> {
+        let open = |component, stem| match format {
+            LoadFormat::Safetensors => Shards::open(&folder.join(component), stem),
+            LoadFormat::Dummy => Ok(Shards::dummy(&folder.join(component))),
+        };
         Ok(Self {
             folder: folder.to_owned(),
-            text_encoder: Shards::open(&folder.join("text_encoder"), "model")?,
-            transformer: Shards::open(&folder.join("transformer"), "diffusion_pytorch_model")?,
-            vae: Shards::open(&folder.join("vae"), "diffusion_pytorch_model")?,
+            text_encoder: open("text_encoder", "model")?,
+            transformer: open("transformer", "diffusion_pytorch_model")?,
+            vae: open("vae", "diffusion_pytorch_model")?,
         })
     }
 }

@@ -12,6 +12,7 @@ use omni_backend::{Dtype, Part};
 use safetensors::{SafeTensorError, SafeTensors};
 use serde::Deserialize;
 
+use super::dummy::{self, Dummy};
 use super::{Config, FETCH_AGAIN, read_config};
 use crate::{Error, Result};
 
@@ -29,7 +30,7 @@ struct Shard {
 }
 
 /// A tensor in a shard.
-pub(super) struct Stored {
+struct Stored {
     shard: Arc<Shard>,
     range: Range<usize>,
     shape: Vec<usize>,
@@ -38,44 +39,29 @@ pub(super) struct Stored {
 }
 
 impl Stored {
-    /// The tensor as a matrix: a vector is one row, and further dimensions run along the rows.
-    pub fn matrix(&self) -> Part<'_> {
-        let rows = if self.shape.len() > 1 { self.shape[0] } else { 1 };
-        let cols = self.shape.iter().product::<usize>() / rows.max(1);
-        Part::matrix(&self.shard.bytes[self.range.clone()], self.dtype(), rows, cols)
-    }
-
-    pub fn table(&self) -> Table {
-        let (path, file) = (self.shard.path.clone(), self.shard.file.clone());
-        Table {
-            path,
-            file,
-            start: self.range.start,
-            row_bytes: self.range.len() / self.shape[0].max(1),
-            dtype: self.dtype(),
-        }
-    }
-
     fn dtype(&self) -> Dtype {
         self.dtype.expect("`Shards::get` hands out no other type")
     }
 }
 
 /// A matrix whose rows are read when they are needed. It is not mapped, so a file that is cut later is only an error.
-pub(crate) struct Table {
-    path: PathBuf,
-    file: Arc<File>,
-    start: usize,
-    row_bytes: usize,
-    dtype: Dtype,
+pub(crate) enum Table {
+    Stored { path: PathBuf, file: Arc<File>, start: usize, row_bytes: usize, dtype: Dtype },
+    Dummy,
 }
 
 impl Table {
     pub fn read_row(&self, row: usize, out: &mut [f32]) -> Result<()> {
-        let mut bytes = vec![0; self.row_bytes];
-        let read = self.file.read_exact_at(&mut bytes, (self.start + row * self.row_bytes) as u64);
-        read.map_err(|e| Error::file(&self.path, format!("cannot read this shard any more: {e}; {FETCH_AGAIN}")))?;
-        Part::matrix(&bytes, self.dtype, 1, out.len()).read_row(0, out);
+        let (bytes, dtype) = match self {
+            Self::Stored { path, file, start, row_bytes, dtype } => {
+                let mut bytes = vec![0; *row_bytes];
+                let read = file.read_exact_at(&mut bytes, (start + row * row_bytes) as u64);
+                read.map_err(|e| Error::file(path, format!("cannot read this shard any more: {e}; {FETCH_AGAIN}")))?;
+                (bytes, *dtype)
+            }
+            Self::Dummy => (dummy::row_bytes(row, out.len()), Dtype::Bf16),
+        };
+        Part::matrix(&bytes, dtype, 1, out.len()).read_row(0, out);
         Ok(())
     }
 }
@@ -84,6 +70,8 @@ impl Table {
 pub(super) struct Shards {
     folder: PathBuf,
     tensors: HashMap<String, Stored>,
+    /// If set, it stands in for every tensor.
+    dummy: Option<Dummy>,
 }
 
 impl Shards {
@@ -95,9 +83,14 @@ impl Shards {
         } else {
             [format!("{stem}.safetensors")].into()
         };
-        let mut shards = Self { folder: folder.to_owned(), tensors: HashMap::new() };
+        let mut shards = Self { folder: folder.to_owned(), tensors: HashMap::new(), dummy: None };
         files.iter().try_for_each(|file| shards.map(folder.join(file)))?;
         Ok(shards)
+    }
+
+    /// Has whatever is asked for, and reads nothing.
+    pub fn dummy(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), tensors: HashMap::new(), dummy: Some(Dummy::new()) }
     }
 
     fn map(&mut self, path: PathBuf) -> Result<()> {
@@ -138,11 +131,31 @@ impl Shards {
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
+        self.dummy.is_some() || self.tensors.contains_key(name)
+    }
+
+    /// A tensor as a matrix: a vector is one row, and further dimensions run along the rows.
+    pub fn matrix(&self, name: &str, shape: &[usize]) -> Result<Part<'_>> {
+        let rows = if shape.len() > 1 { shape[0] } else { 1 };
+        let cols = shape.iter().product::<usize>() / rows.max(1);
+        if let Some(dummy) = &self.dummy {
+            return Ok(dummy.matrix(name, rows, cols));
+        }
+        let stored = self.get(name, shape)?;
+        Ok(Part::matrix(&stored.shard.bytes[stored.range.clone()], stored.dtype(), rows, cols))
+    }
+
+    pub fn table(&self, name: &str, shape: [usize; 2]) -> Result<Table> {
+        if self.dummy.is_some() {
+            return Ok(Table::Dummy);
+        }
+        let stored @ Stored { shard, range, .. } = self.get(name, &shape)?;
+        let (path, file, row_bytes) = (shard.path.clone(), shard.file.clone(), range.len() / shape[0].max(1));
+        Ok(Table::Stored { path, file, start: range.start, row_bytes, dtype: stored.dtype() })
     }
 
     /// The tensor `name`, which must have `shape`.
-    pub fn get(&self, name: &str, shape: &[usize]) -> Result<&Stored> {
+    fn get(&self, name: &str, shape: &[usize]) -> Result<&Stored> {
         let Some(stored) = self.tensors.get(name) else {
             return Err(Error::file(&self.folder, format!("the tensor `{name}` is missing; {FETCH_AGAIN}")));
         };

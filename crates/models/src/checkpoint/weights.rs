@@ -11,7 +11,7 @@ use omni_backend::{Linear, Norm, NormKind, Part, Weight};
 use omni_parallel::Topology;
 
 use super::Checkpoint;
-use super::shards::{Shards, Stored, Table};
+use super::shards::{Shards, Table};
 use crate::Result;
 
 /// The weights of a checkpoint's three networks.
@@ -54,16 +54,12 @@ impl<'a, T> Weights<'a, '_, T> {
 
     /// A matrix that stays in the file.
     pub fn table(&self, name: &str, shape: [usize; 2]) -> Result<Table> {
-        Ok(self.stored(name, &shape)?.table())
-    }
-
-    fn stored(&self, name: &str, shape: &[usize]) -> Result<&'a Stored> {
-        self.shards.get(&format!("{}{name}", self.prefix), shape)
+        self.shards.table(&format!("{}{name}", self.prefix), shape)
     }
 
     /// A tensor's rows, to rearrange and [`stack`](Self::stack).
     pub fn part(&self, name: &str, shape: &[usize]) -> Result<Part<'a>> {
-        Ok(self.stored(name, shape)?.matrix())
+        self.shards.matrix(&format!("{}{name}", self.prefix), shape)
     }
 
     /// One tensor on the device, made of the rows of `parts`.
