@@ -70,4 +70,5 @@ if [[ $(uname) == Linux ]]; then
 fi
 
 echo "== Python tests"
-"$python" -m pytest "$@"
+# Two at a time, since many tests mostly wait. A file stays in one process, so that it starts its servers once.
+"$python" -m pytest --numprocesses 2 --dist loadfile "$@"

@@ -1,10 +1,13 @@
 """The built-in demo, served as a newcomer gets it, follows its prompts and is an ordinary checkpoint."""
 
+import os
 from functools import partial
 
+import numpy as np
 import pytest
 
 from demo.evaluate import CASES, REQUIRED, draw_on_server, evaluate
+from tests.process import launch
 from tests.reference.client import Request
 from tests.reference.launcher import ROOT, Launcher
 from tests.reference.matching import pixel_checks
@@ -28,6 +31,15 @@ def test_the_checkpoint_is_at_most_12_mb():
     assert 0 < sum(path.stat().st_size for path in CHECKPOINT.rglob("*") if path.is_file()) <= 12_000_000
 
 
+def test_the_first_picture_takes_under_five_seconds(tmp_path):
+    """Of processor time, which a busy machine does not stretch, and which bounds the wait on an idle one."""
+    before = os.times()
+    with launch("generate", CASES[0].prompt, "-o", tmp_path / "a.png", RAYON_NUM_THREADS=2) as process:
+        process.succeeds()
+    after = os.times()
+    assert 0 < after.children_user + after.children_system - before.children_user - before.children_system < 5
+
+
 def test_held_out_prompts_have_the_named_colour_in_the_named_place(server):
     results = evaluate(partial(draw_on_server, f"http://127.0.0.1:{server.port}", None))
     missed = [result.case.prompt for result in results if not result.found]
@@ -47,3 +59,17 @@ def test_pictures_match_diffusers(server, diffusers, settings):
     [ours] = server.generate(settings).pictures
     [theirs] = diffusers.pictures(settings)
     assert [check for check in pixel_checks(ours.pixels(), theirs) if not check.passed] == []
+
+
+def test_tiles_leave_no_seams_in_a_sky(server):
+    """https://github.com/leejet/stable-diffusion.cpp/issues/353."""
+    sky = Request("the sea", 464, 464, steps=2)
+    with Launcher("demo").serve("--vae-use-tiling", "--usp", "4") as tiling:
+        whole, tiled = (client.generate(sky).pictures[0].pixels().astype(float) for client in (server, tiling))
+    assert not np.array_equal(tiled, whole)
+    # Tiles of 256 pixels start every 192. These are the two lines on each side of their edges.
+    borders = np.add.outer([192, 256, 384, 448], [-2, -1, 0, 1])
+    for lines in (tiled - whole, (tiled - whole).swapaxes(0, 1)):
+        error, brightness = np.abs(lines).mean(axis=(1, 2)), lines.mean(axis=(1, 2))
+        assert error[borders].max() <= np.delete(error, borders.ravel()).max()
+        assert np.abs(np.diff(brightness[borders])).max() < 0.25

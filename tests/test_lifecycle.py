@@ -6,10 +6,12 @@ import select
 import shutil
 import signal
 import socket
+from contextlib import closing
 
 import pytest
 
 from tests.process import STEPS_LOGGED, TIMEOUT, draw, eventually, get, is_gone, launch, order, receive
+from tests.replies import await_idle
 
 ENDLESS = {"size": "384x384", "num_inference_steps": 200, "guidance_scale": 4, "n": 10}
 """Far more work than a test waits for."""
@@ -119,6 +121,21 @@ def test_json_logs_follow_a_request_through_every_process(turbo_folder):
         lines = [json.loads(line) for line in server.stderr.splitlines()]
     ranks = {line.get("span", {}).get("rank") for line in lines if request in json.dumps(line)}
     assert ranks == {None, 0, 1}
+
+
+def test_all_ranks_leave_a_cancelled_image_at_the_same_step(turbo_folder):
+    """https://github.com/vllm-project/vllm-omni/issues/1347."""
+    with launch(turbo_folder, "--usp", 2, **STEPS_LOGGED) as server:
+        server.await_health()
+        with closing(server.begin(size="128x128", num_inference_steps=200, stream=True)) as connection:
+            response = connection.getresponse()
+            assert any(b'"step":3' in line for line in response)
+            response.close()
+        await_idle(server.port)
+        assert draw(server.port).status == 200
+        request = response.headers["x-request-id"]
+        first, second = (server.stderr.count(f"rank={rank}}}: stepping request={request}") for rank in (0, 1))
+        assert 3 <= first == second < 200
 
 
 def test_a_client_that_leaves_frees_the_worker(server):

@@ -11,6 +11,7 @@ from tests.reference.checkpoint import Recipe
 from tests.reference.client import Request
 from tests.reference.matching import pixel_checks
 from tests.reference.tokenizer import WORDS
+from tests.replies import metrics
 
 PLAIN = Request(steps=4, guidance=0.0)
 GUIDED = replace(PLAIN, guidance=3.0)
@@ -155,6 +156,18 @@ def test_an_explicit_zero_turns_the_default_guidance_off(base):
 )
 def test_dtypes_and_layouts(pair_for, dtype, layout):
     assert_matches(pair_for(Recipe(tiny=True, dtype=dtype, layout=layout)), GUIDED)
+
+
+def test_captions_of_any_length_share_a_pass(turbo):
+    """https://github.com/sgl-project/sglang/issues/34183 and https://github.com/huggingface/diffusers/pull/12655."""
+    requests = [replace(PLAIN, prompt=caption(tokens)) for tokens in (400, 31, 32, 33, 65)]
+    before = metrics(turbo.omni.port)
+    with ThreadPoolExecutor(len(requests)) as pool:
+        replies = list(pool.map(turbo.omni.generate, requests))
+    change = metrics(turbo.omni.port) - before
+    assert change["batch_size_count"] < change["denoise_steps_total"]
+    for request, reply in zip(requests, replies, strict=True):
+        assert_reply_matches(reply, turbo, request)
 
 
 def test_concurrent_mixed_requests(turbo):

@@ -5,10 +5,12 @@ import re
 import shutil
 import signal
 
+import psutil
 import pytest
 
 from tests.process import DEVICE, DEVICE_FLAGS, LONG, STEPS_LOGGED, draw, eventually, get, is_gone, launch, receive
 from tests.reference.matching import pixel_checks, relative_error
+from tests.replies import error_of, order_together
 
 HEARTBEAT_SECONDS = 9
 SLACK_SECONDS = 5
@@ -87,3 +89,27 @@ def test_a_replica_that_cannot_come_back_ends_the_launcher(turbo_folder, tmp_pat
         server.rank(1).kill()
         assert receive(running).status == 503
         assert "config.json" in server.error()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="limits the host's memory")
+@pytest.mark.parametrize(
+    ("ranks", "size", "stage"),
+    [(1, "848x848", "denoise"), (1, "384x384", "decode"), (2, "1200x1200", "denoise"), (2, "512x512", "decode")],
+)
+def test_an_image_that_runs_out_of_memory_fails_alone(turbo_folder, ranks, size, stage):
+    """https://github.com/vllm-project/vllm-omni/issues/2327."""
+    small = {"num_inference_steps": 6}
+    with launch(turbo_folder, "--usp", ranks, RAYON_NUM_THREADS=1, **STEPS_LOGGED) as server:
+        undisturbed = draw(server.port, **small)
+        limit = max(worker.memory_info().data for worker in server.workers().values()) + (24 << 20)
+        # The launcher hands the limit down to the workers that it starts again.
+        for process in (server.rank(ranks - 1), psutil.Process(server.popen.pid)):
+            process.rlimit(psutil.RLIMIT_DATA, (limit, limit))
+
+        innocent, large = map(receive, order_together(server, small, {"size": size, "num_inference_steps": 1}))
+        assert re.search("out of memory|down twice", error_of(large, 500)["message"])
+        assert (f"decoding request={large.headers['x-request-id']}" in server.stderr) == (stage == "decode")
+        if stage == "denoise":
+            assert server.stderr.count(f"rank=0}}: encoding request={innocent.headers['x-request-id']}") == 2
+        assert_same_picture(innocent, undisturbed)
+        assert_same_picture(draw(server.port, **small), undisturbed)
