@@ -3,8 +3,10 @@
 //     sum    = x + gate * norm(branch)            if there is a branch
 //     normed = norm(sum) * (1 + scale) + shift    if `normed` is wanted
 //
+// The branch may be an FP8 product with its `factors` still to come. `normed` is bf16, or FP8 in `quantized`.
+//
 // One block a row, with a thread for every 16 values, rounded up to whole warps. The row stays in registers.
-#include "matrix.cuh"
+#include "fp8.cuh"
 
 constexpr int PIECES = 2;
 
@@ -55,26 +57,22 @@ struct Row {
     }
 };
 
-// Good to 2^-11, which the rounding of its input to bf16 dwarfs.
-INLINE float tanh_fast(float x) {
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
-KERNEL void __launch_bounds__(1024) add_norm(Matrix sum, Matrix normed, Matrix x, Matrix branch, Norm branch_norm, Matrix gate,
-                                             int tanh_gate, Norm norm, Matrix scale, Matrix shift,
-                                             BY_VALUE Packing packing) {
-    __shared__ float scratch[2][2][32];
+KERNEL void __launch_bounds__(1024)
+    add_norm(Matrix sum, Matrix normed, Fp8Matrix quantized, Matrix x, Matrix branch, Factors factors, Norm branch_norm,
+             Matrix gate, int tanh_gate, Norm norm, Matrix scale, Matrix shift, BY_VALUE Packing packing) {
+    __shared__ float scratch[2][2][32], largest_scratch[32];
+    follow_previous_kernel();
     const int row = blockIdx.x;
     Row values{{}, x.cols};
 
     // Both rows are asked for before either is needed.
-    uint4 stream[PIECES];
+    uint4 stream[PIECES], sums[PIECES];
     values.each([&](Eight&, int col, int piece) { stream[piece] = x.packed(row, col); });
-    if (branch.data) values.each([&](Eight& y, int col, int) { y = unpack(branch.packed(row, col)); });
+    if (branch.data) values.each([&](Eight&, int col, int piece) { sums[piece] = branch.packed(row, col); });
     const int sequence = packing.sequence_of(row);
 
     if (branch.data) {
+        values.each([&](Eight& y, int col, int piece) { y = factors.apply(sums[piece], row, col); });
         values.normalize(branch_norm, scratch[0]);
         if (gate.data) values.multiply(gate, sequence, [&](float g) { return tanh_gate ? tanh_fast(g) : g; });
     }
@@ -83,15 +81,21 @@ KERNEL void __launch_bounds__(1024) add_norm(Matrix sum, Matrix normed, Matrix x
         EACH(i) y[i] += before[i];
         if (sum.data) sum.packed(row, col) = pack(y);
     });
-    if (!normed.data) return;
+    if (!normed.data && !quantized.data) return;
 
     values.normalize(norm, scratch[1]);
     if (scale.data) values.multiply(scale, sequence, [](float s) { return 1.0f + s; });
+    float largest = 0;
     values.each([&](Eight& y, int col, int) {
         if (shift.data) {
             const Eight offset = unpack(shift.packed(sequence, col));
             EACH(i) y[i] += offset[i];
         }
-        normed.packed(row, col) = pack(y);
+        if (normed.data) normed.packed(row, col) = pack(y);
+        else largest = magnitude(y, largest);
     });
+    if (normed.data) return;
+
+    const float stretch = quantized.begin_row(row, largest, largest_scratch);
+    values.each([&](Eight& y, int col, int) { quantized.store(row, col, y, stretch); });
 }

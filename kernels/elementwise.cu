@@ -46,13 +46,11 @@ KERNEL void add_scaled(Matrix out, Matrix x, Matrix y, float factor) {
     store(out, row, col, sum);
 }
 
-// silu(gate) * up, or silu(gate) alone.
-KERNEL void gated_silu(Matrix out, Matrix gate, Matrix up) {
+KERNEL void apply_silu(Matrix out, Matrix in) {
     const auto [row, col, inside] = place_in(out);
     if (!inside) return;
-    Eight x = unpack(gate.packed(row, col));
-    const Eight factor = up.data ? unpack(up.packed(row, col)) : Eight{{1, 1, 1, 1, 1, 1, 1, 1}};
-    EACH(i) x[i] = silu(x[i]) * factor[i];
+    Eight x = unpack(in.packed(row, col));
+    EACH(i) x[i] = silu(x[i]);
     out.packed(row, col) = pack(x);
 }
 

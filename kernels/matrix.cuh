@@ -19,6 +19,13 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 INLINE float negative_infinity() { return __uint_as_float(0xff800000u); }
 
+// A kernel that is launched early (see `Grid` in the cuda crate) must call this before it touches global memory.
+INLINE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Mirrors `View` in the cuda crate. Unless a kernel says otherwise, `cols`, `stride` and the first column are multiples
 // of 8. An operand that is left out has no `data`.
 struct Matrix {
@@ -110,7 +117,16 @@ INLINE float exp2_fast(float x) {
     return x;
 }
 
+// Good to 2^-11, which the rounding of its input to bf16 dwarfs.
+INLINE float tanh_fast(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 INLINE float silu(float x) { return __fdividef(x, 1.0f + exp2_fast(-LOG2_E * x)); }
+
+// In its tanh approximation.
+INLINE float gelu(float x) { return x * fmaf(0.5f, tanh_fast(x * fmaf(0.035677408f * x, x, 0.79788456f)), 0.5f); }
 
 struct Sum {
     INLINE float operator()(float a, float b) const { return a + b; }

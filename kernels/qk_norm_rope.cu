@@ -1,19 +1,20 @@
-// Per-head RMS norm and rotary embedding of the queries and keys in `qkv`. `out` may be `qkv` itself; if it is not, the
-// values are copied across too.
+// Per-head RMS norm and rotary embedding of the queries and keys in `qkv`. `out` may be `qkv` itself; if it is not, or if
+// there are `factors` to apply, the values are written too.
 //
 // One block of 256 threads a row. A head is spread over size / 8 neighbouring lanes, a power of two from 2 to 32. A
 // thread keeps its place within the head as it moves along the row, so it reads its angles once.
-#include "matrix.cuh"
+#include "fp8.cuh"
 
 // Heads whose loads a thread has in flight together.
 constexpr int BATCH = 4;
 
 KERNEL void __launch_bounds__(256)
-    qk_norm_rope(Matrix out, Matrix qkv, Matrix weights, Matrix rotations, int heads, int kv_heads, float eps,
-                 int pair_halves) {
+    qk_norm_rope(Matrix out, Matrix qkv, Factors factors, Matrix weights, Matrix rotations, int heads, int kv_heads,
+                 float eps, int pair_halves) {
+    follow_previous_kernel();
     const int row = blockIdx.x, size = rotations.cols, lanes = size / 8, lane = threadIdx.x % lanes;
     const int heads_at_once = blockDim.x / lanes, rotated_heads = heads + kv_heads;
-    const int all_heads = out.data == qkv.data ? rotated_heads : rotated_heads + kv_heads;
+    const int all_heads = out.data == qkv.data && !factors.rows ? rotated_heads : rotated_heads + kv_heads;
 
     // The result is x * cos + partner * sin, with the sine negated for the first of each pair.
     Eight cos, sin;
@@ -36,7 +37,8 @@ KERNEL void __launch_bounds__(256)
         for (int turn = 0; turn < BATCH; ++turn) {
             if (first + turn * heads_at_once >= all_heads) break;
             const int head = head_of(turn);
-            Eight x = unpack(loaded[turn]), rotated;
+            const Eight given = factors.apply(loaded[turn], row, min(head, all_heads - 1) * size + lane * 8);
+            Eight x = given, rotated;
             if (weights.data) {
                 float squares = 0;
                 EACH(i) squares += x[i] * x[i];
@@ -48,7 +50,7 @@ KERNEL void __launch_bounds__(256)
                 const float partner = pair_halves ? __shfl_xor_sync(ALL_LANES, x[i], lanes / 2) : x[i ^ 1];
                 rotated[i] = x[i] * cos[i] + partner * sin[i];
             }
-            if (head < all_heads) out.packed(row, head * size + lane * 8) = head < rotated_heads ? pack(rotated) : loaded[turn];
+            if (head < all_heads) out.packed(row, head * size + lane * 8) = head < rotated_heads ? pack(rotated) : pack(given);
         }
     }
 }

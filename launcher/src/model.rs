@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use omni_core::{LoadFormat, ModelInfo};
+use omni_core::{LoadFormat, ModelInfo, Quantization};
 use omni_hub::Query;
 use omni_models::Model;
 
@@ -25,8 +25,8 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Blocks for as long as any download takes.
-    pub fn find(model: &str, revision: &str, format: LoadFormat) -> Result<Self> {
-        Self::find_if(model, revision, format, |_| Ok(()))
+    pub fn find(model: &str, revision: &str, format: LoadFormat, quantization: &Quantization) -> Result<Self> {
+        Self::find_if(model, revision, format, quantization, |_| Ok(()))
     }
 
     /// Likewise, but downloads weights only if the model that the configs describe is `usable`.
@@ -34,9 +34,10 @@ impl Checkpoint {
         model: &str,
         revision: &str,
         format: LoadFormat,
+        quantization: &Quantization,
         usable: impl Fn(&ModelInfo) -> Result<()>,
     ) -> Result<Self> {
-        let check_configs = |folder: &Path| usable(Model::open(folder, LoadFormat::Dummy)?.info());
+        let check_configs = |folder: &Path| usable(Model::open(folder, LoadFormat::Dummy, quantization)?.info());
         let bar = terminal::bytes_bar("Downloading");
         let folder = omni_hub::resolve(&Query {
             model,
@@ -46,7 +47,7 @@ impl Checkpoint {
             check_configs: &|folder| check_configs(folder).map_err(|error| format!("{error:#}")),
             progress: &|done, total| terminal::advance(&bar, done, total),
         })?;
-        let info = Model::open(&folder, format)?.info().clone();
+        let info = Model::open(&folder, format, quantization)?.info().clone();
         Ok(Self { folder, info })
     }
 

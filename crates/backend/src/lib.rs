@@ -4,9 +4,11 @@
 //! fused kernel on a GPU, so the forward pass that reads like the paper is also the fast one.
 //!
 //! Every tensor is a matrix with a token or a pixel in each row. An operation returns a new tensor, unless it takes a
-//! view called `out` to write into. On a GPU operations only enqueue work; the few that wait say so.
+//! view called `out` to write into. One that feeds a linear layer takes the `precision` of that layer's weight, and
+//! rounds its result to it. On a GPU operations only enqueue work; the few that wait say so.
 
 mod error;
+pub mod fp8;
 mod operands;
 mod packing;
 mod tensor;
@@ -36,7 +38,7 @@ pub trait Backend: 'static {
     /// The most memory that the backend has held.
     fn peak_bytes(&self) -> usize;
 
-    /// Converts `weights` to the model precision and copies them in. `progress` hears how many more values arrived.
+    /// Converts `weights` to their precision and copies them in. `progress` hears how many more values arrived.
     fn load(&self, weights: &[Weight<'_>], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<Self::Tensor>>;
 
     /// Copies in a row-major matrix with `cols` columns.
@@ -67,14 +69,20 @@ pub trait Backend: 'static {
     /// Adds up, in order, the matrices shaped like `out` that lie end to end in `terms`.
     fn sum(&self, out: &Self::Tensor, terms: &Self::Tensor) -> Result<()>;
 
-    /// `x Wᵀ + b`.
+    /// `x Wᵀ + b`. If W is in FP8, this and the next three operations round `x` to FP8 too.
     fn linear(&self, x: &Self::Tensor, layer: &Linear<Self::Tensor>) -> Result<Self::Tensor>;
 
+    /// [`linear`](Self::linear), for a result that will be read only as a [`Branch`] or by
+    /// [`qk_norm_rope`](Self::qk_norm_rope). A backend may leave FP8's scales for those to apply, which saves a pass.
+    fn product(&self, x: &Self::Tensor, layer: &Linear<Self::Tensor>) -> Result<Self::Tensor> {
+        self.linear(x, layer)
+    }
+
     /// `silu(x Gᵀ) * (x Uᵀ)`, where `gate_up` holds the rows of G and then those of U.
-    fn swiglu(&self, x: &Self::Tensor, gate_up: &Self::Tensor) -> Result<Self::Tensor>;
+    fn swiglu(&self, x: &Self::Tensor, gate_up: &Self::Tensor, precision: Precision) -> Result<Self::Tensor>;
 
     /// `gelu(x Wᵀ + b)`, in its tanh approximation.
-    fn gelu(&self, x: &Self::Tensor, layer: &Linear<Self::Tensor>) -> Result<Self::Tensor>;
+    fn gelu(&self, x: &Self::Tensor, layer: &Linear<Self::Tensor>, precision: Precision) -> Result<Self::Tensor>;
 
     /// `x * sigmoid(x)`.
     fn silu(&self, x: &Self::Tensor) -> Result<Self::Tensor>;
@@ -86,6 +94,7 @@ pub trait Backend: 'static {
         norm: &Norm<Self::Tensor>,
         modulation: Option<&Modulation<Self::Tensor>>,
         packing: &Packing,
+        precision: Precision,
     ) -> Result<Self::Tensor>;
 
     /// The residual stream `x` with `branch` added.
@@ -99,15 +108,16 @@ pub trait Backend: 'static {
         norm: &Norm<Self::Tensor>,
         modulation: Option<&Modulation<Self::Tensor>>,
         packing: &Packing,
+        precision: Precision,
     ) -> Result<(Self::Tensor, Self::Tensor)> {
         let sum = self.add(x, branch, packing)?;
-        let normed = self.norm(&sum, norm, modulation, packing)?;
+        let normed = self.norm(&sum, norm, modulation, packing, precision)?;
         Ok((sum, normed))
     }
 
     /// Normalises and rotates each query and key head of `qkv`, whose columns are `[queries | keys | values]`.
     ///
-    /// `out` may be `qkv` itself. If it is not, the values are copied too, which packs them for an exchange.
+    /// `out` may be the [storage](Tensor::storage) of `qkv`. If it is not, the values are copied too, which packs them for an exchange.
     fn qk_norm_rope(&self, out: &Self::Tensor, qkv: &Self::Tensor, op: &QkNormRope<'_, Self::Tensor>) -> Result<()>;
 
     /// Scaled dot-product attention within each sequence.
@@ -196,6 +206,8 @@ pub struct Device {
     pub free_bytes: Option<usize>,
     /// Bytes that a value takes in the model precision.
     pub value_bytes: usize,
+    /// Whether it takes [`Precision::Fp8`].
+    pub has_fp8: bool,
     /// The threads that a GPU runs at once, which shape torch's CUDA noise.
     pub resident_threads: Option<usize>,
 }

@@ -16,6 +16,11 @@ pub trait Tensor: Clone + 'static {
     /// Whether each row starts where the last one ends.
     fn is_dense(&self) -> bool;
 
+    /// The memory of a [product](crate::Backend::product), as a plain tensor to write its finished values into.
+    fn storage(&self) -> Self {
+        self.clone()
+    }
+
     /// The same values in rows of `cols`. Panics unless the tensor is dense.
     fn reshape(&self, cols: usize) -> Self;
 
@@ -33,4 +38,7 @@ pub enum Precision {
     Model,
     /// f32 everywhere, for latents and rotary tables.
     Full,
+    /// [FP8](crate::fp8) with a scale for each row. Only a linear layer's weight and input can have it, and the input only
+    /// if the weight does. The CPU rounds such values likewise, but keeps them in f32.
+    Fp8,
 }

@@ -7,6 +7,8 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
+use crate::Precision;
+
 /// How a checkpoint stores a value, little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
@@ -136,13 +138,15 @@ impl<'a> Part<'a> {
 #[derive(Clone, Debug)]
 pub struct Weight<'a> {
     parts: Vec<Part<'a>>,
+    /// What it is to be on the device: the model precision, or FP8.
+    pub precision: Precision,
 }
 
 impl<'a> Weight<'a> {
     /// Stacks `parts`, which must be equally wide.
     pub fn stack(parts: Vec<Part<'a>>) -> Self {
         assert!(parts.windows(2).all(|pair| pair[0].cols() == pair[1].cols()), "stacked parts differ in width");
-        Self { parts }
+        Self { parts, precision: Precision::Model }
     }
 
     /// The rows of all parts.
@@ -160,11 +164,21 @@ impl<'a> Weight<'a> {
         self.rows() * self.cols()
     }
 
+    /// Its size on a device whose model precision takes `value_bytes`. Only a GPU, with two, stores FP8 as such.
+    pub fn bytes(&self, value_bytes: usize) -> usize {
+        match (self.precision, value_bytes) {
+            (Precision::Fp8, 2) => self.values() + self.rows() * size_of::<f32>(),
+            _ => self.values() * value_bytes,
+        }
+    }
+
     /// Converts `rows` into `out`, row-major.
     pub fn read<E: Element>(&self, rows: Range<usize>, out: &mut [E]) {
-        let stored = self.parts.iter().flat_map(|part| (0..part.rows).map(move |row| (part, row)));
-        for ((part, row), out) in stored.skip(rows.start).take(rows.len()).zip(out.chunks_exact_mut(self.cols())) {
-            part.read_row(row, out);
+        let (mut outs, mut first) = (out.chunks_exact_mut(self.cols()), 0);
+        for part in &self.parts {
+            let own = rows.start.max(first)..rows.end.min(first + part.rows);
+            own.zip(&mut outs).for_each(|(row, out)| part.read_row(row - first, out));
+            first += part.rows;
         }
     }
 }

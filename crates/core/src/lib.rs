@@ -14,7 +14,7 @@ pub use cache::cache_folder;
 pub use device::Device;
 pub use image::{Image, Size};
 pub use job::{Generator, Guidance, Job, JobId};
-pub use model::{Defaults, GuidanceKind, LoadFormat, ModelInfo};
+pub use model::{Defaults, GuidanceKind, LoadFormat, ModelInfo, Quantization};
 pub use parallel::DiffusionParallelConfig;
 pub use rank::RankId;
 pub use round::{Report, Round};

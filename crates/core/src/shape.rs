@@ -1,6 +1,7 @@
 //! The size of a model's work.
 
-/// What a layout's memory and time are predicted from. Memory is counted in values, not bytes.
+/// What a layout's memory and time are predicted from. Memory is counted in values, not bytes; an FP8 weight
+/// counts as half of one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ModelShape {
     /// The DiT's attention heads.

@@ -35,6 +35,7 @@ impl Backend for Cpu {
             name: "the CPU".into(),
             free_bytes: (free > 0).then_some(free as usize),
             value_bytes: size_of::<f32>(),
+            has_fp8: true,
             resident_threads: None,
         })
     }
@@ -50,7 +51,7 @@ impl Backend for Cpu {
             let mut values = vec![0.0; weight.values()];
             weight.read(0..weight.rows(), &mut values);
             progress(values.len());
-            Matrix::new(values, weight.cols())
+            Matrix::new(values, weight.cols())?.rounded(weight.precision)
         };
         weights.par_iter().map(load).collect()
     }
@@ -86,20 +87,22 @@ impl Backend for Cpu {
     }
 
     fn linear(&self, x: &Matrix, layer: &Linear<Matrix>) -> Result<Matrix> {
-        let product = x.times_transposed(&layer.weight)?;
+        let product = x.rounded(layer.weight.precision())?.times_transposed(&layer.weight)?;
         match &layer.bias {
             Some(bias) => rows::add_bias(&product, bias, None),
             None => Ok(product),
         }
     }
 
-    fn swiglu(&self, x: &Matrix, gate_up: &Matrix) -> Result<Matrix> {
-        let (both, width) = (x.times_transposed(gate_up)?, gate_up.rows() / 2);
-        both.slice_cols(0..width).zip(&both.slice_cols(width..2 * width), |gate, up| rows::silu(gate) * up)
+    fn swiglu(&self, x: &Matrix, gate_up: &Matrix, precision: Precision) -> Result<Matrix> {
+        let (both, width) = (x.rounded(gate_up.precision())?.times_transposed(gate_up)?, gate_up.rows() / 2);
+        both.slice_cols(0..width)
+            .zip(&both.slice_cols(width..2 * width), |gate, up| rows::silu(gate) * up)?
+            .rounded(precision)
     }
 
-    fn gelu(&self, x: &Matrix, layer: &Linear<Matrix>) -> Result<Matrix> {
-        self.linear(x, layer)?.map(rows::gelu)
+    fn gelu(&self, x: &Matrix, layer: &Linear<Matrix>, precision: Precision) -> Result<Matrix> {
+        self.linear(x, layer)?.map(rows::gelu)?.rounded(precision)
     }
 
     fn silu(&self, x: &Matrix) -> Result<Matrix> {
@@ -112,14 +115,16 @@ impl Backend for Cpu {
         norm: &Norm<Matrix>,
         modulation: Option<&Modulation<Matrix>>,
         packing: &Packing,
+        precision: Precision,
     ) -> Result<Matrix> {
-        let normed = rows::normalize(x, norm)?;
-        let Some(Modulation { scale, shift }) = modulation else { return Ok(normed) };
-        let scaled = rows::by_sequence(&normed, scale, packing, |x, scale| x * (1.0 + scale))?;
-        match shift {
-            Some(shift) => rows::by_sequence(&scaled, shift, packing, |x, shift| x + shift),
-            None => Ok(scaled),
+        let mut y = rows::normalize(x, norm)?;
+        if let Some(Modulation { scale, shift }) = modulation {
+            y = rows::by_sequence(&y, scale, packing, |y, scale| y * (1.0 + scale))?;
+            if let Some(shift) = shift {
+                y = rows::by_sequence(&y, shift, packing, |y, shift| y + shift)?;
+            }
         }
+        y.rounded(precision)
     }
 
     fn add(&self, x: &Matrix, branch: &Branch<Matrix>, packing: &Packing) -> Result<Matrix> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage, StorageRef};
-use omni_backend::{Error, Precision, Result, Tensor};
+use omni_backend::{Error, Precision, Result, Tensor, fp8};
 use rayon::prelude::*;
 
 /// Values below which a piece of work is not worth handing to another thread.
@@ -11,9 +11,13 @@ const GRAIN: usize = 1 << 14;
 
 /// A matrix whose rows are each contiguous, though they may lie apart.
 #[derive(Clone, Debug)]
-pub struct Matrix(candle_core::Tensor);
+pub struct Matrix(candle_core::Tensor, Precision);
 
 impl Matrix {
+    fn full(values: candle_core::Tensor) -> Self {
+        Self(values, Precision::Full)
+    }
+
     pub(crate) fn new(values: Vec<f32>, cols: usize) -> Result<Self> {
         let rows = values.len() / cols;
         Self::shaped(values, rows, cols)
@@ -21,7 +25,7 @@ impl Matrix {
 
     /// For a matrix that may have no columns.
     pub(crate) fn shaped(values: Vec<f32>, rows: usize, cols: usize) -> Result<Self> {
-        candle_core::Tensor::from_vec(values, (rows, cols), &Device::Cpu).map(Self).map_err(failed)
+        candle_core::Tensor::from_vec(values, (rows, cols), &Device::Cpu).map(Self::full).map_err(failed)
     }
 
     /// Fills each row in parallel, given its index.
@@ -45,6 +49,19 @@ impl Matrix {
 
     pub(crate) fn map(&self, apply: impl Fn(f32) -> f32 + Sync) -> Result<Self> {
         self.zip(self, |x, _| apply(x))
+    }
+
+    /// The values that `precision` can hold. Only FP8 changes them here.
+    pub(crate) fn rounded(&self, precision: Precision) -> Result<Self> {
+        if precision != Precision::Fp8 || self.1 == Precision::Fp8 {
+            return Ok(self.clone());
+        }
+        let input = self.view();
+        let rounded = Self::from_rows(self.rows(), self.cols(), |row, out| {
+            out.copy_from_slice(input.row(row));
+            fp8::round(out);
+        })?;
+        Ok(Self(rounded.0, precision))
     }
 
     pub(crate) fn to_vec(&self) -> Vec<f32> {
@@ -84,16 +101,16 @@ impl Matrix {
             return Self::new(Vec::new(), other.rows());
         }
         let product = || self.0.contiguous()?.matmul(&other.0.contiguous()?.t()?);
-        product().map(Self).map_err(failed)
+        product().map(Self::full).map_err(failed)
     }
 
     pub(crate) fn transposed(&self) -> Result<Self> {
-        self.0.t().and_then(|t| t.force_contiguous()).map(Self).map_err(failed)
+        self.0.t().and_then(|t| t.force_contiguous()).map(Self::full).map_err(failed)
     }
 
     /// The same values, with rows that touch.
     pub(crate) fn contiguous(&self) -> Result<Self> {
-        self.0.contiguous().map(Self).map_err(failed)
+        self.0.contiguous().map(Self::full).map_err(failed)
     }
 
     pub(crate) fn view(&self) -> View<'_> {
@@ -112,7 +129,7 @@ impl Tensor for Matrix {
     }
 
     fn precision(&self) -> Precision {
-        Precision::Full
+        self.1
     }
 
     fn is_dense(&self) -> bool {
@@ -121,15 +138,15 @@ impl Tensor for Matrix {
 
     fn reshape(&self, cols: usize) -> Self {
         assert!(self.is_dense(), "only a dense matrix can be reshaped");
-        Self(self.0.reshape((self.0.elem_count() / cols, cols)).expect("the rows do not divide"))
+        Self(self.0.reshape((self.0.elem_count() / cols, cols)).expect("the rows do not divide"), self.1)
     }
 
     fn slice_rows(&self, rows: Range<usize>) -> Self {
-        Self(self.0.narrow(0, rows.start, rows.len()).expect("rows out of range"))
+        Self(self.0.narrow(0, rows.start, rows.len()).expect("rows out of range"), self.1)
     }
 
     fn slice_cols(&self, cols: Range<usize>) -> Self {
-        Self(self.0.narrow(1, cols.start, cols.len()).expect("columns out of range"))
+        Self(self.0.narrow(1, cols.start, cols.len()).expect("columns out of range"), self.1)
     }
 }
 

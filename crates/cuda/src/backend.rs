@@ -12,6 +12,7 @@ use crate::blas::{Blas, WORKSPACE_BYTES};
 use crate::cudnn::{Cudnn, Graph};
 use crate::diagnose::{driver_version, load_libraries};
 use crate::gpu::Gpu;
+use crate::hopper::Hopper;
 use crate::kernels::{Argument, Grid, Kernels};
 use crate::memory::{Arena, Block, Staging};
 use crate::profile::Profile;
@@ -31,6 +32,8 @@ pub struct Options {
     /// Gives every tensor an allocation of its own, filled with NaN, so that compute-sanitizer sees an overrun and a
     /// test sees a value that was never written. Slow.
     pub isolate_tensors: bool,
+    /// Takes the routes of other GPUs on Hopper too, to test them and to compare.
+    pub portable: bool,
 }
 
 /// One GPU. It stays on the thread that made it.
@@ -38,6 +41,7 @@ pub struct Cuda {
     kernels: Starting<Kernels>,
     blas: Starting<Blas>,
     cudnn: Starting<Cudnn>,
+    pub(crate) hopper: Option<Hopper>,
     pub(crate) blas_workspace: GpuTensor,
     pub(crate) staging: RefCell<Staging>,
     pub(crate) profile: Option<Profile>,
@@ -59,10 +63,12 @@ impl Cuda {
         let (gpu, libraries) = (gpu?, libraries?);
         tracing::info!("{}; {driver}, {libraries}", gpu.describe()?);
         let workspace = Rc::new(Block::separate(&gpu, WORKSPACE_BYTES)?);
+        let hopper = (gpu.is_hopper() && !options.portable).then(|| Hopper::new(&gpu)).transpose()?;
         Ok(Self {
             kernels: Starting::new(&gpu, Kernels::load),
             blas: Starting::new(&gpu, Blas::new),
-            cudnn: Starting::new(&gpu, start_cudnn),
+            cudnn: Starting::new(&gpu, if hopper.is_some() { start_convolutions } else { start_cudnn }),
+            hopper,
             blas_workspace: GpuTensor::new(workspace, 0, [1, WORKSPACE_BYTES / 4], Precision::Full),
             staging: RefCell::new(Staging::new(gpu.stream.clone(), STAGING_BYTES)?),
             profile: options.profile.then(Profile::default),
@@ -80,6 +86,15 @@ impl Cuda {
 
     /// A dense tensor with undefined contents.
     pub(crate) fn empty(&self, rows: usize, cols: usize, precision: Precision) -> Result<GpuTensor> {
+        let tensor = self.allocate(rows, cols, precision)?;
+        Ok(if precision == Precision::Fp8 {
+            tensor.with_scales(self.allocate(rows, 1, Precision::Full)?)
+        } else {
+            tensor
+        })
+    }
+
+    fn allocate(&self, rows: usize, cols: usize, precision: Precision) -> Result<GpuTensor> {
         let bytes = rows * cols * value_bytes(precision);
         if !self.isolate_tensors {
             return Ok(GpuTensor::new(Rc::new(self.arena.allocate(bytes)?), 0, [rows, cols], precision));
@@ -131,8 +146,14 @@ impl Cuda {
 }
 
 /// cuDNN loads its engines when the first plan of each kind is made, which takes a second or more.
-fn start_cudnn(gpu: &Gpu) -> Result<Cudnn> {
+fn start_convolutions(gpu: &Gpu) -> Result<Cudnn> {
     let cudnn = Cudnn::new(gpu)?;
+    cudnn.plan(Graph::Convolution { height: 128, width: 128, inputs: 128, outputs: 128, side: 3 })?;
+    Ok(cudnn)
+}
+
+fn start_cudnn(gpu: &Gpu) -> Result<Cudnn> {
+    let cudnn = start_convolutions(gpu)?;
     cudnn.plan(Graph::Attention {
         queries: 1024,
         keys: 1024,
@@ -141,7 +162,6 @@ fn start_cudnn(gpu: &Gpu) -> Result<Cudnn> {
         strides: [128; 4],
         sums: None,
     })?;
-    cudnn.plan(Graph::Convolution { height: 128, width: 128, inputs: 128, outputs: 128, side: 3 })?;
     Ok(cudnn)
 }
 

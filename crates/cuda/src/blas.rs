@@ -1,4 +1,7 @@
-//! Matrix products through cuBLASLt: bf16 operands, f32 accumulation.
+//! Matrix products through cuBLASLt: bf16 operands with f32 accumulation, or FP8 operands.
+//!
+//! FP8's scales are not applied here. cuBLASLt can take a scale for each row only on Hopper, and there its kernels for
+//! that are 10 to 30% slower than those for plain codes.
 
 use std::cell::RefCell;
 use std::num::NonZero;
@@ -118,8 +121,16 @@ impl Plan {
             (true, true) => sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_GELU_BIAS,
         };
         set(operation.0, Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
+        if shape.operands[0].3 == Precision::Fp8 {
+            // The tensor cores then keep fewer bits of the sum, but still far more than the operands have.
+            set(operation.0, Setting::CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1i8)?;
+        }
         let [w, x, out] = shape.operands.map(|(rows, cols, stride, precision)| -> Result<_> {
-            let kind = if precision == Precision::Full { cudaDataType::CUDA_R_32F } else { cudaDataType::CUDA_R_16BF };
+            let kind = match precision {
+                Precision::Model => cudaDataType::CUDA_R_16BF,
+                Precision::Full => cudaDataType::CUDA_R_32F,
+                Precision::Fp8 => cudaDataType::CUDA_R_8F_E4M3,
+            };
             let layout = result::create_matrix_layout(kind, cols as u64, rows as u64, stride as i64);
             Ok(Owned(layout.or_fail(doing)?, result::destroy_matrix_layout))
         });

@@ -9,6 +9,10 @@ use omni_backend::{Error, Result};
 
 use crate::status::Status;
 
+pub(crate) const HOPPER: (i32, i32) = (9, 0);
+/// The first generation with FP8.
+pub(crate) const ADA: (i32, i32) = (8, 9);
+
 /// Whether this process can see an NVIDIA GPU. Loads nothing.
 pub fn gpu_present() -> bool {
     let hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|devices| matches!(devices.trim(), "" | "-1"));
@@ -48,6 +52,11 @@ impl Gpu {
             multiprocessors,
             resident_threads: multiprocessors * threads_each,
         })
+    }
+
+    /// Whether it runs the kernels in `kernels/hopper`, which later generations do not.
+    pub fn is_hopper(&self) -> bool {
+        self.capability == HOPPER
     }
 
     pub fn describe(&self) -> Result<String> {

@@ -1,4 +1,4 @@
-//! The bf16 backend for NVIDIA GPUs, from Ampere on.
+//! The backend for NVIDIA GPUs: bf16 from Ampere on, and FP8 from Ada on.
 //!
 //! Nothing is linked at build time. The driver, cuBLASLt and cuDNN are loaded when a [`Cuda`] is made, and the kernels
 //! in `kernels/` are compiled by NVRTC for the GPU at hand. All work goes to one stream, in order, which is what lets
@@ -11,6 +11,7 @@ mod blas;
 mod cudnn;
 mod diagnose;
 mod gpu;
+mod hopper;
 mod kernels;
 mod libraries;
 mod links;

@@ -18,12 +18,22 @@ pub struct GpuTensor {
     /// Values from one row to the next.
     pub(crate) stride: usize,
     pub(crate) precision: Precision,
+    /// Only an FP8 matrix has them, and a product of two whose reader is to apply them.
+    factors: Option<Rc<Factors>>,
+}
+
+/// What turns stored numbers into values: `number * rows[row] * cols[col] + bias[col]`. Each is a column.
+pub(crate) struct Factors {
+    pub rows: GpuTensor,
+    pub cols: Option<GpuTensor>,
+    pub bias: Option<GpuTensor>,
 }
 
 pub(crate) fn value_bytes(precision: Precision) -> usize {
     match precision {
         Precision::Model => 2,
         Precision::Full => 4,
+        Precision::Fp8 => 1,
     }
 }
 
@@ -31,7 +41,29 @@ impl GpuTensor {
     /// A dense matrix at `offset` bytes into `block`.
     pub(crate) fn new(block: Rc<Block>, offset: usize, [rows, cols]: [usize; 2], precision: Precision) -> Self {
         assert!(offset + rows * cols * value_bytes(precision) <= block.bytes, "a tensor overruns its memory");
-        Self { address: block.address + offset as u64, _block: block, rows, cols, stride: cols, precision }
+        Self {
+            address: block.address + offset as u64,
+            _block: block,
+            rows,
+            cols,
+            stride: cols,
+            precision,
+            factors: None,
+        }
+    }
+
+    /// FP8 codes, with the scales of their rows.
+    pub(crate) fn with_scales(self, rows: Self) -> Self {
+        self.with_factors(Some(Factors { rows, cols: None, bias: None }))
+    }
+
+    pub(crate) fn with_factors(self, factors: Option<Factors>) -> Self {
+        Self { factors: factors.map(Rc::new), ..self }
+    }
+
+    /// Those of an FP8 matrix's rows.
+    pub(crate) fn scales(&self) -> Option<&Self> {
+        self.factors.as_ref().filter(|_| self.precision == Precision::Fp8).map(|factors| &factors.rows)
     }
 
     /// The bytes from the first value to the last.
@@ -41,6 +73,7 @@ impl GpuTensor {
 
     /// For a kernel that reads single values.
     pub(crate) fn unaligned_view(&self) -> View {
+        assert!(self.factors.is_none(), "an operation that knows nothing of FP8 was given it");
         let is_f32 = i32::from(self.precision == Precision::Full);
         View { data: self.address, stride: self.stride as i64, rows: self.rows as i32, cols: self.cols as i32, is_f32 }
     }
@@ -61,6 +94,29 @@ impl GpuTensor {
         assert_eq!((self.precision, self.rows, self.cols), (Precision::Model, rows, cols), "an operand is misshapen");
         self.view()
     }
+
+    /// [`bf16`](Self::bf16), for a kernel that applies a product's factors.
+    pub(crate) fn product(&self, rows: usize, cols: usize) -> Result<(View, FactorsView)> {
+        Ok((self.storage().bf16(rows, cols)?, self.factors.as_deref().map(Factors::view).unwrap_or_default()))
+    }
+
+    /// For a kernel that writes either bf16 or FP8. The other is left out.
+    pub(crate) fn output(&self, rows: usize, cols: usize) -> Result<(View, Fp8View)> {
+        let Some(scales) = self.scales() else { return Ok((self.bf16(rows, cols)?, Fp8View::default())) };
+        assert!((self.rows, self.cols) == (rows, cols) && self.stride.is_multiple_of(8), "an operand is misshapen");
+        Ok((View::default(), Fp8View { data: self.address, scales: scales.address, stride: self.stride as i64 }))
+    }
+}
+
+impl Factors {
+    pub fn view(&self) -> FactorsView {
+        FactorsView([Some(&self.rows), self.cols.as_ref(), self.bias.as_ref()].map(|x| x.map_or(0, |x| x.address)))
+    }
+
+    fn slice(&self, rows: Range<usize>, cols: Range<usize>) -> Rc<Self> {
+        let [cols, bias] = [&self.cols, &self.bias].map(|x| x.as_ref().map(|x| x.slice_rows(cols.clone())));
+        Rc::new(Self { rows: self.rows.slice_rows(rows), cols, bias })
+    }
 }
 
 impl Tensor for GpuTensor {
@@ -80,22 +136,31 @@ impl Tensor for GpuTensor {
         self.stride == self.cols || self.rows <= 1
     }
 
+    fn storage(&self) -> Self {
+        self.clone().with_factors(None)
+    }
+
     fn reshape(&self, cols: usize) -> Self {
         let values = self.rows * self.cols;
-        assert!(self.is_dense() && values.is_multiple_of(cols), "the matrix cannot be reshaped");
+        assert!(
+            self.is_dense() && self.factors.is_none() && values.is_multiple_of(cols),
+            "the matrix cannot be reshaped"
+        );
         Self { rows: values / cols, cols, stride: cols, ..self.clone() }
     }
 
     fn slice_rows(&self, rows: Range<usize>) -> Self {
         assert!(rows.start <= rows.end && rows.end <= self.rows, "rows out of range");
         let skipped = rows.start * self.stride * value_bytes(self.precision);
-        Self { address: self.address + skipped as u64, rows: rows.len(), ..self.clone() }
+        let factors = self.factors.as_ref().map(|factors| factors.slice(rows.clone(), 0..self.cols));
+        Self { address: self.address + skipped as u64, rows: rows.len(), factors, ..self.clone() }
     }
 
     fn slice_cols(&self, cols: Range<usize>) -> Self {
         assert!(cols.start <= cols.end && cols.end <= self.cols, "columns out of range");
         let skipped = cols.start * value_bytes(self.precision);
-        Self { address: self.address + skipped as u64, cols: cols.len(), ..self.clone() }
+        let factors = self.factors.as_ref().map(|factors| factors.slice(0..self.rows, cols.clone()));
+        Self { address: self.address + skipped as u64, cols: cols.len(), factors, ..self.clone() }
     }
 }
 
@@ -116,6 +181,20 @@ impl View {
         tensor.map_or(Ok(Self::default()), |tensor| tensor.bf16(rows, cols))
     }
 }
+
+/// Mirrors `Fp8Matrix` in `kernels/fp8.cuh`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct Fp8View {
+    data: u64,
+    scales: u64,
+    stride: i64,
+}
+
+/// Mirrors `Factors` in `kernels/fp8.cuh`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct FactorsView([u64; 3]);
 
 /// Mirrors `Packing` in `kernels/matrix.cuh`.
 #[derive(Clone, Copy, Debug)]

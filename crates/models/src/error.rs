@@ -34,6 +34,9 @@ pub enum Error {
         /// Bytes free.
         free: usize,
     },
+    /// The quantisation cannot be done as asked.
+    #[error("{0}")]
+    Quantization(String),
     /// The job asks for something that this model or device cannot do.
     #[error("{0}")]
     InvalidJob(String),

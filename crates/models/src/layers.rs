@@ -63,6 +63,11 @@ impl<T> SelfAttention<T> {
 }
 
 impl<T: Tensor> SelfAttention<T> {
+    /// The precision that it takes its input in.
+    pub fn input(&self) -> Precision {
+        self.qkv.as_ref().map_or(Precision::Model, |qkv| qkv.projection.weight.precision())
+    }
+
     pub fn forward<B: Backend<Tensor = T>>(&self, rank: &Rank<B>, x: &T, context: &Context<T>) -> Result<T> {
         Ok(Self::jointly(rank, &[(self, x, context)])?.remove(0))
     }
@@ -77,10 +82,8 @@ impl<T: Tensor> SelfAttention<T> {
             None => Vec::new(),
         };
         let wanted = streams.iter().enumerate().filter(|(_, (layer, ..))| layer.has_output);
-        let outputs = wanted.map(|(index, (layer, x, _))| {
-            let partial = layer.out.as_ref().map(|out| rank.backend.linear(&mixed[index], out));
-            add_up(rank, partial.transpose()?, x)
-        });
+        let outputs = wanted
+            .map(|(index, (layer, x, _))| output(rank, layer.out.as_ref().map(|out| (mixed[index].clone(), out)), x));
         outputs.collect()
     }
 }
@@ -111,10 +114,14 @@ impl<T> SwiGlu<T> {
 }
 
 impl<T: Tensor> SwiGlu<T> {
+    /// The precision that it takes its input in.
+    pub fn input(&self) -> Precision {
+        self.share.as_ref().map_or(Precision::Model, |(gate_up, _)| gate_up.precision())
+    }
+
     pub fn forward<B: Backend<Tensor = T>>(&self, rank: &Rank<B>, x: &T) -> Result<T> {
-        let backend = &rank.backend;
-        let partial = self.share.as_ref().map(|(gate_up, down)| backend.linear(&backend.swiglu(x, gate_up)?, down));
-        add_up(rank, partial.transpose()?, x)
+        let Some((gate_up, down)) = &self.share else { return output(rank, None, x) };
+        output(rank, Some((rank.backend.swiglu(x, gate_up, down.weight.precision())?, down)), x)
     }
 }
 
@@ -136,10 +143,14 @@ impl<T> GeluMlp<T> {
 }
 
 impl<T: Tensor> GeluMlp<T> {
+    /// The precision that it takes its input in.
+    pub fn input(&self) -> Precision {
+        self.share.as_ref().map_or(Precision::Model, |(up, _)| up.weight.precision())
+    }
+
     pub fn forward<B: Backend<Tensor = T>>(&self, rank: &Rank<B>, x: &T) -> Result<T> {
-        let backend = &rank.backend;
-        let partial = self.share.as_ref().map(|(up, down)| backend.linear(&backend.gelu(x, up)?, down));
-        add_up(rank, partial.transpose()?, x)
+        let Some((up, down)) = &self.share else { return output(rank, None, x) };
+        output(rank, Some((rank.backend.gelu(x, up, down.weight.precision())?, down)), x)
     }
 }
 
@@ -191,8 +202,18 @@ impl<T: Tensor> Modulations<T> {
     }
 }
 
-/// The sum of the ranks' partial outputs, which are shaped like `x`.
-fn add_up<B: Backend>(rank: &Rank<B>, partial: Option<B::Tensor>, x: &B::Tensor) -> Result<B::Tensor> {
-    let zeros = || rank.backend.upload(&vec![0.0; x.rows() * x.cols()], x.cols(), Precision::Model);
-    Ok(rank.all_reduce(rank.topology.tensor(), partial.map_or_else(zeros, Ok)?)?)
+/// A sublayer's output, shaped like `x`, to be added as a branch. `share` is this rank's features and its part of the last
+/// layer, if it has any.
+fn output<B: Backend>(
+    rank: &Rank<B>,
+    share: Option<(B::Tensor, &Linear<B::Tensor>)>,
+    x: &B::Tensor,
+) -> Result<B::Tensor> {
+    let (backend, group) = (&rank.backend, rank.topology.tensor());
+    let partial = match share {
+        Some((features, last)) if group.size == 1 => return Ok(backend.product(&features, last)?),
+        Some((features, last)) => backend.linear(&features, last)?,
+        None => backend.upload(&vec![0.0; x.rows() * x.cols()], x.cols(), Precision::Model)?,
+    };
+    Ok(rank.all_reduce(group, partial)?)
 }

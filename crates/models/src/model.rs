@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use omni_backend::{Backend, Weight};
-use omni_core::{DiffusionParallelConfig, LoadFormat, ModelInfo};
+use omni_core::{DiffusionParallelConfig, LoadFormat, ModelInfo, Quantization};
 use omni_parallel::{Rank, Topology};
 use serde::Deserialize;
 
@@ -68,22 +68,24 @@ pub struct Model {
 
 impl Model {
     /// Checks the configs, the shards, and the name and shape of every tensor in use. Reads only the files' headers.
-    pub fn open(folder: &Path, format: LoadFormat) -> Result<Self> {
-        struct Open<'a>(&'a Path, LoadFormat);
+    pub fn open(folder: &Path, format: LoadFormat, quantization: &Quantization) -> Result<Self> {
+        struct Open<'a>(&'a Path, LoadFormat, &'a Quantization);
         impl Task for Open<'_> {
             type Output = Model;
 
             fn run<F: Family>(self) -> Result<Model> {
                 let family = F::configure(self.0)?;
-                let checkpoint = Checkpoint::open(self.0, self.1)?;
+                let checkpoint = Checkpoint::open(self.0, self.1, self.2)?;
                 let held = |tensor_parallel_size, index| -> Result<usize> {
                     let config = DiffusionParallelConfig { tensor_parallel_size, ..DiffusionParallelConfig::SINGLE };
-                    Ok(survey(&family, &checkpoint, Topology { config, index })?.iter().map(Weight::values).sum())
+                    let weights = survey(&family, &checkpoint, Topology { config, index })?;
+                    Ok(weights.iter().map(|weight| weight.bytes(2) / 2).sum())
                 };
                 // Two halves together hold the split weights once and the others twice.
                 let (mut info, all) = (family.info(), held(1, 0)?);
-                info.shape.whole_weights = held(2, 0)? + held(2, 1)? - all;
+                info.shape.whole_weights = (held(2, 0)? + held(2, 1)? - all).min(all);
                 info.shape.split_weights = all - info.shape.whole_weights;
+                checkpoint.fp8.iter().try_for_each(|exemptions| exemptions.check_used())?;
                 Tokenizer::check(self.0)?;
                 Ok(Model { checkpoint, info })
             }
@@ -93,7 +95,7 @@ impl Model {
             let problem = "there is no model_index.json here; name the top folder of a diffusers checkpoint";
             return Err(Error::file(folder, problem));
         }
-        for_family(&model_index, Open(folder, format))
+        for_family(&model_index, Open(folder, format, quantization))
     }
 
     /// The model's limits and recommended settings.
@@ -129,7 +131,11 @@ impl<B: Backend> Task for Load<'_, B> {
         let family = F::configure(&checkpoint.folder)?;
         let weights = survey(&family, &checkpoint, rank.topology)?;
         let device = rank.backend.device()?;
-        let bytes = weights.iter().map(Weight::values).sum::<usize>() * device.value_bytes;
+        if checkpoint.fp8.is_some() && !device.has_fp8 {
+            let problem = format!("{} has no FP8: remove --quantization fp8, or use an Ada or later GPU", device.name);
+            return Err(Error::Quantization(problem));
+        }
+        let bytes: usize = weights.iter().map(|weight| weight.bytes(device.value_bytes)).sum();
         let (reserved, per_pixel) = working_memory(&rank, &family, &info, device.value_bytes);
         let needed = bytes + reserved + (per_pixel * info.defaults.size.pixels() as f64) as usize;
         if let Some(free) = device.free_bytes.filter(|&free| free < needed) {
@@ -137,10 +143,10 @@ impl<B: Backend> Task for Load<'_, B> {
         }
         let tokenizer = Tokenizer::open(&checkpoint.folder)?;
 
-        let done = AtomicUsize::new(0);
+        let (done, all) = (AtomicUsize::new(0), weights.iter().map(Weight::values).sum::<usize>());
         let advance = |values| {
             let done = done.fetch_add(values, Ordering::Relaxed) + values;
-            progress((done * device.value_bytes) as u64, bytes as u64);
+            progress((done as f64 / all as f64 * bytes as f64) as u64, bytes as u64);
         };
         let tensors = RefCell::new(rank.backend.load(&weights, &advance)?.into_iter());
         let next = |_| tensors.borrow_mut().next().expect("a network asks for the same weights each time");

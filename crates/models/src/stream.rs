@@ -1,6 +1,6 @@
 //! A transformer's residual stream.
 
-use omni_backend::{Backend, Branch, Modulation, Norm, Packing, Result};
+use omni_backend::{Backend, Branch, Modulation, Norm, Packing, Precision, Result};
 
 /// The residual stream of a packed batch.
 ///
@@ -18,13 +18,18 @@ impl<'a, B: Backend> Stream<'a, B> {
         Self { backend, packing, x, pending: None }
     }
 
-    /// A sublayer's input: `norm(x) * (1 + scale) + shift`.
-    pub fn read(&mut self, norm: &Norm<B::Tensor>, modulation: Option<&Modulation<B::Tensor>>) -> Result<B::Tensor> {
+    /// A sublayer's input, in the `precision` that it takes: `norm(x) * (1 + scale) + shift`.
+    pub fn read(
+        &mut self,
+        norm: &Norm<B::Tensor>,
+        modulation: Option<&Modulation<B::Tensor>>,
+        precision: Precision,
+    ) -> Result<B::Tensor> {
         let Some(branch) = self.pending.take() else {
-            return self.backend.norm(&self.x, norm, modulation, self.packing);
+            return self.backend.norm(&self.x, norm, modulation, self.packing, precision);
         };
         let normed;
-        (self.x, normed) = self.backend.add_norm(&self.x, &branch, norm, modulation, self.packing)?;
+        (self.x, normed) = self.backend.add_norm(&self.x, &branch, norm, modulation, self.packing, precision)?;
         Ok(normed)
     }
 

@@ -98,9 +98,10 @@ impl<'a, B: Backend> Trade<'a, B> {
     fn project(&self) -> Result<B::Tensor> {
         let (backend, group) = (&self.rank.backend, self.tokens.ulysses);
         if let ([source], 1) = (self.sources, group.size) {
-            let qkv = backend.linear(source.x, &source.qkv.projection)?;
-            self.rotate(source, group.me, &qkv, &qkv, 0..qkv.rows())?;
-            return Ok(qkv);
+            let qkv = backend.product(source.x, &source.qkv.projection)?;
+            let rotated = qkv.storage();
+            self.rotate(source, group.me, &rotated, &qkv, 0..qkv.rows())?;
+            return Ok(rotated);
         }
 
         let traded = backend.blank(self.pieces.rows(), self.heads.qkv_width(group.me), Precision::Model)?;
@@ -145,7 +146,7 @@ impl<'a, B: Backend> Trade<'a, B> {
         if all.is_empty() {
             return Ok(Vec::new());
         }
-        let projected = self.rank.backend.linear(source.x, &source.qkv.projection.outputs(all.clone()))?;
+        let projected = self.rank.backend.product(source.x, &source.qkv.projection.outputs(all.clone()))?;
         let own = wave.map(|steps| (steps, columns.sequence(steps - 1))).filter(|(_, own)| !own.is_empty());
         Ok(own.map(|(steps, own)| (steps, projected.slice_cols(own.start - all.start..own.end - all.start))).collect())
     }

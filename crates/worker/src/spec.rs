@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use omni_backend::{Backend, Transport};
-use omni_core::{Device, DiffusionParallelConfig, LoadFormat, RankId};
+use omni_core::{Device, DiffusionParallelConfig, LoadFormat, Quantization, RankId};
 use omni_cpu::Cpu;
 use omni_cuda::{Cuda, EmulatedLinks, Options};
 use omni_models::{Model, Pipeline};
@@ -41,6 +41,8 @@ pub struct ModelSpec {
     pub folder: PathBuf,
     /// Whether its weights are read.
     pub load_format: LoadFormat,
+    /// Whether they are narrowed.
+    pub quantization: Quantization,
     /// The backend.
     pub device: Device,
     /// Which GPU, among those visible.
@@ -55,16 +57,16 @@ pub struct ModelSpec {
 
 impl ModelSpec {
     /// The whole model on the first device.
-    pub fn new(folder: PathBuf, load_format: LoadFormat, device: Device) -> Self {
+    pub fn new(folder: PathBuf, load_format: LoadFormat, quantization: Quantization, device: Device) -> Self {
         let parallel = DiffusionParallelConfig::SINGLE;
-        Self { folder, load_format, device, ordinal: 0, parallel, emulate_links: false, profile: None }
+        Self { folder, load_format, quantization, device, ordinal: 0, parallel, emulate_links: false, profile: None }
     }
 
     /// Puts the model on the device, for a layout of one rank.
     ///
     /// For a GPU, this process must have been started with the CUDA libraries on its search path.
     pub fn load(&self, progress: Progress) -> Result<Box<dyn Pipeline>, Error> {
-        let model = Model::open(&self.folder, self.load_format)?;
+        let model = Model::open(&self.folder, self.load_format, &self.quantization)?;
         Ok(match self.device {
             Device::Cpu => model.load(Rank::alone(Cpu, self.parallel), progress)?,
             Device::Cuda => model.load(Rank::alone(self.cuda()?, self.parallel), progress)?,
@@ -76,7 +78,7 @@ impl ModelSpec {
         if self.parallel.replica_ranks() == 1 {
             return self.load(progress);
         }
-        let (model, index) = (Model::open(&self.folder, self.load_format)?, peers.spec.id.rank);
+        let (model, index) = (Model::open(&self.folder, self.load_format, &self.quantization)?, peers.spec.id.rank);
         Ok(match self.device {
             Device::Cpu => model.load(self.rank(Cpu, peers.mesh()?, index), progress)?,
             Device::Cuda => {

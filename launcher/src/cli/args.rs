@@ -8,6 +8,7 @@ use omni_core::{LoadFormat, Size};
 use omni_gateway::Normalization;
 
 use super::cluster::{Nodes, Parallel};
+use super::quantization::Quantizing;
 
 /// A server for text-to-image diffusion transformers.
 #[derive(Debug, Parser)]
@@ -78,6 +79,8 @@ pub struct Engine {
     #[arg(long, alias = "diffusion-load-format", value_name = "FORMAT", default_value = "auto")]
     #[arg(value_parser = load_format)]
     pub load_format: LoadFormat,
+    #[command(flatten)]
+    pub quantizing: Quantizing,
     /// Where to run the model
     #[arg(long, value_enum, default_value_t)]
     pub device: DeviceChoice,
@@ -215,6 +218,8 @@ pub struct Plan {
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long, default_value = "main", value_parser = NonEmptyStringValueParser::new())]
     pub revision: String,
+    #[command(flatten)]
+    pub quantizing: Quantizing,
     /// WIDTHxHEIGHT [default: the model's]
     #[arg(long, value_parser = size)]
     pub size: Option<Size>,
@@ -271,6 +276,8 @@ pub struct Probe {
     /// Where to run the model
     #[arg(long, value_enum, default_value_t)]
     pub device: DeviceChoice,
+    #[command(flatten)]
+    pub quantizing: Quantizing,
     /// A safetensors file of the stages' inputs
     #[arg(long, value_name = "FILE")]
     pub input: PathBuf,

@@ -7,6 +7,7 @@ mod args;
 mod cluster;
 mod layers;
 mod peer;
+mod quantization;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

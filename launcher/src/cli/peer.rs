@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use clap::{Arg, ArgAction, ArgMatches};
 
 /// Long flags that vLLM spells with one dash.
-pub const SINGLE_DASH: [&str; 5] = ["-tp", "-dp", "-pp", "-dac", "-q"];
+pub const SINGLE_DASH: [&str; 4] = ["-tp", "-dp", "-pp", "-dac"];
 
 /// Flags, each as its name followed by its aliases.
 type Names = &'static [&'static str];
@@ -65,9 +65,9 @@ const REFUSALS: &[Refusal] = &[
     },
     Refusal {
         switches: &["force-cutlass-fp8"],
-        options: &["quantization q", "diffusion-quantization-config"],
+        options: &["diffusion-quantization-config"],
         harmless: &["none"],
-        reason: "weights are not quantised",
+        reason: "use --quantization fp8 and --quantization-exempt",
     },
     Refusal {
         switches: &[],

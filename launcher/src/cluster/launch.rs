@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use omni_core::{Device, DiffusionParallelConfig, Generator, Job, LoadFormat, ModelInfo, Size};
+use omni_core::{Device, DiffusionParallelConfig, Generator, Job, LoadFormat, ModelInfo, Quantization, Size};
 use omni_gateway::Offer;
 use omni_worker::ModelSpec;
 use uuid::Uuid;
@@ -45,7 +45,7 @@ impl Launch {
     }
 
     fn settle(args: Engine, nodes: Nodes) -> Result<Self> {
-        let device = args.device.resolve();
+        let (device, quantization) = (args.device.resolve(), args.quantizing.resolve()?);
         ensure!(
             !args.emulate_links || (device == Device::Cuda && nodes.nnodes == 1),
             "--emulate-links times one rank on one GPU; pass --device cuda without --nnodes, or remove it"
@@ -63,12 +63,16 @@ impl Launch {
             }
             Ok(parallel)
         };
-        let checkpoint =
-            Checkpoint::find_if(&args.model, &args.revision, args.load_format, |info| arrange(info).map(drop))?;
+        let checkpoint = Checkpoint::find_if(&args.model, &args.revision, args.load_format, &quantization, |info| {
+            arrange(info).map(drop)
+        })?;
         let reason = if (args.device, device) == (DeviceChoice::Auto, Device::Cpu) { " (no GPU found)" } else { "" };
         tracing::info!("model {} ({}), device {device}{reason}", args.model, checkpoint.info.family);
         if args.load_format == LoadFormat::Dummy {
             tracing::warn!("--load-format dummy: the weights are random, and the pictures meaningless");
+        }
+        if device == Device::Cpu && quantization != Quantization::None {
+            tracing::warn!("--quantization fp8: the CPU only imitates it, which shows its pictures and saves nothing");
         }
         let parallel = arrange(&checkpoint.info)?;
 
@@ -79,6 +83,7 @@ impl Launch {
                 ("model", checkpoint.fingerprint()?),
                 ("layout", parallel.to_string()),
                 ("--load-format", format!("{:?}", args.load_format).to_lowercase()),
+                ("--quantization", quantization.to_string()),
                 ("device", device.to_string()),
                 ("--nnodes", nodes.nnodes.to_string()),
             ];
@@ -86,7 +91,12 @@ impl Launch {
         }
         let Checkpoint { folder, info } = checkpoint;
         let (profile, emulate_links) = (args.profile.clone(), args.emulate_links);
-        let model = ModelSpec { profile, parallel, emulate_links, ..ModelSpec::new(folder, args.load_format, device) };
+        let model = ModelSpec {
+            profile,
+            parallel,
+            emulate_links,
+            ..ModelSpec::new(folder, args.load_format, quantization, device)
+        };
         let token = nodes.cluster_token.clone().unwrap_or_else(|| Uuid::new_v4().to_string());
         Ok(Self { args, nodes, info, model, gpus: gpus.len().max(1), library_path, token, terms })
     }

@@ -15,7 +15,7 @@ const GIB: f64 = (1u64 << 30) as f64;
 const GB: f64 = 1e9;
 
 pub fn run(args: &Plan) -> Result<()> {
-    let info = Checkpoint::find(&args.model, &args.revision, LoadFormat::Dummy)?.info;
+    let info = Checkpoint::find(&args.model, &args.revision, LoadFormat::Dummy, &args.quantizing.resolve()?)?.info;
     let size = args.size.unwrap_or(info.defaults.size);
     let library_path = if omni_cuda::gpu_present() { device::library_path(omni_core::Device::Cuda)? } else { None };
     let gpus = library_path.as_ref().map(device::gpus).transpose()?.unwrap_or_default();

@@ -11,6 +11,7 @@ use include_dir::{Dir, File, include_dir};
 use omni_backend::Result;
 
 use crate::diagnose::nvrtc_version;
+use crate::gpu::HOPPER;
 use crate::status::{Status, failure};
 
 static SOURCES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../../kernels");
@@ -22,7 +23,7 @@ pub(super) fn cubins(capability: (i32, i32)) -> Result<Vec<Vec<u8>>> {
     let cubin = |unit: &File<'_>| {
         let mut hasher = DefaultHasher::new();
         (&version, &options, unit.contents()).hash(&mut hasher);
-        files("cuh").for_each(|header| header.contents().hash(&mut hasher));
+        headers().for_each(|header| header.contents().hash(&mut hasher));
         let path = cache.as_ref().map(|cache| cache.join(format!("{:016x}.cubin", hasher.finish())));
         if let Some(cached) = path.as_deref().and_then(recall) {
             return Ok(cached);
@@ -34,18 +35,29 @@ pub(super) fn cubins(capability: (i32, i32)) -> Result<Vec<Vec<u8>>> {
         Ok(cubin)
     };
     thread::scope(|scope| {
-        let jobs: Vec<_> = files("cu").map(|unit| scope.spawn(|| cubin(unit))).collect();
+        let jobs: Vec<_> = units(capability).map(|unit| scope.spawn(|| cubin(unit))).collect();
         jobs.into_iter().map(|job| job.join().expect("compiling does not panic")).collect()
     })
 }
 
-fn files(extension: &str) -> impl Iterator<Item = &'static File<'static>> {
-    SOURCES.files().filter(move |file| file.path().extension().is_some_and(|own| own == extension))
+fn files(extension: &str, with_hopper: bool) -> impl Iterator<Item = &'static File<'static>> {
+    let hopper = SOURCES.get_dir("hopper").filter(|_| with_hopper);
+    let all = SOURCES.files().chain(hopper.into_iter().flat_map(Dir::files));
+    all.filter(move |file| file.path().extension().is_some_and(|own| own == extension))
 }
 
-fn options((major, minor): (i32, i32)) -> [String; 3] {
+fn units(capability: (i32, i32)) -> impl Iterator<Item = &'static File<'static>> {
+    files("cu", capability == HOPPER)
+}
+
+fn headers() -> impl Iterator<Item = &'static File<'static>> {
+    files("cuh", true)
+}
+
+fn options(capability @ (major, minor): (i32, i32)) -> [String; 3] {
     [
-        format!("--gpu-architecture=sm_{major}{minor}"),
+        // The suffix allows the instructions that only this generation has.
+        format!("--gpu-architecture=sm_{major}{minor}{}", if capability == HOPPER { "a" } else { "" }),
         "--std=c++20".into(),
         "--device-as-default-execution-space".into(),
     ]
@@ -75,10 +87,11 @@ fn remember(path: &Path, cubin: &[u8]) -> io::Result<()> {
 
 fn compile(unit: &File<'_>, options: &[String]) -> Result<Vec<u8>> {
     let c_string = |bytes: &[u8]| CString::new(bytes).expect("sources hold no NUL");
-    let name_and_text =
-        |file: &File<'_>| (c_string(file.path().as_os_str().as_encoded_bytes()), c_string(file.contents()));
+    let name_and_text = |file: &File<'_>| {
+        (c_string(file.path().file_name().unwrap_or_default().as_encoded_bytes()), c_string(file.contents()))
+    };
     let (name, source) = name_and_text(unit);
-    let headers: Vec<_> = files("cuh").map(name_and_text).collect();
+    let headers: Vec<_> = headers().map(name_and_text).collect();
     let (names, texts): (Vec<_>, Vec<_>) = headers.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
     let doing = &format!("compiling {}", unit.path().display());
     // SAFETY: the strings outlive the program, which is destroyed once, and the buffer has the size that NVRTC gave.
@@ -118,7 +131,7 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn every_kernel_compiles_for_every_generation() {
         for capability in [(8, 0), (8, 9), (9, 0), (12, 0)] {
-            for unit in files("cu") {
+            for unit in units(capability) {
                 let cubin = compile(unit, &options(capability)).unwrap_or_else(|error| panic!("{error}"));
                 assert!(cubin.starts_with(b"\x7fELF"));
             }

@@ -8,7 +8,8 @@ use std::ffi::{CStr, c_void};
 use cudarc::driver::{result, sys};
 use omni_backend::Result;
 
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, HOPPER};
+use crate::hopper;
 use crate::status::Status;
 
 /// A value that a kernel takes. Its layout must be that of the kernel's parameter.
@@ -21,6 +22,8 @@ pub(crate) trait Argument {
 impl Argument for i32 {}
 impl Argument for f32 {}
 impl Argument for crate::tensor::View {}
+impl Argument for crate::tensor::Fp8View {}
+impl Argument for crate::tensor::FactorsView {}
 impl Argument for crate::tensor::Starts {}
 
 /// The shape of a launch.
@@ -29,11 +32,17 @@ pub(crate) struct Grid {
     pub blocks: [usize; 3],
     pub threads: [usize; 2],
     pub shared_bytes: usize,
+    /// Whether the kernel calls `follow_previous_kernel`. From Hopper on, it then starts while that one is ending.
+    pub early: bool,
 }
 
 impl Grid {
     pub fn new(blocks: usize, threads: usize) -> Self {
-        Self { blocks: [blocks, 1, 1], threads: [threads, 1], shared_bytes: 0 }
+        Self { blocks: [blocks, 1, 1], threads: [threads, 1], shared_bytes: 0, early: false }
+    }
+
+    pub fn early(self) -> Self {
+        Self { early: true, ..self }
     }
 
     /// At least `threads` threads in all.
@@ -71,7 +80,12 @@ impl Kernels {
                 let mut name = std::ptr::null();
                 sys::cuFuncLoad(function).or_fail(doing)?;
                 sys::cuFuncGetName(&mut name, function).or_fail(doing)?;
-                self.functions.insert(CStr::from_ptr(name).to_string_lossy().into_owned(), function);
+                let name = CStr::from_ptr(name).to_string_lossy().into_owned();
+                if name.starts_with("hopper_") {
+                    let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                    sys::cuFuncSetAttribute(function, limit, hopper::SHARED_BYTES as i32).or_fail(doing)?;
+                }
+                self.functions.insert(name, function);
             }
         }
         Ok(())
@@ -99,10 +113,27 @@ impl Kernels {
         }
         let mut pointers: Vec<_> = arguments.iter().map(|argument| argument.pointer()).collect();
         let ([x, y, z], [width, height]) = (grid.blocks.map(|n| n as u32), grid.threads.map(|n| n as u32));
-        let (function, shared) = (self.functions[name], grid.shared_bytes as u32);
+        let mut early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: width,
+            blockDimY: height,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes as u32,
+            hStream: stream,
+            attrs: &raw mut early,
+            numAttrs: u32::from(grid.early && self.gpu.capability >= HOPPER),
+        };
         // SAFETY: the caller vouches for the arguments, which are copied before the call returns.
-        let launched =
-            unsafe { result::launch_kernel(function, (x, y, z), (width, height, 1), shared, stream, &mut pointers) };
+        let launched = unsafe {
+            sys::cuLaunchKernelEx(&config, self.functions[name], pointers.as_mut_ptr(), std::ptr::null_mut()).result()
+        };
         launched.or_else(|error| Err(error).or_fail(&format!("launching the kernel `{name}`")))
     }
 }

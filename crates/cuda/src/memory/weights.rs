@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use half::bf16;
-use omni_backend::{Precision, Result, Weight};
+use omni_backend::{Precision, Result, Tensor, Weight, fp8};
 
 use super::{ALIGNMENT, Block, Staging};
 use crate::gpu::Gpu;
 use crate::status::Status;
-use crate::tensor::GpuTensor;
+use crate::tensor::{GpuTensor, value_bytes};
 
 /// The converted size of a piece, unless a single row is larger.
 const PIECE_BYTES: usize = 4 << 20;
@@ -23,6 +23,30 @@ struct Piece<'a> {
     weight: &'a Weight<'a>,
     rows: Range<usize>,
     address: u64,
+    /// Where the rows' scales go, in FP8.
+    scales: Option<u64>,
+}
+
+impl Piece<'_> {
+    fn send(&self, staging: &mut Staging) -> Result<()> {
+        let (Self { weight, rows, address, .. }, values) = (self, self.rows.len() * self.weight.cols());
+        let Some(scales_address) = self.scales else {
+            // SAFETY: the rows lie within the weight's tensor.
+            return unsafe { staging.send::<bf16>(*address, values, |out| weight.read(rows.clone(), out)) };
+        };
+        let (mut row, mut scales) = (vec![0.0; weight.cols()], Vec::with_capacity(rows.len()));
+        let quantize = |out: &mut [u8]| {
+            for (index, codes) in rows.clone().zip(out.chunks_exact_mut(weight.cols())) {
+                weight.read(index..index + 1, &mut row);
+                scales.push(fp8::quantize(&row, codes));
+            }
+        };
+        // SAFETY: the rows lie within the weight's tensor, and each has a scale.
+        unsafe {
+            staging.send(*address, values, quantize)?;
+            staging.send(scales_address, scales.len(), |out| out.copy_from_slice(&scales))
+        }
+    }
 }
 
 /// All weights share one allocation, so none is rounded up to a page.
@@ -31,20 +55,29 @@ pub(crate) fn load_weights(
     weights: &[Weight<'_>],
     progress: &(dyn Fn(usize) + Sync),
 ) -> Result<Vec<GpuTensor>> {
-    let room = |weight: &Weight<'_>| (weight.values() * size_of::<bf16>()).next_multiple_of(ALIGNMENT);
-    let block = Rc::new(Block::separate(gpu, weights.iter().map(room).sum())?);
+    let scales = |weight: &Weight<'_>| if weight.precision == Precision::Fp8 { weight.rows() } else { 0 };
+    let rooms = |weight: &Weight<'_>| {
+        [weight.values() * value_bytes(weight.precision), scales(weight) * size_of::<f32>()]
+            .map(|bytes| bytes.next_multiple_of(ALIGNMENT))
+    };
+    let block = Rc::new(Block::separate(gpu, weights.iter().flat_map(rooms).sum())?);
     let (mut tensors, mut pieces, mut offset, mut largest) = (Vec::new(), Vec::new(), 0, PIECE_BYTES);
     for weight in weights {
-        let tensor = GpuTensor::new(block.clone(), offset, [weight.rows(), weight.cols()], Precision::Model);
-        let row_bytes = weight.cols() * size_of::<bf16>();
+        let [room, scales_room] = rooms(weight);
+        let mut tensor = GpuTensor::new(block.clone(), offset, [weight.rows(), weight.cols()], weight.precision);
+        if weight.precision == Precision::Fp8 {
+            tensor =
+                tensor.with_scales(GpuTensor::new(block.clone(), offset + room, [weight.rows(), 1], Precision::Full));
+        }
+        let row_bytes = weight.cols() * value_bytes(weight.precision);
         let step = (PIECE_BYTES / row_bytes).max(1);
-        pieces.extend((0..weight.rows()).step_by(step).map(|first| Piece {
-            weight,
-            rows: first..weight.rows().min(first + step),
-            address: tensor.address + (first * row_bytes) as u64,
+        pieces.extend((0..weight.rows()).step_by(step).map(|first| {
+            let rows = first..weight.rows().min(first + step);
+            let place = tensor.slice_rows(rows.clone());
+            Piece { weight, rows, address: place.address, scales: place.scales().map(|scales| scales.address) }
         }));
         tensors.push(tensor);
-        offset += room(weight);
+        offset += room + scales_room;
         largest = largest.max(row_bytes.next_multiple_of(ALIGNMENT));
     }
 
@@ -53,11 +86,9 @@ pub(crate) fn load_weights(
         gpu.bind()?;
         let stream = gpu.context.new_stream().or_fail("loading weights")?;
         let mut staging = Staging::new(stream.clone(), largest)?;
-        while let Some(Piece { weight, rows, address }) = pieces.get(next.fetch_add(1, Ordering::Relaxed)) {
-            let values = rows.len() * weight.cols();
-            // SAFETY: the rows lie within the weight's tensor.
-            unsafe { staging.send::<bf16>(*address, values, |out| weight.read(rows.clone(), out)) }?;
-            progress(values);
+        while let Some(piece) = pieces.get(next.fetch_add(1, Ordering::Relaxed)) {
+            piece.send(&mut staging)?;
+            progress(piece.rows.len() * piece.weight.cols());
         }
         stream.synchronize().or_fail("loading weights")
     };

@@ -1,9 +1,10 @@
-//! Attention, by whichever of three routes suits the shape.
+//! Attention, by whichever of four routes suits the shape.
 //!
 //! | Shape | Route |
 //! |---|---|
+//! | heads of 128 on Hopper, unless causal or with grouped keys | `kernels/hopper/attention.cu` |
 //! | prompts: short, causal or with grouped keys | `kernels/attention.cu`, which needs no plan |
-//! | images: long, with heads of 128 | cuDNN's fused attention, a call for each sequence |
+//! | images on other GPUs: long, with heads of 128 | cuDNN's fused attention, a call for each sequence |
 //! | a VAE's one wide head, where cuDNN is slow | two GEMMs with `kernels/softmax.cu` between them |
 
 use std::ops::Range;
@@ -40,14 +41,18 @@ pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, sums: Option<&GpuTensor>) -> Resu
     assert_eq!(op.queries.sequences().len(), op.keys.sequences().len(), "the sequences do not pair up");
 
     let long = sequences(op).any(|(_, keys)| keys.len() > SHORT);
-    let plain = !op.causal && op.k.cols() == width && sequences(op).all(|(_, keys)| !keys.is_empty());
+    let unmasked = !op.causal && op.k.cols() == width;
+    let plain = unmasked && sequences(op).all(|(_, keys)| !keys.is_empty());
     let flops = sequences(op).map(|(queries, keys)| 4 * queries.len() * keys.len() * width).sum();
     let timed = |enqueue: &dyn Fn() -> Result<()>| {
         cuda.timed(format_args!("attention {rows} x {} heads of {size}", width / size), flops, enqueue)
     };
-    match size {
-        128 if plain && long => timed(&|| with_cudnn(cuda, op, &out, sums))?,
-        32 | 64 | 128 => timed(&|| with_kernel(cuda, op, &out, sums))?,
+    match (size, &cuda.hopper) {
+        (128, Some(hopper)) if unmasked && rows.min(op.keys.rows()) > 0 => {
+            timed(&|| hopper.attend(cuda, op, &out, sums))?
+        }
+        (128, _) if plain && long => timed(&|| with_cudnn(cuda, op, &out, sums))?,
+        (32 | 64 | 128, _) => timed(&|| with_kernel(cuda, op, &out, sums))?,
         _ if plain && width == size && sums.is_none() => with_gemms(cuda, op, &out)?,
         _ => {
             let problem =

@@ -55,12 +55,10 @@ pub(super) fn fade(cuda: &Cuda, out: &GpuTensor, from: &GpuTensor, fade: Fade) -
     unsafe { cuda.launch("fade", eight_each(out), &[&to?, &from?, &channels]) }
 }
 
-pub(super) fn gated_silu(cuda: &Cuda, gate: &GpuTensor, up: Option<&GpuTensor>) -> Result<GpuTensor> {
-    let (rows, cols) = (gate.rows(), gate.cols());
-    let out = cuda.empty(rows, cols, Precision::Model)?;
-    let (gate, up) = (gate.bf16(rows, cols)?, View::optional(up, rows, cols)?);
-    // SAFETY: the three have one shape.
-    unsafe { cuda.launch("gated_silu", eight_each(&out), &[&out.view()?, &gate, &up]) }?;
+pub(super) fn silu(cuda: &Cuda, x: &GpuTensor) -> Result<GpuTensor> {
+    let out = cuda.empty(x.rows(), x.cols(), Precision::Model)?;
+    // SAFETY: the two have one shape.
+    unsafe { cuda.launch("apply_silu", eight_each(&out), &[&out.view()?, &x.bf16(x.rows(), x.cols())?]) }?;
     Ok(out)
 }
 

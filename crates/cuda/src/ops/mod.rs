@@ -12,6 +12,8 @@ use omni_backend::{
     Packing, Partial, Patches, Precision, QkNormRope, Rescale, Result, Tensor, Weight,
 };
 
+use self::linear::Activation;
+use crate::gpu::ADA;
 use crate::memory::load_weights;
 use crate::status::Status;
 use crate::tensor::value_bytes;
@@ -25,6 +27,7 @@ impl Backend for Cuda {
             name: format!("GPU {} ({})", self.gpu.context.ordinal(), self.gpu.name),
             free_bytes: Some(self.gpu.memory()?.0),
             value_bytes: value_bytes(Precision::Model),
+            has_fp8: self.gpu.capability >= ADA,
             resident_threads: Some(self.gpu.resident_threads),
         })
     }
@@ -60,20 +63,23 @@ impl Backend for Cuda {
     }
 
     fn linear(&self, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
-        linear::linear(self, x, &layer.weight, layer.bias.as_ref(), false)
+        linear::linear(self, x, layer, Activation::None, Precision::Model)
     }
 
-    fn swiglu(&self, x: &GpuTensor, gate_up: &GpuTensor) -> Result<GpuTensor> {
-        let (both, width) = (linear::linear(self, x, gate_up, None, false)?, gate_up.rows() / 2);
-        elementwise::gated_silu(self, &both.slice_cols(0..width), Some(&both.slice_cols(width..2 * width)))
+    fn product(&self, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
+        linear::product(self, x, layer, false)
     }
 
-    fn gelu(&self, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
-        linear::linear(self, x, &layer.weight, layer.bias.as_ref(), true)
+    fn swiglu(&self, x: &GpuTensor, gate_up: &GpuTensor, precision: Precision) -> Result<GpuTensor> {
+        linear::linear(self, x, &Linear { weight: gate_up.clone(), bias: None }, Activation::Swiglu, precision)
+    }
+
+    fn gelu(&self, x: &GpuTensor, layer: &Linear<GpuTensor>, precision: Precision) -> Result<GpuTensor> {
+        linear::linear(self, x, layer, Activation::Gelu, precision)
     }
 
     fn silu(&self, x: &GpuTensor) -> Result<GpuTensor> {
-        elementwise::gated_silu(self, x, None)
+        elementwise::silu(self, x)
     }
 
     fn norm(
@@ -82,8 +88,9 @@ impl Backend for Cuda {
         norm: &Norm<GpuTensor>,
         modulation: Option<&Modulation<GpuTensor>>,
         packing: &Packing,
+        precision: Precision,
     ) -> Result<GpuTensor> {
-        let normed = self.empty(x.rows(), x.cols(), Precision::Model)?;
+        let normed = self.empty(x.rows(), x.cols(), precision)?;
         norm::add_norm(self, x, None, Some((&normed, norm, modulation)), packing)?;
         Ok(normed)
     }
@@ -101,9 +108,10 @@ impl Backend for Cuda {
         norm: &Norm<GpuTensor>,
         modulation: Option<&Modulation<GpuTensor>>,
         packing: &Packing,
+        precision: Precision,
     ) -> Result<(GpuTensor, GpuTensor)> {
-        let like_x = || self.empty(x.rows(), x.cols(), Precision::Model);
-        let (sum, normed) = (like_x()?, like_x()?);
+        let like_x = |precision| self.empty(x.rows(), x.cols(), precision);
+        let (sum, normed) = (like_x(Precision::Model)?, like_x(precision)?);
         norm::add_norm(self, x, Some((&sum, branch)), Some((&normed, norm, modulation)), packing)?;
         Ok((sum, normed))
     }

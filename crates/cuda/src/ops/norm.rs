@@ -51,11 +51,15 @@ pub(super) fn add_norm(
     let (sum, branch) = add.unzip();
     let gate = branch.and_then(|branch| branch.gate.as_ref());
     let modulation = normalize.and_then(|(.., modulation)| modulation);
-    let arguments: [&dyn Argument; 11] = [
+    let (normed, quantized) = normalize.map(|(normed, ..)| normed.output(rows, width)).transpose()?.unwrap_or_default();
+    let (output, factors) = branch.map(|branch| branch.output.product(rows, width)).transpose()?.unwrap_or_default();
+    let arguments: [&dyn Argument; 13] = [
         &View::optional(sum, rows, width)?,
-        &View::optional(normalize.map(|(normed, ..)| normed), rows, width)?,
+        &normed,
+        &quantized,
         &x.bf16(rows, width)?,
-        &View::optional(branch.map(|branch| &branch.output), rows, width)?,
+        &output,
+        &factors,
         &NormArgs::new(branch.and_then(|branch| branch.norm.as_ref()), width)?,
         &View::optional(gate.map(|gate| &gate.values), sequences, width)?,
         &i32::from(gate.is_some_and(|gate| gate.tanh)),
@@ -65,7 +69,7 @@ pub(super) fn add_norm(
         &Starts::new(packing, rows),
     ];
     // SAFETY: every shape was checked above.
-    unsafe { cuda.launch("add_norm", Grid::new(rows, threads), &arguments) }
+    unsafe { cuda.launch("add_norm", Grid::new(rows, threads).early(), &arguments) }
 }
 
 pub(super) fn qk_norm_rope(
@@ -80,9 +84,11 @@ pub(super) fn qk_norm_rope(
         let problem = format!("the model has heads of {size}, and the GPU takes 32, 64 or 128: pass `--device cpu`");
         return Err(Error::Unsupported(problem));
     }
-    let arguments: [&dyn Argument; 8] = [
+    let (sums, factors) = qkv.product(rows, (op.heads + 2 * op.kv_heads) * size)?;
+    let arguments: [&dyn Argument; 9] = [
         &out.bf16(rows, qkv.cols())?,
-        &qkv.bf16(rows, (op.heads + 2 * op.kv_heads) * size)?,
+        &sums,
+        &factors,
         &View::optional(op.weights, 2, size)?,
         &op.rotations.view()?,
         &(op.heads as i32),
@@ -91,5 +97,5 @@ pub(super) fn qk_norm_rope(
         &i32::from(op.pairs == RopePairs::Halves),
     ];
     // SAFETY: every shape was checked above.
-    unsafe { cuda.launch("qk_norm_rope", Grid::new(rows, 256), &arguments) }
+    unsafe { cuda.launch("qk_norm_rope", Grid::new(rows, 256).early(), &arguments) }
 }

@@ -2,7 +2,7 @@
 
 use cudarc::driver::result;
 use half::bf16;
-use omni_backend::{Element, Error, Precision, Result, Tensor};
+use omni_backend::{Element, Error, Precision, Result, Tensor, fp8};
 
 use crate::kernels::Grid;
 use crate::status::Status;
@@ -24,6 +24,7 @@ pub(super) fn upload(cuda: &Cuda, values: &[f32], cols: usize, precision: Precis
     match precision {
         Precision::Model => send::<bf16>(cuda, values, out.address)?,
         Precision::Full => send::<f32>(cuda, values, out.address)?,
+        Precision::Fp8 => unreachable!("only weights arrive in FP8"),
     }
     Ok(out)
 }
@@ -32,6 +33,10 @@ pub(super) fn download(cuda: &Cuda, x: &GpuTensor) -> Result<Vec<f32>> {
     let span = match x.precision {
         Precision::Model => fetch::<bf16>(cuda, x)?.into_iter().map(f32::from_bf16).collect(),
         Precision::Full => fetch::<f32>(cuda, x)?,
+        Precision::Fp8 => {
+            let (codes, scales) = (fetch(cuda, x)?, download(cuda, x.scales().expect("FP8 has scales"))?);
+            codes.into_iter().enumerate().map(|(index, code)| fp8::decode(code) * scales[index / x.stride]).collect()
+        }
     };
     Ok(span.chunks(x.stride).flat_map(|row| &row[..x.cols()]).copied().collect())
 }

@@ -2,12 +2,14 @@
 
 use omni_backend::{Attention, Backend, Packing, Precision, Tensor};
 
-use crate::harness::{FULL, ROUNDED_THRICE, gpu};
+use crate::harness::{FULL, Inputs, ROUNDED_THRICE, assert_close, gpu, portable_gpu};
 
 /// Inputs reach to `reach`, and scores to a few times its square.
 fn compare(cases: &[(&[usize], usize, usize, usize)], causal: bool) {
-    let gpu = &gpu();
-    for &(lengths, heads, kv_heads, size) in cases {
+    let gpus = [gpu(), portable_gpu()];
+    for (gpu, &(lengths, heads, kv_heads, size)) in
+        gpus.iter().flat_map(|gpu| cases.iter().map(move |case| (gpu, case)))
+    {
         for reach in [1.5, 8.0] {
             twins!(gpu, ROUNDED_THRICE, (lengths, heads, kv_heads, size, reach), |b, random| {
                 let (rows, packing) = (lengths.iter().sum(), Packing::new(lengths.iter().copied()));
@@ -36,6 +38,59 @@ fn long_sequences() {
     compare(&[(&[1033], 3, 3, 128), (&[1, 600, 0, 127, 1056], 5, 5, 128)], false);
 }
 
+/// One head's output and log-sum-exp in f64, from rows of `[q | k | v]`.
+fn exact(qkv: &[&[f32]], size: usize) -> (Vec<f32>, Vec<f32>) {
+    let attend = |query: &&[f32]| {
+        let dot =
+            |key: &[f32]| query.iter().zip(&key[size..2 * size]).map(|(&q, &k)| f64::from(q) * f64::from(k)).sum();
+        let scores: Vec<f64> =
+            qkv.iter().map(|key| -> f64 { dot(key) }).map(|dot| dot / (size as f64).sqrt()).collect();
+        let peak = scores.iter().copied().fold(f64::MIN, f64::max);
+        let sum = peak + scores.iter().map(|score| (score - peak).exp()).sum::<f64>().ln();
+        let mut mixed = vec![0.0; size];
+        for (weight, row) in scores.iter().map(|score| (score - sum).exp()).zip(qkv) {
+            mixed.iter_mut().zip(&row[2 * size..]).for_each(|(mixed, &value)| *mixed += weight * f64::from(value));
+        }
+        (mixed.into_iter().map(|x| x as f32).collect::<Vec<_>>(), sum as f32)
+    };
+    let (outputs, sums): (Vec<_>, _) = qkv.iter().map(attend).unzip();
+    (outputs.concat(), sums)
+}
+
+/// With a reach of 30, scores pass 1000.
+#[test]
+#[ignore = "needs a GPU"]
+fn every_length_matches_f64() {
+    let (gpu, lengths) = (gpu(), (1..=200).chain([383, 384, 385, 1056]).collect::<Vec<_>>());
+    for (lengths, reach) in lengths.chunks(51).flat_map(|lengths| [(lengths, 1.5), (lengths, 30.0)]) {
+        let packing = Packing::new(lengths.iter().copied());
+        let qkv = Inputs::new(&gpu).between(packing.rows(), 3 * 128, [-reach, reach], Precision::Model);
+        let found = gpu.partial_attention(&Attention::over(&qkv, 1, 128, &packing, false)).unwrap();
+        let [qkv, output, sums] = [qkv, found.output, found.log_sum_exp].map(|x| gpu.download(&x).unwrap());
+        let qkv: Vec<_> = qkv.chunks(3 * 128).collect();
+        for rows in packing.sequences() {
+            let (expected, case) = (exact(&qkv[rows.clone()], 128), format!("{} tokens to {reach}", rows.len()));
+            assert_close(&output[128 * rows.start..128 * rows.end], &expected.0, ROUNDED_THRICE, &case);
+            assert_close(&sums[rows], &expected.1, FULL, &case);
+        }
+    }
+}
+
+/// Also has more tiles than any GPU has multiprocessors.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_sequence_is_untouched_by_its_neighbours_nan() {
+    let (gpu, heads) = (gpu(), 150);
+    let nan = gpu.upload(&vec![f32::NAN; 70 * 3 * heads * 128], 3 * heads * 128, Precision::Model).unwrap();
+    for length in [5, 64, 190] {
+        let own = Inputs::new(&gpu).model(length, nan.cols());
+        let all = gpu.concat(&[nan.clone(), own.clone(), nan.clone()], Precision::Model).unwrap();
+        let attend = |qkv, packing| gpu.attention(&Attention::over(qkv, heads, 128, &packing, false)).unwrap();
+        let among = attend(&all, Packing::new([70, length, 70])).slice_rows(70..70 + length);
+        assert!(gpu.download(&among).unwrap() == gpu.download(&attend(&own, Packing::new([length]))).unwrap());
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn one_wide_head() {
@@ -45,7 +100,11 @@ fn one_wide_head() {
 #[test]
 #[ignore = "needs a GPU"]
 fn parts_merge_by_their_log_sum_exp() {
-    let gpu = &gpu();
+    merge_parts(&gpu());
+    merge_parts(&portable_gpu());
+}
+
+fn merge_parts(gpu: &omni_cuda::Cuda) {
     let cases = [([5, 70], [[0, 3], [0, 65], [9, 1]], 32), ([131, 601], [[600, 77], [513, 1033], [0, 640]], 128)];
     for (case @ (queries, blocks, size), sums) in cases.into_iter().flat_map(|case| [(case, false), (case, true)]) {
         twins!(gpu, if sums { FULL } else { ROUNDED_THRICE }, (case, sums), |b, random| {

@@ -7,6 +7,7 @@
 mod harness;
 
 mod attention;
+mod fp8;
 mod image;
 mod memory;
 mod rows;

@@ -5,7 +5,7 @@ use omni_backend::{
     RopePairs, Tensor,
 };
 
-use crate::harness::{EXACT, FULL, ROUNDED_ONCE, ROUNDED_THRICE, gpu};
+use crate::harness::{EXACT, FILLS_HOPPER, FULL, ROUNDED_ONCE, ROUNDED_THRICE, gpu};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -26,13 +26,13 @@ fn linear() {
 #[ignore = "needs a GPU"]
 fn activations() {
     let gpu = &gpu();
-    for case @ (rows, inputs, outputs) in [(1, 8, 8), (37, 200, 520), (1033, 1032, 776)] {
+    for case @ (rows, inputs, outputs) in [(1, 8, 8), (37, 200, 520), (1033, 1032, 776), FILLS_HOPPER] {
         twins!(gpu, ROUNDED_THRICE, case, |b, random| {
-            b.swiglu(&random.model(rows, inputs), &random.weight(2 * outputs, inputs)).unwrap()
+            b.swiglu(&random.model(rows, inputs), &random.weight(2 * outputs, inputs), Precision::Model).unwrap()
         });
         twins!(gpu, ROUNDED_ONCE, case, |b, random| {
             let layer = Linear { weight: random.weight(outputs, inputs), bias: Some(random.model(outputs, 1)) };
-            b.gelu(&random.model(rows, inputs), &layer).unwrap()
+            b.gelu(&random.model(rows, inputs), &layer, Precision::Model).unwrap()
         });
         twins!(gpu, ROUNDED_ONCE, case, |b, random| {
             b.silu(&random.between(rows, outputs, [-120.0, 120.0], Precision::Model)).unwrap()
@@ -60,10 +60,11 @@ fn add_and_norm_in_every_combination() {
             let shift = (kind == NormKind::Layer).then(|| modulation.slice_cols(2 * width..3 * width));
             let scale = dressed.then(|| Modulation { scale: modulation.slice_cols(width..2 * width), shift });
             match result {
-                0 => b.norm(&x, &before, scale.as_ref(), packing).unwrap(),
+                0 => b.norm(&x, &before, scale.as_ref(), packing, Precision::Model).unwrap(),
                 1 => b.add(&x, &branch, packing).unwrap(),
                 _ => {
-                    let (sum, normed) = b.add_norm(&x, &branch, &before, scale.as_ref(), packing).unwrap();
+                    let (sum, normed) =
+                        b.add_norm(&x, &branch, &before, scale.as_ref(), packing, Precision::Model).unwrap();
                     b.concat(&[sum, normed], Precision::Model).unwrap()
                 }
             }

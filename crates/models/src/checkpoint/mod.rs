@@ -2,6 +2,7 @@
 
 mod config;
 mod dummy;
+mod fp8;
 mod shards;
 mod weights;
 
@@ -11,9 +12,10 @@ pub(crate) use config::{Config, read_config, require};
 pub(crate) use shards::Table;
 pub(crate) use weights::{Components, Weights};
 
-use omni_core::LoadFormat;
+use omni_core::{LoadFormat, Quantization};
 
 use crate::Result;
+use fp8::Exemptions;
 use shards::Shards;
 
 /// The remedy for a file that is absent or damaged.
@@ -25,10 +27,12 @@ pub(crate) struct Checkpoint {
     text_encoder: Shards,
     transformer: Shards,
     vae: Shards,
+    /// Present if the DiT is to be in FP8.
+    pub fp8: Option<Exemptions>,
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path, format: LoadFormat) -> Result<Self> {
+    pub fn open(folder: &Path, format: LoadFormat, quantization: &Quantization) -> Result<Self> {
         let open = |component, stem| match format {
             LoadFormat::Safetensors => Shards::open(&folder.join(component), stem),
             LoadFormat::Dummy => Ok(Shards::dummy(&folder.join(component))),
@@ -38,6 +42,10 @@ impl Checkpoint {
             text_encoder: open("text_encoder", "model")?,
             transformer: open("transformer", "diffusion_pytorch_model")?,
             vae: open("vae", "diffusion_pytorch_model")?,
+            fp8: match quantization {
+                Quantization::None => None,
+                Quantization::Fp8 { exempt } => Some(Exemptions::new(exempt)?),
+            },
         })
     }
 }

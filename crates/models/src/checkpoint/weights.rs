@@ -7,10 +7,11 @@
 use std::fmt::Display;
 use std::ops::Range;
 
-use omni_backend::{Linear, Norm, NormKind, Part, Weight};
+use omni_backend::{Linear, Norm, NormKind, Part, Precision, Weight, fp8};
 use omni_parallel::Topology;
 
 use super::Checkpoint;
+use super::fp8::Exemptions;
 use super::shards::{Shards, Table};
 use crate::Result;
 
@@ -24,7 +25,14 @@ pub(crate) struct Components<'a, 's, T> {
 impl<'a, 's, T> Components<'a, 's, T> {
     /// `supply` gives the tensor for each weight that is asked for.
     pub fn new(checkpoint: &'a Checkpoint, topology: Topology, supply: &'s dyn Fn(Weight<'a>) -> T) -> Self {
-        let root = |shards| Weights { shards, prefix: String::new(), topology, supply };
+        let root = |shards| Weights {
+            shards,
+            prefix: String::new(),
+            topology,
+            fp8: checkpoint.fp8.as_ref(),
+            quantizable: false,
+            supply,
+        };
         Self {
             text_encoder: root(&checkpoint.text_encoder),
             transformer: root(&checkpoint.transformer),
@@ -39,6 +47,8 @@ pub(crate) struct Weights<'a, 's, T> {
     prefix: String,
     /// The rank that they are for.
     pub topology: Topology,
+    fp8: Option<&'a Exemptions>,
+    quantizable: bool,
     supply: &'s dyn Fn(Weight<'a>) -> T,
 }
 
@@ -46,6 +56,11 @@ impl<'a, T> Weights<'a, '_, T> {
     /// The tensors under `name`.
     pub fn at(&self, name: impl Display) -> Self {
         Self { prefix: format!("{}{name}.", self.prefix), ..*self }
+    }
+
+    /// The same tensors, whose linear layers go into FP8 if the user asks for it and `quantizable` holds.
+    pub fn quantizable(&self, quantizable: bool) -> Self {
+        Self { prefix: self.prefix.clone(), quantizable, ..*self }
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -65,6 +80,16 @@ impl<'a, T> Weights<'a, '_, T> {
     /// One tensor on the device, made of the rows of `parts`.
     pub fn stack(&self, parts: impl IntoIterator<Item = Part<'a>>) -> T {
         (self.supply)(Weight::stack(parts.into_iter().collect()))
+    }
+
+    /// The weight of the linear `layers`, which is made of `parts`.
+    fn linear_weight(&self, layers: impl Iterator<Item = impl Display>, parts: Vec<Part<'a>>) -> T {
+        let (mut weight, names) = (Weight::stack(parts), layers.map(|name| format!("{}{name}", self.prefix)));
+        let wanted = self.quantizable && self.fp8.is_some_and(|exemptions| !exemptions.cover(names));
+        if wanted && weight.cols().is_multiple_of(fp8::ALIGNMENT) {
+            weight.precision = Precision::Fp8;
+        }
+        (self.supply)(weight)
     }
 
     /// A vector, as one row.
@@ -106,13 +131,14 @@ impl<'a, T> Weights<'a, '_, T> {
                 biases.push(self.at(name).part("bias", &[*outputs])?.column().slice_rows(rows.clone()));
             }
         }
-        Ok(Linear { weight: self.stack(weights), bias: bias.then(|| self.stack(biases)) })
+        let weight = self.linear_weight(layers.iter().map(|(name, ..)| name), weights);
+        Ok(Linear { weight, bias: bias.then(|| self.stack(biases)) })
     }
 
     /// A layer's term for a range of its inputs. The term for the first inputs has the bias.
     pub fn some_inputs(&self, name: &str, shape: [usize; 2], inputs: Range<usize>, bias: bool) -> Result<Linear<T>> {
         let (layer, bias) = (self.at(name), bias && inputs.start == 0);
-        let weight = self.stack([layer.part("weight", &shape)?.slice_cols(inputs)]);
+        let weight = self.linear_weight([name].into_iter(), vec![layer.part("weight", &shape)?.slice_cols(inputs)]);
         Ok(Linear {
             weight,
             bias: bias.then(|| layer.part("bias", &shape[..1])).transpose()?.map(|bias| self.stack([bias.column()])),

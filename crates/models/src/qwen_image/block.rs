@@ -1,6 +1,6 @@
 //! The DiT's block. Image and text each have an attention and an MLP of their own, and meet only inside attention.
 
-use omni_backend::{Backend, Branch, Gate, Modulation, Norm, NormKind, RopePairs, Tensor};
+use omni_backend::{Backend, Branch, Gate, Modulation, Norm, NormKind, Precision, RopePairs, Tensor};
 use omni_parallel::Rank;
 
 use super::config::{DitConfig, EPS, MLP_RATIO};
@@ -32,7 +32,9 @@ pub(super) struct Lane<'a, B: Backend> {
 impl<T> Block<T> {
     pub fn new(config: &DitConfig, weights: &Weights<'_, '_, T>, last: bool) -> Result<Self> {
         let width = config.width();
-        let attention = |qkv, norms, out| {
+        // The text stream has too few tokens to gain from FP8.
+        let (image, text) = (&weights.quantizable(true), weights);
+        let attention = |weights: &Weights<'_, '_, T>, qkv, norms, out| {
             let spec = AttentionSpec {
                 width,
                 heads: config.num_attention_heads,
@@ -49,16 +51,19 @@ impl<T> Block<T> {
             };
             SelfAttention::new(&spec, &weights.at("attn"))
         };
-        let mlp = |name| GeluMlp::new(["net.0.proj", "net.2"], width, MLP_RATIO * width, &weights.at(name));
+        let mlp = |weights: &Weights<'_, '_, T>, name| {
+            GeluMlp::new(["net.0.proj", "net.2"], width, MLP_RATIO * width, &weights.at(name))
+        };
         Ok(Self {
-            image_attention: attention(["to_q", "to_k", "to_v"], ["norm_q", "norm_k"], Some("to_out.0"))?,
+            image_attention: attention(image, ["to_q", "to_k", "to_v"], ["norm_q", "norm_k"], Some("to_out.0"))?,
             text_attention: attention(
+                text,
                 ["add_q_proj", "add_k_proj", "add_v_proj"],
                 ["norm_added_q", "norm_added_k"],
                 (!last).then_some("to_add_out"),
             )?,
-            image_mlp: mlp("img_mlp")?,
-            text_mlp: (!last).then(|| mlp("txt_mlp")).transpose()?,
+            image_mlp: mlp(image, "img_mlp")?,
+            text_mlp: (!last).then(|| mlp(text, "txt_mlp")).transpose()?,
         })
     }
 }
@@ -73,14 +78,14 @@ impl<T: Tensor> Block<T> {
         let outputs = SelfAttention::jointly(
             rank,
             &[
-                (&self.image_attention, &image.read()?, image.context),
-                (&self.text_attention, &text.read()?, text.context),
+                (&self.image_attention, &image.read(self.image_attention.input())?, image.context),
+                (&self.text_attention, &text.read(self.text_attention.input())?, text.context),
             ],
         )?;
         let mlps = std::iter::once(&self.image_mlp).chain(&self.text_mlp);
         for ((lane, output), mlp) in [image, text].into_iter().zip(outputs).zip(mlps) {
             lane.add(output);
-            let output = mlp.forward(rank, &lane.read()?)?;
+            let output = mlp.forward(rank, &lane.read(mlp.input())?)?;
             lane.add(output);
         }
         Ok(())
@@ -95,12 +100,12 @@ impl<'a, B: Backend> Lane<'a, B> {
     /// The output layer's input. Its modulation has the scale before the shift.
     pub fn finish(mut self) -> Result<B::Tensor> {
         let (scale, shift) = (self.next_vector(), self.next_vector());
-        self.modulated(scale, shift)
+        self.modulated(scale, shift, Precision::Model)
     }
 
-    fn read(&mut self) -> Result<B::Tensor> {
+    fn read(&mut self, precision: Precision) -> Result<B::Tensor> {
         let (shift, scale) = (self.next_vector(), self.next_vector());
-        self.modulated(scale, shift)
+        self.modulated(scale, shift, precision)
     }
 
     fn add(&mut self, output: B::Tensor) {
@@ -108,9 +113,9 @@ impl<'a, B: Backend> Lane<'a, B> {
         self.stream.add(Branch { output, norm: None, gate: Some(gate) });
     }
 
-    fn modulated(&mut self, scale: B::Tensor, shift: B::Tensor) -> Result<B::Tensor> {
+    fn modulated(&mut self, scale: B::Tensor, shift: B::Tensor, precision: Precision) -> Result<B::Tensor> {
         let norm = Norm { kind: NormKind::Layer, weight: None, eps: EPS };
-        Ok(self.stream.read(&norm, Some(&Modulation { scale, shift: Some(shift) }))?)
+        Ok(self.stream.read(&norm, Some(&Modulation { scale, shift: Some(shift) }), precision)?)
     }
 
     fn next_vector(&mut self) -> B::Tensor {

@@ -123,7 +123,7 @@ impl<T: Tensor> Dit<T> {
         };
         let (image, text) = (segment(patches.count(), Positions::image)?, segment(embedding.rows(), Positions::text)?);
         let own = embedding.slice_rows(text.own.clone());
-        let normed = backend.norm(&own, &self.text_norm, None, &Packing::new([own.rows()]))?;
+        let normed = backend.norm(&own, &self.text_norm, None, &Packing::new([own.rows()]), Precision::Model)?;
         Ok(Condition { image, text, embedded: backend.linear(&normed, &self.text_in)? })
     }
 

@@ -168,13 +168,13 @@ impl<T: Tensor> Qwen<T> {
         let context = Context { tokens: Tokens::whole(tokens.len()), rotations, causal: true };
         let mut stream = Stream::new(backend, backend.upload(&rows, width, Precision::Model)?, &context.tokens.packing);
         for layer in &self.layers {
-            let output = layer.attention.forward(rank, &stream.read(&layer.attention_norm, None)?, &context)?;
-            stream.add(Branch::plain(output));
-            let output = layer.mlp.forward(rank, &stream.read(&layer.mlp_norm, None)?)?;
-            stream.add(Branch::plain(output));
+            let x = stream.read(&layer.attention_norm, None, layer.attention.input())?;
+            stream.add(Branch::plain(layer.attention.forward(rank, &x, &context)?));
+            let x = stream.read(&layer.mlp_norm, None, layer.mlp.input())?;
+            stream.add(Branch::plain(layer.mlp.forward(rank, &x)?));
         }
         Ok(match &self.final_norm {
-            Some(norm) => stream.read(norm, None)?,
+            Some(norm) => stream.read(norm, None, Precision::Model)?,
             None => stream.finish()?,
         })
     }

@@ -68,12 +68,12 @@ impl<T: Tensor> Block<T> {
         };
 
         let [before, after] = &self.attention_norms;
-        let output = self.attention.forward(rank, &stream.read(before, attention_scale.as_ref())?, context)?;
-        stream.add(branch(output, after, attention_gate));
+        let x = stream.read(before, attention_scale.as_ref(), self.attention.input())?;
+        stream.add(branch(self.attention.forward(rank, &x, context)?, after, attention_gate));
 
         let [before, after] = &self.feed_forward_norms;
-        let output = self.feed_forward.forward(rank, &stream.read(before, feed_forward_scale.as_ref())?)?;
-        stream.add(branch(output, after, feed_forward_gate));
+        let x = stream.read(before, feed_forward_scale.as_ref(), self.feed_forward.input())?;
+        stream.add(branch(self.feed_forward.forward(rank, &x)?, after, feed_forward_gate));
         Ok(())
     }
 }

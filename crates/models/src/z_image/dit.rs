@@ -56,8 +56,10 @@ pub(crate) struct Condition<T> {
 impl<T> Dit<T> {
     pub fn new(config: &DitConfig, weights: &Weights<'_, '_, T>) -> Result<Self> {
         let (dim, time, token) = (config.dim, config.time_width(), PATCH * PATCH * config.in_channels);
-        let blocks = |name: &str, count: usize, spread| -> Result<Vec<_>> {
-            (0..count).map(|index| Block::new(config, &weights.at(name).at(index), spread)).collect()
+        // The blocks that run at every step are those worth spreading and quantising.
+        let blocks = |name: &str, count: usize, every_step| -> Result<Vec<_>> {
+            let weights = weights.at(name).quantizable(every_step);
+            (0..count).map(|index| Block::new(config, &weights.at(index), every_step)).collect()
         };
         let pads =
             |name| -> Result<T> { Ok(weights.stack([weights.part(name, &[1, dim])?.repeated(SEQUENCE_MULTIPLE)])) };
@@ -109,7 +111,8 @@ impl<T: Tensor> Dit<T> {
         let lengths @ [_, length] =
             [patches.count(), embedding.rows()].map(|real| real.next_multiple_of(SEQUENCE_MULTIPLE));
 
-        let normed = backend.norm(embedding, &self.caption_norm, None, &Packing::new([embedding.rows()]))?;
+        let normed =
+            backend.norm(embedding, &self.caption_norm, None, &Packing::new([embedding.rows()]), Precision::Model)?;
         let pads = self.caption_pads.slice_rows(0..length - embedding.rows());
         let padded = backend.concat(&[backend.linear(&normed, &self.caption_in)?, pads], Precision::Model)?;
         let rotations = upload(&self.positions.caption(0..length))?;
@@ -161,8 +164,8 @@ impl<T: Tensor> Dit<T> {
         }
 
         let scale = timesteps.slice_cols(timesteps.cols() - self.config.dim..timesteps.cols());
-        let normed = stream
-            .read(&Norm { kind: NormKind::Layer, weight: None, eps: 1e-6 }, Some(&Modulation { scale, shift: None }))?;
+        let norm = Norm { kind: NormKind::Layer, weight: None, eps: 1e-6 };
+        let normed = stream.read(&norm, Some(&Modulation { scale, shift: None }), Precision::Model)?;
         let output = backend.linear(&normed, &self.image_out)?;
         let share = |(own, rows): (&Condition<T>, Range<usize>)| Share {
             own: output.slice_rows(rows.start..rows.start + own.image.len()),

@@ -1,0 +1,158 @@
+// Moving tiles on Hopper: the tensor memory accelerator (TMA), and the barriers between it and the warps that compute.
+//
+// In shared memory a matrix is a row of panels. A panel is 128 bytes wide, and swizzled as TMA writes it.
+#pragma once
+#include "matrix.cuh"
+
+constexpr int PANEL_BYTES = 128;
+// What a block is launched with: all that a multiprocessor has.
+constexpr int SHARED_BYTES = 227 << 10;
+
+template <int ROWS>
+struct alignas(1024) Panel {
+    u8 bytes[ROWS][PANEL_BYTES];
+};
+
+template <typename Layout>
+INLINE Layout& shared_memory() {
+    extern __shared__ __align__(1024) u8 bytes[];
+    return *reinterpret_cast<Layout*>(bytes);
+}
+
+INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A value that is the same in every lane, in a way that the compiler can see.
+INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// True in one lane of the warp, always the same. The compiler then keeps that lane's values in uniform registers.
+INLINE bool is_lead_lane() {
+    u32 lead;
+    asm volatile("{ .reg .pred lead; elect.sync _|lead, 0xffffffff; selp.u32 %0, 1, 0, lead; }" : "=r"(lead));
+    return lead;
+}
+
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The warps that only copy give up their registers to those that compute.
+template <int COUNT>
+INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+template <int COUNT>
+INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+struct Barrier {
+    u64 state;
+
+    INLINE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+    }
+
+    // Arrives at this barrier's twin in a block of the cluster.
+    INLINE void arrive(int block) {
+        asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+                     ::"r"(shared_address(this)), "r"(block) : "memory");
+    }
+
+    INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+    // Arrives, and keeps the phase open until `bytes` have landed as well.
+    INLINE void expect(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+
+    INLINE void wait(u32 parity) {
+        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
+                     ::"r"(shared_address(this)), "r"(parity) : "memory");
+    }
+};
+
+// The barriers of a ring of buffers between one producing thread and some consuming warps. Each side counts the items
+// that it has handled; item `n` lives in buffer `n % STAGES`. Where BLOCKS blocks fill each other's buffers, a buffer is
+// free only once all of them have released it.
+template <int STAGES, int BLOCKS = 1>
+struct Ring {
+    Barrier full[STAGES], empty[STAGES];
+
+    INLINE void init(int warps) {
+        for (int stage = 0; stage < STAGES; ++stage) full[stage].init(1), empty[stage].init(warps * BLOCKS);
+    }
+
+    // Waits for the item's buffer, and gives the barrier that says when it is full.
+    INLINE Barrier& reserve(u32 item) {
+        empty[item % STAGES].wait(~(item / STAGES) & 1);
+        return full[item % STAGES];
+    }
+
+    // The same, for a buffer that copies will fill.
+    INLINE Barrier& produce(u32 item, int bytes) {
+        Barrier& landed = reserve(item);
+        landed.expect(bytes);
+        return landed;
+    }
+
+    INLINE void acquire(u32 item) { full[item % STAGES].wait(item / STAGES & 1); }
+
+    INLINE void release(u32 item) {
+        const int lane = threadIdx.x % 32;
+        if (lane < BLOCKS) BLOCKS == 1 ? empty[item % STAGES].arrive() : empty[item % STAGES].arrive(lane);
+    }
+
+    // For a warp that has no use for the item.
+    INLINE void skip(u32 item) { acquire(item), release(item); }
+};
+
+// A matrix of bytes as TMA sees it, ROWS rows of a panel at a time. Mirrors `TensorMap` in the cuda crate.
+template <int ROWS>
+struct alignas(128) TensorMap {
+    u64 opaque[16];
+
+    // Starts to copy into this block, or into all BLOCKS of the cluster. What lies outside the matrix reads as zero.
+    template <int BLOCKS = 1>
+    INLINE void load(void* to, int row, int byte, Barrier& landed) const {
+        if (BLOCKS == 1) {
+            asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                         ::"r"(shared_address(to)), "l"(this), "r"(byte), "r"(row), "r"(shared_address(&landed)) : "memory");
+        } else {
+            asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                         " [%0], [%1, {%2, %3}], [%4], %5;"
+                         ::"r"(shared_address(to)), "l"(this), "r"(byte), "r"(row), "r"(shared_address(&landed)),
+                           "h"(u16((1 << BLOCKS) - 1)) : "memory");
+        }
+    }
+};
+
+// A warp's way from its accumulators to global memory, through panels that turn them into whole lines.
+struct Outlet {
+    Panel<16> panels[2];
+
+    // Eight neighbouring values.
+    INLINE uint4& piece(u32 row, u32 index) {
+        return *reinterpret_cast<uint4*>(&panels[index / 8].bytes[row][(index ^ row) % 8 * 16]);
+    }
+
+    // Writes 16 rows of 128 columns as bf16, but no row from `end` on. `pair(i)` gives this lane's values i and i + 1 of
+    // 64, in the order of an accumulator.
+    template <typename Pair>
+    INLINE void write(const Matrix& out, int row, int end, int col, Pair pair) {
+        const u32 lane = threadIdx.x % 32;
+        const auto packed = [&](int i) {
+            const float2 values = pair(i);
+            return pack(values.x, values.y);
+        };
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < 64; i += 8) {
+            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                         ::"r"(shared_address(&piece(lane % 16, i / 4 + lane / 16))),
+                           "r"(packed(i)), "r"(packed(i + 2)), "r"(packed(i + 4)), "r"(packed(i + 6)));
+        }
+        __syncwarp();
+#pragma unroll
+        for (int turn = 0; turn < 8; ++turn) {
+            const int own = 2 * turn + lane / 16;
+            if (row + own < end) out.packed(row + own, col + lane % 16 * 8) = piece(own, lane % 16);
+        }
+    }
+};

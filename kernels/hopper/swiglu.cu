@@ -1,0 +1,130 @@
+// silu(x Gᵀ) * (x Uᵀ) on Hopper, in bf16 or FP8, without the two products ever reaching memory.
+//
+// There is a block for each multiprocessor, and it takes tiles of 128 x 128 outputs in turn. Two blocks side by side form
+// a cluster, and each fetches half of their rows of x for both. A block's first warpgroup only starts copies. Each of the
+// other two multiplies 64 rows by 128 gates and their 128 ups, so that a gate and its up end in the same thread.
+#include "fp8.cuh"
+#include "wgmma.cuh"
+
+constexpr int GROUPS = 2;
+constexpr int BLOCKS = 2;
+constexpr int STAGES = 4;
+constexpr int TILE = 128;
+
+struct Shared {
+    struct Stage {
+        Panel<TILE / GROUPS> x[GROUPS];
+        Panel<TILE> gates, ups;
+    } stages[STAGES];
+    Outlet outlets[4 * GROUPS];
+    Ring<STAGES, BLOCKS> ring;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Mirrors `SwigluOperands` in the cuda crate.
+struct Operands {
+    TensorMap<TILE / GROUPS> x;
+    // The rows of G, and then those of U. Each has a multiple of TILE.
+    TensorMap<TILE> w;
+    Matrix out;
+    Factors factors;
+    // The panels along the inner dimension.
+    int steps;
+    // How many tiles' rows of x are kept in L2 while all of the weights pass by.
+    int band;
+};
+
+// Calls `visit` with the first row and column of each of this block's tiles.
+template <typename Visit>
+INLINE void each_tile(const Operands& op, Visit visit) {
+    const int down = (op.out.rows + TILE - 1) / TILE, across = (op.out.cols / TILE + BLOCKS - 1) / BLOCKS;
+    for (int pair = blockIdx.x / BLOCKS; pair < down * across; pair += gridDim.x / BLOCKS) {
+        const int band = pair / (op.band * across), top = band * op.band;
+        const int height = min(op.band, down - top), within = pair - top * across;
+        // Every other band runs backwards, starting with the weights that are still in L2.
+        const int col = band % 2 ? across - 1 - within / height : within / height;
+        visit((top + within % height) * TILE, (col * BLOCKS + blockIdx.x % BLOCKS) * TILE);
+    }
+}
+
+INLINE void fetch(const Operands& op, Shared& shared) {
+    const int half = blockIdx.x % BLOCKS;
+    u32 item = 0;
+    each_tile(op, [&](int row, int col) {
+#pragma unroll 1
+        for (int byte = 0; byte < op.steps * PANEL_BYTES; byte += PANEL_BYTES, ++item) {
+            Shared::Stage& stage = shared.stages[item % STAGES];
+            Barrier& landed = shared.ring.produce(item, sizeof(stage));
+            op.x.load<BLOCKS>(&stage.x[half], row + half * TILE / GROUPS, byte, landed);
+            op.w.load(&stage.gates, col, byte, landed);
+            op.w.load(&stage.ups, op.out.cols + col, byte, landed);
+        }
+    });
+}
+
+template <bool FP8>
+INLINE void compute(const Operands& op, Shared& shared, int warp) {
+    const int group = warp / 4, lane = threadIdx.x % 32;
+    u32 item = 0;
+    each_tile(op, [&](int top, int col) {
+        if (top + group * TILE / GROUPS >= op.out.rows || col >= op.out.cols) {
+            for (int step = 0; step < op.steps; ++step) shared.ring.skip(item++);
+            return;
+        }
+        const int row = top + 16 * warp;
+        float sums[TILE], row_scales[2];
+        if (FP8) {
+            for (int half = 0; half < 2; ++half) row_scales[half] = op.factors.rows[min(row + row_of(2 * half), op.out.rows - 1)];
+            if (lane < 8) prefetch(op.factors.cols + lane / 4 * op.out.cols + col + lane % 4 * 32);
+        }
+        for (int step = 0; step < op.steps; ++step, ++item) {
+            const Operand x(&shared.stages[item % STAGES].x[group]), w(&shared.stages[item % STAGES].gates);
+            shared.ring.acquire(item);
+            begin_mmas();
+#pragma unroll
+            for (int byte = 0; byte < PANEL_BYTES; byte += MMA_BYTES) {
+                const bool accumulate = byte > 0 || step > 0;
+                FP8 ? mma_fp8(sums, x.at(byte), w.at(byte), accumulate) : mma(sums, x.at(byte), w.at(byte), accumulate);
+            }
+            commit_mmas();
+            await_mmas<1>();
+            if (step > 0) shared.ring.release(item - 1);
+        }
+        finish_mmas(sums);
+        shared.ring.release(item - 1);
+
+        // Values i and i + 1 of the gates or of the ups.
+        const auto pair = [&](int i, bool ups) -> float2 {
+            const float* own = sums + ups * TILE / 2 + i;
+            if (!FP8) return {own[0], own[1]};
+            const float2 scales = __ldg(reinterpret_cast<const float2*>(op.factors.cols + ups * op.out.cols + col + column_of(i)));
+            return {own[0] * row_scales[i / 2 % 2] * scales.x, own[1] * row_scales[i / 2 % 2] * scales.y};
+        };
+        shared.outlets[warp].write(op.out, row, op.out.rows, col, [&](int i) -> float2 {
+            const float2 gate = pair(i, false), up = pair(i, true);
+            return {silu(gate.x) * up.x, silu(gate.y) * up.y};
+        });
+    });
+}
+
+template <bool FP8>
+INLINE void swiglu(const Operands& op) {
+    Shared& shared = shared_memory<Shared>();
+    if (threadIdx.x == 0) shared.ring.init(4 * GROUPS);
+    sync_cluster();
+    follow_previous_kernel();
+
+    if (const int warp = uniform(threadIdx.x / 32); warp < 4) {
+        keep_registers<40>();
+        if (warp == 0 && is_lead_lane()) fetch(op, shared);
+    } else {
+        take_registers<232>();
+        compute<FP8>(op, shared, warp - 4);
+        // The other block may still be releasing this one's buffers.
+        sync_cluster();
+    }
+}
+
+#define LAUNCH __cluster_dims__(BLOCKS) __launch_bounds__(128 * (1 + GROUPS), 1)
+KERNEL void LAUNCH hopper_swiglu(BY_VALUE Operands op) { swiglu<false>(op); }
+KERNEL void LAUNCH hopper_swiglu_fp8(BY_VALUE Operands op) { swiglu<true>(op); }

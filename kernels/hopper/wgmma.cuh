@@ -1,0 +1,70 @@
+// Hopper's warpgroup MMA: four warps multiply asynchronously, with operands in panels of shared memory.
+#pragma once
+#include "pipeline.cuh"
+
+// Where an MMA finds an operand. `next_panel` is the bytes to the panel beside it, which a transposed operand spans.
+struct Operand {
+    u32 low;
+
+    INLINE Operand(const void* panel, int next_panel = 16)
+        : low(shared_address(panel) % (1 << 18) >> 4 | next_panel >> 4 << 16) {}
+
+    // The descriptor `bytes` further on: eight rows are 1024 bytes, with the 128-byte swizzle.
+    INLINE u64 at(int bytes) const { return u64(1024 >> 4 | 1 << 30) << 32 | low + (bytes >> 4); }
+};
+
+// The bytes of a panel's row that one MMA consumes: 16 values of bf16, or 32 of FP8.
+constexpr int MMA_BYTES = 32;
+
+// Registers that ordinary code wrote may be used by the MMAs that follow.
+INLINE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+INLINE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the last PENDING groups.
+template <int PENDING>
+INLINE void await_mmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Waits likewise, and tells the compiler that `d` changes only now.
+template <int PENDING = 0, int COUNT>
+INLINE void finish_mmas(float (&d)[COUNT]) {
+    await_mmas<PENDING>();
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+// An accumulator d[64 x n] has n / 2 values in each thread. Warp w of the group has rows 16 w to 16 w + 15.
+// Value i of a lane lies in this row of those, and in this column.
+INLINE int row_of(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
+INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+// Inline assembly has no arrays, so an accumulator's registers are spelled out.
+#define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define D16(i) D4(i), D4(i + 4), D4(i + 8), D4(i + 12)
+#define D32(i) D16(i), D16(i + 16)
+#define D64(i) D32(i), D32(i + 32)
+#define D128(i) D64(i), D64(i + 64)
+#define TEN(t) ", %" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9"
+#define SLOTS10 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9"
+#define SLOTS32 SLOTS10 TEN(1) TEN(2) ", %30, %31"
+#define SLOTS60 SLOTS10 TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+#define SLOTS64 SLOTS60 ", %60, %61, %62, %63"
+#define SLOTS128 SLOTS60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+// d = a bᵀ, plus d if `accumulate`. Both operands are in shared memory.
+#define SHARED_MMA(NAME, COUNT, SHAPE, OPERANDS, ACCUMULATE, FLAGS)                                                  \
+    INLINE void NAME(float (&d)[COUNT], u64 a, u64 b, bool accumulate) {                                             \
+        asm volatile("{ .reg .pred add; setp.ne.b32 add, " ACCUMULATE ", 0; wgmma.mma_async.sync.aligned." SHAPE     \
+                     " {" SLOTS##COUNT "}, " OPERANDS ", add, " FLAGS "; }"                                          \
+                     : D##COUNT(0) : "l"(a), "l"(b), "r"(int(accumulate)));                                          \
+    }
+
+SHARED_MMA(mma, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", "1, 1, 0, 0")
+SHARED_MMA(mma, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", "1, 1, 0, 0")
+SHARED_MMA(mma_fp8, 128, "m64n256k32.f32.e4m3.e4m3", "%128, %129", "%130", "1, 1")
+
+// d += a b. `a` is in registers, as eight neighbouring values of an accumulator, packed.
+INLINE void mma(float (&d)[64], const u32* a, u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SLOTS64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+                 : D64(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
