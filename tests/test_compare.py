@@ -10,12 +10,13 @@ from diffusers import ZImagePipeline
 from tests.reference.baseline import obtain_baseline
 from tests.reference.checkpoint import Recipe
 from tests.reference.client import Request
-from tests.reference.compare import main
-from tests.reference.matching import bf16_check, pixel_checks
+from tests.reference.compare import FP8_PASS, compare, main
+from tests.reference.launcher import Launcher
+from tests.reference.matching import bf16_check, fp8_check, pixel_checks
 from tests.reference.pipeline import Reference
 from tests.reference.stages import STAGES
 
-SMALL = Request(width=32, height=32, steps=1, guidance=0.0)
+SMALL = Request(width=32, height=32, steps=2, guidance=0.0, true_cfg_scale=0.0)
 
 
 def test_the_command_finds_a_match_in_every_stage(turbo_folder, tmp_path):
@@ -54,6 +55,26 @@ def test_the_cache_is_used_only_for_the_same_comparison(turbo_folder, checkpoint
     assert third.exact["image"].shape == (3, 16, 16)
 
 
+def scaled_mm(rows, columns, row_scales, column_scales, **options):
+    """What torch's row-scaled product, which exists only on a GPU, computes."""
+    product = (rows.float() * row_scales) @ (columns.float() * column_scales)
+    return (product if options["bias"] is None else product + options["bias"]).to(options["out_dtype"])
+
+
+@pytest.mark.parametrize("model", ["z-image-turbo", "qwen-image"])
+def test_fp8_is_held_to_the_peers_error_which_the_cache_keeps(checkpoint_for, model, tmp_path, monkeypatch):
+    folder, cache = checkpoint_for(Recipe(model, tiny=True)), tmp_path / "cache.safetensors"
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    assert obtain_baseline(str(folder), SMALL, "cpu", cache).fp8_error is None
+    assert obtain_baseline(str(folder), SMALL, "cpu", cache, fp8=True).fp8_error > 0
+
+    monkeypatch.delattr("tests.reference.pipeline.Reference")
+    checks = compare(Launcher(folder), SMALL, cache, serial=False, fp8=True)
+    assert all(check.passed for check in checks), checks
+    assert checks[-1].name == FP8_PASS
+    assert checks[-1].value > 0.5, "both sides must be in FP8"
+
+
 def test_converting_to_bf16_equals_loading_in_bf16(turbo_folder):
     reference = Reference(turbo_folder)
     reference.convert_to_bf16()
@@ -74,3 +95,8 @@ def test_the_pixel_rule(count, levels, matches):
 @pytest.mark.parametrize(("our_error", "matches"), [(3.0, True), (3.1, False), (float("nan"), False)])
 def test_the_bf16_rule(our_error, matches):
     assert bf16_check("stage", our_error, their_error=2.0).passed == matches
+
+
+@pytest.mark.parametrize(("our_error", "matches"), [(2.4, True), (2.5, False)])
+def test_the_fp8_rule(our_error, matches):
+    assert fp8_check("stage", our_error, their_error=2.0).passed == matches

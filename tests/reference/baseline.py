@@ -24,30 +24,39 @@ class Baseline:
     inputs: StageInputs
     exact: dict[str, Tensor]
     bf16_errors: dict[str, float]
+    fp8_error: float | None
+    """Its error for one DiT pass in FP8, if that was asked for."""
 
 
-def obtain_baseline(model: str, request: Request, device: str, cache: Path | None) -> Baseline:
+def obtain_baseline(model: str, request: Request, device: str, cache: Path | None, *, fp8: bool = False) -> Baseline:
     """Read the baseline from `cache` if that holds this very comparison. Otherwise compute it and keep it there."""
     if cache is None:
-        return _compute(model, request, device)
+        return _compute(model, request, device, fp8=fp8)
     key = json.dumps([_fingerprint(model), request.body(), device])
     if cache.exists():
         with safe_open(cache, "numpy") as file:
             metadata = file.metadata() or {}
         if "comparison" not in metadata:
             raise FileExistsError(f"{cache} is not a comparison's cache: choose another file")
-        if metadata["comparison"] == key:
+        fp8_error = json.loads(metadata.get("fp8_error", "null"))
+        if metadata["comparison"] == key and not (fp8 and fp8_error is None):
             tensors = load_file(cache)
             sigma = float(metadata["sigma"])
             inputs = StageInputs(request.prompt, tensors["embedding"], tensors["noisy"], tensors["clean"], sigma)
-            return Baseline(inputs, {name: tensors[name] for name in STAGES}, json.loads(metadata["bf16_errors"]))
-    baseline = _compute(model, request, device)
-    metadata = {"comparison": key, "sigma": str(baseline.inputs.sigma), "bf16_errors": json.dumps(baseline.bf16_errors)}
+            exact = {name: tensors[name] for name in STAGES}
+            return Baseline(inputs, exact, json.loads(metadata["bf16_errors"]), fp8_error)
+    baseline = _compute(model, request, device, fp8=fp8)
+    metadata = {
+        "comparison": key,
+        "sigma": str(baseline.inputs.sigma),
+        "bf16_errors": json.dumps(baseline.bf16_errors),
+        "fp8_error": json.dumps(baseline.fp8_error),
+    }
     save_file(baseline.inputs.tensors() | baseline.exact, cache, metadata=metadata)
     return baseline
 
 
-def _compute(model: str, request: Request, device: str) -> Baseline:
+def _compute(model: str, request: Request, device: str, *, fp8: bool) -> Baseline:
     # Imported late: it takes seconds, which a cached comparison need not spend, and diffusers reads the setting then.
     os.environ.setdefault("HF_ENABLE_PARALLEL_LOADING", "yes")
     import torch  # noqa: PLC0415
@@ -57,15 +66,19 @@ def _compute(model: str, request: Request, device: str) -> Baseline:
     reference = Reference(model, device)
     inputs = reference.stage_inputs(request)
     exact = reference.stages(inputs)
-    errors = {}
-    if device == "cuda":
+    errors, fp8_error = {}, None
+    if device == "cuda" or fp8:
         reference.convert_to_bf16()
+    if device == "cuda":
         errors = {name: relative_error(values, exact[name]) for name, values in reference.stages(inputs).items()}
         errors["picture"] = relative_error(reference.pictures(request)[0], to_picture(exact["image"], request))
+    if fp8:
+        reference.convert_to_fp8()
+        fp8_error = relative_error(reference.velocity(inputs), exact["velocity"])
     del reference
     gc.collect()
     torch.cuda.empty_cache()
-    return Baseline(inputs, exact, errors)
+    return Baseline(inputs, exact, errors, fp8_error)
 
 
 def _fingerprint(model: str) -> str:

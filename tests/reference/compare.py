@@ -8,6 +8,9 @@ cpu   No pixel differs by more than 1 of 255, and the mean difference is at most
 cuda  For each stage and for the served picture, our error against diffusers in f32 is at most 1.5 times that of
       diffusers in bf16. An error is the L2 norm of the difference over that of the f32 result.
 
+--fp8 adds one DiT pass with `--quantization fp8`. Its error is at most 1.2 times that of diffusers in bf16 with the
+row-scaled FP8 layers of bench/peer.py.
+
 On a GPU, full-size Z-Image needs about 70 GiB, or 48 GiB with --serial. Qwen-Image's weights alone take 107 GiB
 in f32, so it needs --serial and an H200, or a checkpoint with fewer layers.
 """
@@ -18,26 +21,30 @@ import sys
 import traceback
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from tests.reference.baseline import Baseline, obtain_baseline
 from tests.reference.client import Pixels, Request, RequestError
 from tests.reference.launcher import Launcher, LaunchError, parse_with_launcher_flags
-from tests.reference.matching import Check, bf16_check, pixel_checks, relative_error
+from tests.reference.matching import Check, bf16_check, fp8_check, pixel_checks, relative_error
 from tests.reference.stages import STAGES, probe, to_picture
 
 DEFAULT_SIZES = {"cpu": (128, 128), "cuda": (1024, 1024)}
+FP8_PASS = "one DiT pass in FP8"
 OUR_FAILURES = (LaunchError, RequestError, OSError, ValueError)
 
 
-def compare(launcher: Launcher, request: Request, cache: Path | None, serial: bool) -> list[Check]:
+def compare(launcher: Launcher, request: Request, cache: Path | None, *, serial: bool, fp8: bool) -> list[Check]:
     """Run both sides. If the probe or the server fails, that is one missed check and the others still run."""
     with ThreadPoolExecutor(1) as background:
         picture = background.submit(_serve_picture, launcher, request)
         if serial:
             wait([picture])
-        baseline = obtain_baseline(str(launcher.model), request, launcher.device, cache)
+        baseline = obtain_baseline(str(launcher.model), request, launcher.device, cache, fp8=fp8)
+        quantized = background.submit(_fp8_checks, launcher, baseline) if fp8 else None
+        if serial and quantized:
+            wait([quantized])
         checks = []
         try:
             checks += _stage_checks(launcher, baseline)
@@ -47,7 +54,7 @@ def compare(launcher: Launcher, request: Request, cache: Path | None, serial: bo
             checks += _picture_checks(picture.result(), request, baseline)
         except OUR_FAILURES as error:
             checks.append(_failure("final image", error))
-    return checks
+    return checks + (quantized.result() if quantized else [])
 
 
 def _serve_picture(launcher: Launcher, request: Request) -> Pixels:
@@ -68,6 +75,15 @@ def _picture_checks(ours: Pixels, request: Request, baseline: Baseline) -> list[
     if baseline.bf16_errors:
         return [bf16_check("final image", relative_error(ours, exact), baseline.bf16_errors["picture"])]
     return pixel_checks(ours, exact)
+
+
+def _fp8_checks(launcher: Launcher, baseline: Baseline) -> list[Check]:
+    assert baseline.fp8_error is not None
+    try:
+        ours = probe(replace(launcher, flags=[*launcher.flags, "--quantization", "fp8"]), baseline.inputs)
+        return [fp8_check(FP8_PASS, relative_error(ours["velocity"], baseline.exact["velocity"]), baseline.fp8_error)]
+    except OUR_FAILURES as error:
+        return [_failure(FP8_PASS, error)]
 
 
 def _failure(name: str, error: Exception) -> Check:
@@ -103,12 +119,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--seed", type=int, default=Request.seed)
     parser.add_argument("--generator-device", choices=["cpu", "cuda"], help="where the noise is drawn (default: cpu)")
+    parser.add_argument("--fp8", action="store_true", help="also check one DiT pass in FP8")
     parser.add_argument("--cache", type=Path, help="keep diffusers' results here (or beside it, by size) for next time")
     parser.add_argument("--serial", action="store_true", help="never hold Omni and diffusers in memory together")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parse_with_launcher_flags(parser, argv)
     if args.generator_device == "cuda" and args.device != "cuda":
         parser.error("--generator-device cuda needs --device cuda")
+    if args.fp8 and args.device != "cuda":
+        parser.error("--fp8 needs --device cuda: torch has no row-scaled FP8 on the CPU")
     if not args.binary.is_file():
         parser.error(f"{args.binary} is missing: run `cargo build --release`, or give --binary")
     return args
@@ -134,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         size = f"{width}x{height}"
         cache = args.cache.with_stem(f"{args.cache.stem}-{size}") if args.cache and len(sizes) > 1 else args.cache
-        checks = compare(launcher, request, cache, args.serial)
+        checks = compare(launcher, request, cache, serial=args.serial, fp8=args.fp8)
         _print_table(size, checks)
         requests.append(request.body())
         rows += [asdict(check) | {"size": size, "passed": check.passed} for check in checks]

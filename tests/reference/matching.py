@@ -1,4 +1,4 @@
-"""What it means for Omni to match diffusers: one rule for f32 and one for bf16."""
+"""What it means for Omni to match diffusers: a rule each for f32, bf16 and FP8."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from tests.reference.client import Pixels
 MAX_PIXEL_DIFFERENCE = 1
 MAX_MEAN_DIFFERENCE = 0.05
 MAX_BF16_ERROR_RATIO = 1.5
+MAX_FP8_ERROR_RATIO = 1.2
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ def bf16_check(name: str, our_error: float, their_error: float) -> Check:
     """Apply the bf16 rule to our error and diffusers' own, both against diffusers in f32."""
     detail = f"error: ours {our_error:.3e}, diffusers bf16 {their_error:.3e}"
     return Check(name, our_error / their_error, MAX_BF16_ERROR_RATIO, detail)
+
+
+def fp8_check(name: str, our_error: float, their_error: float) -> Check:
+    """Apply the FP8 rule to our error and that of diffusers with row-scaled FP8, both against diffusers in f32."""
+    detail = f"error: ours {our_error:.3e}, diffusers FP8 {their_error:.3e}"
+    return Check(name, our_error / their_error, MAX_FP8_ERROR_RATIO, detail)
 
 
 def relative_error(values: NDArray[Any], exact: NDArray[Any]) -> float:

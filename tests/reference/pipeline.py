@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 
+from bench.peer import quantize
 from tests.reference.client import Pixels, Request
 from tests.reference.families import FAMILIES
 from tests.reference.stages import StageInputs, Tensor, crop
@@ -32,6 +33,11 @@ class Reference:
             for parameter in part.parameters():
                 parameter.data = parameter.data.bfloat16()
 
+    @torch.no_grad()
+    def convert_to_fp8(self) -> None:
+        """Give the DiT the row-scaled FP8 layers that the benchmarks' peer has. Convert to bf16 first."""
+        quantize(self.pipe.transformer)
+
     def pictures(self, request: Request) -> list[Pixels]:
         """Draw a request's pictures one at a time, picture i from seed + i."""
         images = (self._generate(request, request.seed + i, "pil") for i in range(request.n))
@@ -53,13 +59,18 @@ class Reference:
     @torch.no_grad()
     def stages(self, inputs: StageInputs) -> dict[str, Tensor]:
         """Run each stage alone, with the casts that the pipeline makes."""
-        embedding, noisy, clean = (
-            torch.tensor(values, device=self.device).to(self.pipe.transformer.dtype)
-            for values in (inputs.embedding, inputs.noisy, inputs.clean)
-        )
-        velocity = self._family.velocity(self.pipe, embedding, noisy, torch.tensor([inputs.sigma], device=self.device))
-        image = self._family.decode(self.pipe, clean)
-        return {"embedding": self.embed(inputs.prompt), "velocity": _to_host(velocity), "image": _to_host(image)}
+        image = self._family.decode(self.pipe, self._to_device(inputs.clean))
+        return {"embedding": self.embed(inputs.prompt), "velocity": self.velocity(inputs), "image": _to_host(image)}
+
+    @torch.no_grad()
+    def velocity(self, inputs: StageInputs) -> Tensor:
+        """Run the DiT once."""
+        embedding, noisy = self._to_device(inputs.embedding), self._to_device(inputs.noisy)
+        sigma = torch.tensor([inputs.sigma], device=self.device)
+        return _to_host(self._family.velocity(self.pipe, embedding, noisy, sigma))
+
+    def _to_device(self, values: Tensor) -> torch.Tensor:
+        return torch.tensor(values, device=self.device).to(self.pipe.transformer.dtype)
 
     def _generate(self, request: Request, seed: int, output_type: str) -> Any:  # noqa: ANN401 (follows output_type)
         generator = torch.Generator(request.generator_device or "cpu").manual_seed(seed)
