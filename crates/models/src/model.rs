@@ -131,10 +131,7 @@ impl<B: Backend> Task for Load<'_, B> {
         let family = F::configure(&checkpoint.folder)?;
         let weights = survey(&family, &checkpoint, rank.topology)?;
         let device = rank.backend.device()?;
-        if checkpoint.fp8.is_some() && !device.has_fp8 {
-            let problem = format!("{} has no FP8: remove --quantization fp8, or use an Ada or later GPU", device.name);
-            return Err(Error::Quantization(problem));
-        }
+        checkpoint.check_device(&device)?;
         let bytes: usize = weights.iter().map(|weight| weight.bytes(device.value_bytes)).sum();
         let (reserved, per_pixel) = working_memory(&rank, &family, &info, device.value_bytes);
         let needed = bytes + reserved + (per_pixel * info.defaults.size.pixels() as f64) as usize;

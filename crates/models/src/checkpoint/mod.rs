@@ -12,9 +12,10 @@ pub(crate) use config::{Config, read_config, require};
 pub(crate) use shards::Table;
 pub(crate) use weights::{Components, Weights};
 
+use omni_backend::Device;
 use omni_core::{LoadFormat, Quantization};
 
-use crate::Result;
+use crate::{Error, Result};
 use fp8::Exemptions;
 use shards::Shards;
 
@@ -47,5 +48,32 @@ impl Checkpoint {
                 Quantization::Fp8 { exempt } => Some(Exemptions::new(exempt)?),
             },
         })
+    }
+
+    /// Refuses a device that lacks the precision that was asked for.
+    pub fn check_device(&self, device: &Device) -> Result<()> {
+        if self.fp8.is_some() && !device.has_fp8 {
+            let problem = format!("{} has no FP8: remove --quantization fp8, or use an Ada or later GPU", device.name);
+            return Err(Error::Quantization(problem));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_without_fp8_is_refused_by_name() {
+        let check = |quantization, has_fp8| {
+            let name = "NVIDIA A100".into();
+            let device = Device { name, free_bytes: None, value_bytes: 2, has_fp8, resident_threads: None };
+            Checkpoint::open(Path::new("model"), LoadFormat::Dummy, quantization).unwrap().check_device(&device)
+        };
+        let fp8 = Quantization::Fp8 { exempt: Vec::new() };
+        let message = check(&fp8, false).unwrap_err().to_string();
+        assert!(message.contains("NVIDIA A100 has no FP8") && message.contains("--quantization fp8"), "{message}");
+        assert!(check(&fp8, true).is_ok() && check(&Quantization::None, false).is_ok());
     }
 }
