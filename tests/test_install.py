@@ -6,6 +6,7 @@ The second compiles for minutes, so it runs only with `OMNI_TEST_GIT_INSTALL=1`.
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -46,8 +47,14 @@ def from_archive(tmp_path):
 def from_git(tmp_path):
     if not os.environ.get("OMNI_TEST_GIT_INSTALL"):
         pytest.skip("compiles for minutes; set OMNI_TEST_GIT_INSTALL=1")
+    # Dependencies are reused, but not our own crates: cargo takes a git checkout's files never to change, and would
+    # link whatever was built from the working tree.
+    ours = shutil.ignore_patterns("omni*", "libomni*", "incremental")
+    shutil.copytree(BINARY.parent, tmp_path / "target" / "release", ignore=ours)
     source = ["--git", ROOT.as_uri(), "--rev", run("git", "rev-parse", "HEAD", cwd=ROOT).strip()]
-    run(tool("cargo"), "install", "--locked", *source, "omni-launch", "--root", tmp_path, cwd=tmp_path, timeout=3600)
+    folders = ["--root", tmp_path, "--target-dir", tmp_path / "target"]
+    run(tool("cargo"), "install", "--locked", *source, "omni-launch", *folders, cwd=tmp_path, timeout=3600)
+    shutil.rmtree(tmp_path / "target")
     [binary] = (tmp_path / "bin").iterdir()
     return binary
 
