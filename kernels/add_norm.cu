@@ -1,14 +1,13 @@
 // Everything between one sublayer's last GEMM and the next one's first, in one pass over memory:
 //
 //     sum    = x + gate * norm(branch)            if there is a branch
-//     normed = norm(sum) * (1 + scale) + shift    if `normed` is wanted
+//     normed = norm(sum) * (1 + scale) + shift    if it is wanted
 //
 // The branch may be an FP8 product with its `factors` still to come. `normed` is bf16, or FP8 in `quantized`.
 //
-// One block a row, with a thread for every 16 values, rounded up to whole warps. The row stays in registers.
+// One block a row, as `row.cuh` lays it out.
 #include "fp8.cuh"
-
-constexpr int PIECES = 2;
+#include "row.cuh"
 
 // Mirrors `NormArgs` in the cuda crate.
 struct Norm {
@@ -19,83 +18,75 @@ struct Norm {
     float eps;
 };
 
-struct Row {
-    Eight pieces[PIECES];
-    int width;
+struct Values {
+    Row row;
+    Eight pieces[PIECES] = {};
 
-    // Calls `visit(values, column)` for each of this thread's pieces.
-    template <typename Visit>
-    INLINE void each(Visit visit) {
-#pragma unroll
-        for (int piece = 0; piece < PIECES; ++piece) {
-            const int col = (piece * blockDim.x + threadIdx.x) * 8;
-            if (col < width) visit(pieces[piece], col, piece);
-        }
-    }
-
-    template <typename Factor>
-    INLINE void multiply(const Matrix& by, int row, Factor factor) {
-        each([&](Eight& x, int col, int) {
-            const Eight values = unpack(by.packed(row, col));
-            EACH(i) x[i] *= factor(values[i]);
+    template <typename Combine>
+    INLINE void combine(const Matrix& with, int index, Combine combine) {
+        if (!with.data) return;
+        const uint4* other = row.in(with, index);
+        row.each([&](int piece, int at) {
+            const Eight operand = unpack(other[at]);
+            EACH(i) pieces[piece][i] = combine(pieces[piece][i], operand[i]);
         });
     }
 
-    INLINE void normalize(const Norm& norm, float (&scratch)[2][32]) {
+    INLINE void normalize(const Norm& norm, float per_value, BlockReducer& block) {
         if (norm.kind == Norm::NONE) return;
         if (norm.kind == Norm::LAYER) {
             float total = 0;
-            each([&](Eight& x, int, int) { EACH(i) total += x[i]; });
-            const float mean = reduce_block(total, Sum{}, scratch[0]) / width;
-            each([&](Eight& x, int, int) { EACH(i) x[i] -= mean; });
+            for (const Eight& x : pieces) EACH(i) total += x[i];
+            const float mean = block.sum(total) * per_value;
+            row.each([&](int piece, int) { EACH(i) pieces[piece][i] -= mean; });
         }
-        float squares = 0;
-        each([&](Eight& x, int, int) { EACH(i) squares += x[i] * x[i]; });
-        const float factor = rsqrtf(reduce_block(squares, Sum{}, scratch[1]) / width + norm.eps);
-        each([&](Eight& x, int, int) { EACH(i) x[i] *= factor; });
-        if (norm.weight.data) multiply(norm.weight, 0, [](float weight) { return weight; });
+        float squares[2] = {};
+        for (const Eight& x : pieces) EACH(i) squares[i % 2] += x[i] * x[i];
+        const float factor = rsqrtf(fmaf(block.sum(squares[0] + squares[1]), per_value, norm.eps));
+        for (Eight& x : pieces) EACH(i) x[i] *= factor;
+        combine(norm.weight, 0, [](float x, float weight) { return x * weight; });
     }
 };
 
-KERNEL void __launch_bounds__(1024)
+KERNEL void __maxnreg__(80)
     add_norm(Matrix sum, Matrix normed, Fp8Matrix quantized, Matrix x, Matrix branch, Factors factors, Norm branch_norm,
              Matrix gate, int tanh_gate, Norm norm, Matrix scale, Matrix shift, BY_VALUE Packing packing) {
-    __shared__ float scratch[2][2][32], largest_scratch[32];
+    __shared__ BlockReducer::Scratch scratch;
+    BlockReducer block{scratch};
+    const Row row(x.cols);
+    const int index = blockIdx.x, sequence = packing.sequence_of(index);
+    const float per_value = __fdividef(1, x.cols);
+    Values y{row};
     follow_previous_kernel();
-    const int row = blockIdx.x;
-    Row values{{}, x.cols};
 
     // Both rows are asked for before either is needed.
     uint4 stream[PIECES], sums[PIECES];
-    values.each([&](Eight&, int col, int piece) { stream[piece] = x.packed(row, col); });
-    if (branch.data) values.each([&](Eight&, int col, int piece) { sums[piece] = branch.packed(row, col); });
-    const int sequence = packing.sequence_of(row);
+    if (branch.data) row.load(sums, branch, index);
+    row.load(stream, x, index);
 
     if (branch.data) {
-        values.each([&](Eight& y, int col, int piece) { y = factors.apply(sums[piece], row, col); });
-        values.normalize(branch_norm, scratch[0]);
-        if (gate.data) values.multiply(gate, sequence, [&](float g) { return tanh_gate ? tanh_fast(g) : g; });
+        const float row_scale = factors.of_row(index);
+        if (factors.rows) row.each([&](int piece, int at) { y.pieces[piece] = factors.of_columns(row.col + 8 * at).apply(sums[piece], row_scale); });
+        else row.each([&](int piece, int) { y.pieces[piece] = unpack(sums[piece]); });
+        y.normalize(branch_norm, per_value, block);
+        if (tanh_gate) y.combine(gate, sequence, [](float x, float gate) { return x * tanh_fast(gate); });
+        else y.combine(gate, sequence, [](float x, float gate) { return x * gate; });
     }
-    values.each([&](Eight& y, int col, int piece) {
+    row.each([&](int piece, int) {
         const Eight before = unpack(stream[piece]);
-        EACH(i) y[i] += before[i];
-        if (sum.data) sum.packed(row, col) = pack(y);
+        EACH(i) y.pieces[piece][i] += before[i];
     });
-    if (!normed.data && !quantized.data) return;
+    if (sum.data) row.store(sum, index, [&](int piece) { return pack(y.pieces[piece]); });
+    if (norm.kind == Norm::NONE) return;
 
-    values.normalize(norm, scratch[1]);
-    if (scale.data) values.multiply(scale, sequence, [](float s) { return 1.0f + s; });
+    y.normalize(norm, per_value, block);
+    y.combine(scale, sequence, [](float x, float scale) { return fmaf(x, scale, x); });
+    y.combine(shift, sequence, [](float x, float shift) { return x + shift; });
+    if (normed.data) return row.store(normed, index, [&](int piece) { return pack(y.pieces[piece]); });
+
     float largest = 0;
-    values.each([&](Eight& y, int col, int) {
-        if (shift.data) {
-            const Eight offset = unpack(shift.packed(sequence, col));
-            EACH(i) y[i] += offset[i];
-        }
-        if (normed.data) normed.packed(row, col) = pack(y);
-        else largest = magnitude(y, largest);
-    });
-    if (normed.data) return;
-
-    const float stretch = quantized.begin_row(row, largest, largest_scratch);
-    values.each([&](Eight& y, int col, int) { quantized.store(row, col, y, stretch); });
+    for (const Eight& x : y.pieces) largest = magnitude(x, largest);
+    const float stretch = quantized.begin_row(index, largest, block);
+    uint2* codes = quantized.eights(index, row.col);
+    row.each([&](int piece, int at) { codes[at] = encode(y.pieces[piece], stretch); });
 }

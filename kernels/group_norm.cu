@@ -42,13 +42,14 @@ KERNEL void channel_sums(Matrix partials, Matrix x) {
 
 // Adds up the rows of `partials` into dense `moments`. One block of whole warps for every eight columns.
 KERNEL void moments(Matrix moments, Matrix partials, float pixels) {
-    __shared__ float scratch[8][32];
+    __shared__ BlockReducer::Scratch scratch;
+    BlockReducer block{scratch};
     Eight total{};
     for (int row = threadIdx.x; row < partials.rows; row += blockDim.x) {
         const Eight part = load_f32(partials.f32(row, blockIdx.x * 8));
         EACH(i) total[i] += part[i];
     }
-    EACH(i) total[i] = reduce_block(total[i], Sum{}, scratch[i]) / pixels;
+    EACH(i) total[i] = block.sum(total[i]) / pixels;
     if (threadIdx.x == 0) store(moments, 0, blockIdx.x * 8, total);
 }
 

@@ -49,10 +49,11 @@ KERNEL void guide_rows(Matrix out, Matrix positive, Matrix negative, float scale
 // The whole is shrunk to at most `max_ratio` times the positive norm. Latents are small, so one block does it all and
 // the norms need no second launch.
 KERNEL void __launch_bounds__(1024) guide_whole(Matrix out, Matrix positive, Matrix negative, float scale, float max_ratio) {
-    __shared__ float scratch[2][32];
+    __shared__ BlockReducer::Scratch scratch;
+    BlockReducer block{scratch};
     const Branches branches{positive, negative, scale};
     const int end = out.rows * (out.cols / 8);
     const auto [plain, guided] = branches.squares(threadIdx.x, end, blockDim.x);
-    const float ratio = sqrtf(reduce_block(plain, Sum{}, scratch[0]) / reduce_block(guided, Sum{}, scratch[1]));
+    const float ratio = sqrtf(block.sum(plain) / block.sum(guided));
     branches.write(out, threadIdx.x, end, blockDim.x, fminf(1, max_ratio * ratio));
 }

@@ -30,15 +30,15 @@ INLINE void follow_previous_kernel() {
 // of 8. An operand that is left out has no `data`.
 struct Matrix {
     void* data;
-    i64 stride;
+    int stride;
     int rows;
     int cols;
     int is_f32;
 
-    INLINE u16* bf16(i64 row, int col = 0) const { return static_cast<u16*>(data) + row * stride + col; }
-    INLINE float* f32(i64 row, int col = 0) const { return static_cast<float*>(data) + row * stride + col; }
+    INLINE u16* bf16(int row, int col = 0) const { return static_cast<u16*>(data) + col + i64(row) * stride; }
+    INLINE float* f32(int row, int col = 0) const { return static_cast<float*>(data) + col + i64(row) * stride; }
     // Eight bf16 values.
-    INLINE uint4& packed(i64 row, int col) const { return *reinterpret_cast<uint4*>(bf16(row, col)); }
+    INLINE uint4& packed(int row, int col) const { return *reinterpret_cast<uint4*>(bf16(row, col)); }
 };
 
 // Mirrors `Starts` in the cuda crate: the first row of each sequence of a packed batch, and then the row count.
@@ -87,11 +87,11 @@ INLINE Eight load_f32(const float* values) {
 }
 
 // For kernels that take either precision.
-INLINE Eight load(const Matrix& m, i64 row, int col) {
+INLINE Eight load(const Matrix& m, int row, int col) {
     return m.is_f32 ? load_f32(m.f32(row, col)) : unpack(m.packed(row, col));
 }
 
-INLINE void store(const Matrix& m, i64 row, int col, const Eight& x) {
+INLINE void store(const Matrix& m, int row, int col, const Eight& x) {
     if (m.is_f32) {
         reinterpret_cast<float4*>(m.f32(row, col))[0] = {x[0], x[1], x[2], x[3]};
         reinterpret_cast<float4*>(m.f32(row, col))[1] = {x[4], x[5], x[6], x[7]};
@@ -102,14 +102,20 @@ INLINE void store(const Matrix& m, i64 row, int col, const Eight& x) {
 
 // Where a thread works in a launch with one thread for every eight values of `m`.
 struct Place {
-    i64 row;
+    int row;
     int col;
     bool inside;
 };
 
 INLINE Place place_in(const Matrix& m) {
     const u32 index = blockIdx.x * blockDim.x + threadIdx.x, per_row = m.cols / 8;
-    return {index / per_row, int(index % per_row * 8), index / per_row < u32(m.rows)};
+    return {int(index / per_row), int(index % per_row * 8), index / per_row < u32(m.rows)};
+}
+
+// The first and the end of part `index` of `count` things that are dealt into `parts`.
+INLINE int2 share_of(int count, u32 index, u32 parts) {
+    const u32 each = count / parts, extra = count % parts, first = index * each + min(index, extra);
+    return {int(first), int(first + each + (index < extra))};
 }
 
 INLINE float exp2_fast(float x) {
@@ -126,7 +132,7 @@ INLINE float tanh_fast(float x) {
 INLINE float silu(float x) { return __fdividef(x, 1.0f + exp2_fast(-LOG2_E * x)); }
 
 // In its tanh approximation.
-INLINE float gelu(float x) { return x * fmaf(0.5f, tanh_fast(x * fmaf(0.035677408f * x, x, 0.79788456f)), 0.5f); }
+INLINE float gelu(float x) { return x * fmaf(0.5f, tanh_fast(x * fmaf(x * x, 0.035677408f, 0.79788456f)), 0.5f); }
 
 struct Sum {
     INLINE float operator()(float a, float b) const { return a + b; }
@@ -146,13 +152,29 @@ INLINE float reduce_lanes(float x, Combine combine, int lanes = 32) {
     return x;
 }
 
-// Combines `x` over a block of whole warps, in a fixed order. Each call in a kernel needs `scratch` of its own.
-template <typename Combine>
-INLINE float reduce_block(float x, Combine combine, float (&scratch)[32]) {
-    x = reduce_lanes(x, combine);
-    if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = x;
-    __syncthreads();
-    x = scratch[0];
-    for (u32 warp = 1; warp < blockDim.x / 32; ++warp) x = combine(x, scratch[warp]);
-    return x;
-}
+// Reductions over a block of whole warps, in a fixed order. Every thread must make the same calls, and gets the result.
+struct BlockReducer {
+    // The halves are used in turn, so that one barrier a call is enough.
+    using Scratch = float[2][32];
+
+    Scratch& scratch;
+    int half = 0;
+
+    // Gives lane i the value of warp i, or `neutral` if there is no such warp.
+    INLINE float swap(float of_warp, float neutral) {
+        half ^= 1;
+        if (threadIdx.x % 32 == 0) scratch[half][threadIdx.x / 32] = of_warp;
+        __syncthreads();
+        return threadIdx.x % 32 < blockDim.x / 32 ? scratch[half][threadIdx.x % 32] : neutral;
+    }
+
+    INLINE float sum(float x) { return reduce_lanes(swap(reduce_lanes(x, Sum{}), 0), Sum{}); }
+
+    INLINE float max(float x) { return reduce_lanes(swap(reduce_lanes(x, Max{}), negative_infinity()), Max{}); }
+
+    // The maximum of values that are not negative, which one instruction finds.
+    INLINE float largest(float x) {
+        const auto in_warp = [](float x) { return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(x))); };
+        return in_warp(swap(in_warp(x), 0));
+    }
+};

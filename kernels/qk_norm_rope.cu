@@ -1,56 +1,68 @@
-// Per-head RMS norm and rotary embedding of the queries and keys in `qkv`. `out` may be `qkv` itself; if it is not, or if
-// there are `factors` to apply, the values are written too.
+// Per-head RMS norm and rotary embedding of the queries and keys in `qkv`, and its FP8 `factors` if it has any. `out` may
+// be `qkv` itself. The values are written too if the grid reaches their columns.
 //
-// One block of 256 threads a row. A head is spread over size / 8 neighbouring lanes, a power of two from 2 to 32. A
-// thread keeps its place within the head as it moves along the row, so it reads its angles once.
+// The grid is (columns, runs of rows), with a thread for every eight columns. So a head is spread over size / 8
+// neighbouring lanes, a power of two from 2 to 32, and a thread reads its weights and scales once.
 #include "fp8.cuh"
 
-// Heads whose loads a thread has in flight together.
+// Rows whose loads a thread has in flight together.
 constexpr int BATCH = 4;
 
-KERNEL void __launch_bounds__(256)
+struct Head {
+    int lanes, lane;
+    bool pair_halves;
+
+    INLINE Eight rotate(const Eight& x, const float* angles) const {
+        Eight y;
+        if (pair_halves) {
+            angles += lane % (lanes / 2) * 16;
+            const float sign = lane < lanes / 2 ? -1 : 1;
+            EACH(i) y[i] = x[i] * angles[2 * i] + __shfl_xor_sync(ALL_LANES, x[i], lanes / 2) * sign * angles[2 * i + 1];
+        } else {
+            const Eight own = load_f32(angles + lane * 8);
+            EACH(i) y[i] = x[i] * own[i & ~1] + (i % 2 ? x[i ^ 1] : -x[i ^ 1]) * own[i | 1];
+        }
+        return y;
+    }
+};
+
+KERNEL void __launch_bounds__(128, 6)
     qk_norm_rope(Matrix out, Matrix qkv, Factors factors, Matrix weights, Matrix rotations, int heads, int kv_heads,
                  float eps, int pair_halves) {
+    const int size = rotations.cols, index = blockIdx.x * blockDim.x + threadIdx.x;
+    const Head head{size / 8, index & (size / 8 - 1), bool(pair_halves)};
+    // Threads beyond the last column only keep their warp whole.
+    const bool inside = index * 8 < qkv.cols, rotates = index * 8 < (heads + kv_heads) * size;
+    const bool warp_rotates = __any_sync(ALL_LANES, rotates);
+    const int col = inside ? index * 8 : 0;
+    const float per_value = 1.0f / size;
+    const auto [first, end] = share_of(qkv.rows, blockIdx.y, gridDim.y);
     follow_previous_kernel();
-    const int row = blockIdx.x, size = rotations.cols, lanes = size / 8, lane = threadIdx.x % lanes;
-    const int heads_at_once = blockDim.x / lanes, rotated_heads = heads + kv_heads;
-    const int all_heads = out.data == qkv.data && !factors.rows ? rotated_heads : rotated_heads + kv_heads;
 
-    // The result is x * cos + partner * sin, with the sine negated for the first of each pair.
-    Eight cos, sin;
-    if (pair_halves) {
-        const float* angles = rotations.f32(row, lane % (lanes / 2) * 16);
-        EACH(i) cos[i] = angles[2 * i], sin[i] = lane < lanes / 2 ? -angles[2 * i + 1] : angles[2 * i + 1];
-    } else {
-        const Eight angles = load_f32(rotations.f32(row, lane * 8));
-        EACH(i) cos[i] = angles[i & ~1], sin[i] = i % 2 ? angles[i | 1] : -angles[i | 1];
-    }
-
-    for (int first = 0; first < all_heads; first += BATCH * heads_at_once) {
-        const auto head_of = [&](int turn) { return first + turn * heads_at_once + int(threadIdx.x) / lanes; };
+    const Factors::Columns columns = factors.of_columns(col);
+    const Eight weight = weights.data ? unpack(weights.packed(col >= heads * size, head.lane * 8)) : Eight{};
+    for (int top = first; top < end; top += BATCH) {
         uint4 loaded[BATCH] = {};
+        float scales[BATCH];
 #pragma unroll
         for (int turn = 0; turn < BATCH; ++turn) {
-            if (head_of(turn) < all_heads) loaded[turn] = qkv.packed(row, head_of(turn) * size + lane * 8);
+            if (inside && top + turn < end) loaded[turn] = qkv.packed(top + turn, col), scales[turn] = factors.of_row(top + turn);
         }
 #pragma unroll
-        for (int turn = 0; turn < BATCH; ++turn) {
-            if (first + turn * heads_at_once >= all_heads) break;
-            const int head = head_of(turn);
-            const Eight given = factors.apply(loaded[turn], row, min(head, all_heads - 1) * size + lane * 8);
-            Eight x = given, rotated;
-            if (weights.data) {
-                float squares = 0;
-                EACH(i) squares += x[i] * x[i];
-                const float factor = rsqrtf(reduce_lanes(squares, Sum{}, lanes) / size + eps);
-                const Eight weight = unpack(weights.packed(head >= heads, lane * 8));
-                EACH(i) x[i] *= factor * weight[i];
+        for (int turn = 0; turn < BATCH && top + turn < end; ++turn) {
+            Eight x = factors.rows ? columns.apply(loaded[turn], scales[turn]) : unpack(loaded[turn]);
+            uint4 result = pack(x);
+            if (warp_rotates) {
+                if (weights.data) {
+                    float squares = 0;
+                    EACH(i) squares += x[i] * x[i];
+                    const float factor = rsqrtf(fmaf(reduce_lanes(squares, Sum{}, head.lanes), per_value, eps));
+                    EACH(i) x[i] *= factor * weight[i];
+                }
+                x = head.rotate(x, rotations.f32(top + turn));
+                if (rotates) result = pack(x);
             }
-            EACH(i) {
-                const float partner = pair_halves ? __shfl_xor_sync(ALL_LANES, x[i], lanes / 2) : x[i ^ 1];
-                rotated[i] = x[i] * cos[i] + partner * sin[i];
-            }
-            if (head < all_heads) out.packed(row, head * size + lane * 8) = head < rotated_heads ? pack(rotated) : pack(given);
+            if (inside) out.packed(top + turn, col) = result;
         }
     }
 }

@@ -4,7 +4,8 @@
 #include "matrix.cuh"
 
 KERNEL void softmax(Matrix out, Matrix scores, int keys, float scale) {
-    __shared__ float scratch[2][32];
+    __shared__ BlockReducer::Scratch scratch;
+    BlockReducer block{scratch};
     const auto exponents = [&](int col) {
         const float* row = scores.f32(blockIdx.x, col);
         Eight x;
@@ -23,8 +24,8 @@ KERNEL void softmax(Matrix out, Matrix scores, int keys, float scale) {
         own_total *= exp2_fast(before - own_peak);
         EACH(i) own_total += exp2_fast(x[i] - own_peak);
     }
-    const float peak = reduce_block(own_peak, Max{}, scratch[0]);
-    const float factor = 1.0f / reduce_block(own_total * exp2_fast(own_peak - peak), Sum{}, scratch[1]);
+    const float peak = block.max(own_peak);
+    const float factor = 1.0f / block.sum(own_total * exp2_fast(own_peak - peak));
 
     for (int col = threadIdx.x * 8; col < keys; col += blockDim.x * 8) {
         Eight x = exponents(col);

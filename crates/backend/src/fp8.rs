@@ -14,7 +14,7 @@ pub fn quantize(row: &[f32], out: &mut [u8]) -> f32 {
     let largest = f32::from_bits(row.iter().fold(1e-30f32.to_bits(), |max, x| max.max(x.abs().to_bits())));
     let stretch = MAX / largest;
     out.iter_mut().zip(row).for_each(|(out, x)| *out = encode(x * stretch));
-    largest / MAX
+    largest * MAX.recip()
 }
 
 /// Replaces each value of `row` with the one that it would have in FP8.
@@ -59,7 +59,7 @@ mod tests {
     #[test]
     fn a_row_fills_the_range_and_keeps_its_faults() {
         let mut codes = [0; 2];
-        assert_eq!((quantize(&[-7.0, 3.5], &mut codes), codes.map(decode)), (7.0 / MAX, [-MAX, MAX / 2.0]));
+        assert_eq!((quantize(&[-7.0, 3.5], &mut codes), codes.map(decode)), (7.0 * MAX.recip(), [-MAX, MAX / 2.0]));
         assert!(quantize(&[0.0, 0.0], &mut codes).is_finite() && codes == [0, 0]);
         assert!(quantize(&[1.0, f32::NAN], &mut codes).is_nan());
     }

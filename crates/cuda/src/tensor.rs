@@ -61,6 +61,11 @@ impl GpuTensor {
         Self { factors: factors.map(Rc::new), ..self }
     }
 
+    /// Whether its stored numbers are its values.
+    pub(crate) fn is_finished(&self) -> bool {
+        self.factors.is_none()
+    }
+
     /// Those of an FP8 matrix's rows.
     pub(crate) fn scales(&self) -> Option<&Self> {
         self.factors.as_ref().filter(|_| self.precision == Precision::Fp8).map(|factors| &factors.rows)
@@ -73,9 +78,9 @@ impl GpuTensor {
 
     /// For a kernel that reads single values.
     pub(crate) fn unaligned_view(&self) -> View {
-        assert!(self.factors.is_none(), "an operation that knows nothing of FP8 was given it");
+        assert!(self.is_finished(), "an operation that knows nothing of FP8 was given it");
         let is_f32 = i32::from(self.precision == Precision::Full);
-        View { data: self.address, stride: self.stride as i64, rows: self.rows as i32, cols: self.cols as i32, is_f32 }
+        View { data: self.address, stride: self.stride as i32, rows: self.rows as i32, cols: self.cols as i32, is_f32 }
     }
 
     /// For a kernel that reads eight values at a time.
@@ -104,7 +109,7 @@ impl GpuTensor {
     pub(crate) fn output(&self, rows: usize, cols: usize) -> Result<(View, Fp8View)> {
         let Some(scales) = self.scales() else { return Ok((self.bf16(rows, cols)?, Fp8View::default())) };
         assert!((self.rows, self.cols) == (rows, cols) && self.stride.is_multiple_of(8), "an operand is misshapen");
-        Ok((View::default(), Fp8View { data: self.address, scales: scales.address, stride: self.stride as i64 }))
+        Ok((View::default(), Fp8View { data: self.address, scales: scales.address, stride: self.stride as i32 }))
     }
 }
 
@@ -142,10 +147,7 @@ impl Tensor for GpuTensor {
 
     fn reshape(&self, cols: usize) -> Self {
         let values = self.rows * self.cols;
-        assert!(
-            self.is_dense() && self.factors.is_none() && values.is_multiple_of(cols),
-            "the matrix cannot be reshaped"
-        );
+        assert!(self.is_dense() && self.is_finished() && values.is_multiple_of(cols), "the matrix cannot be reshaped");
         Self { rows: values / cols, cols, stride: cols, ..self.clone() }
     }
 
@@ -169,7 +171,7 @@ impl Tensor for GpuTensor {
 #[repr(C)]
 pub(crate) struct View {
     data: u64,
-    stride: i64,
+    stride: i32,
     rows: i32,
     cols: i32,
     is_f32: i32,
@@ -188,7 +190,7 @@ impl View {
 pub(crate) struct Fp8View {
     data: u64,
     scales: u64,
-    stride: i64,
+    stride: i32,
 }
 
 /// Mirrors `Factors` in `kernels/fp8.cuh`.

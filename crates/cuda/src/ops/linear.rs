@@ -6,11 +6,10 @@
 use omni_backend::{Error, Linear, Precision, Result, Tensor};
 
 use crate::blas::Product;
-use crate::kernels::{Argument, Grid};
+use crate::kernels::Grid;
 use crate::tensor::Factors;
 use crate::{Cuda, GpuTensor};
 
-/// Mirrors `Activation` in `kernels/activate.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Activation {
     None,
@@ -70,10 +69,16 @@ fn activate(cuda: &Cuda, sums: &GpuTensor, activation: Activation, precision: Pr
     }
     let out = cuda.empty(rows, width, precision)?;
     let ((in_bf16, in_fp8), (sums, factors)) = (out.output(rows, width)?, sums.product(rows, sums.cols())?);
-    let arguments: [&dyn Argument; 5] = [&in_bf16, &in_fp8, &sums, &factors, &(activation as i32)];
-    cuda.timed(format_args!("activate {activation:?} x {width} -> {precision:?}"), 0, || {
+    let kernel = match activation {
+        Activation::None => "activate_none",
+        Activation::Gelu => "activate_gelu",
+        Activation::Swiglu => "activate_swiglu",
+    };
+    cuda.timed(format_args!("{kernel} x {width}"), 0, || {
         // SAFETY: every shape was checked above.
-        unsafe { cuda.kernels()?.launch("activate", Grid::new(rows, threads).early(), &arguments) }
+        unsafe {
+            cuda.kernels()?.launch(kernel, Grid::new(rows, threads).early(), &[&in_bf16, &in_fp8, &sums, &factors])
+        }
     })?;
     Ok(out)
 }

@@ -43,8 +43,8 @@ pub(super) fn add_norm(
     packing: &Packing,
 ) -> Result<()> {
     let (rows, width, sequences) = (x.rows(), x.cols(), packing.sequences().len());
-    let threads = width.div_ceil(16).next_multiple_of(32);
-    if threads > 1024 {
+    let threads = width.div_ceil(32).next_multiple_of(32);
+    if threads > 512 {
         let problem = format!("the model is {width} wide, and the GPU's norm takes 16384 at most: pass `--device cpu`");
         return Err(Error::Unsupported(problem));
     }
@@ -96,6 +96,9 @@ pub(super) fn qk_norm_rope(
         &op.eps,
         &i32::from(op.pairs == RopePairs::Halves),
     ];
+    let values_stay = out.address == qkv.address && qkv.is_finished();
+    let cols = if values_stay { (op.heads + op.kv_heads) * size } else { qkv.cols() };
+    let blocks = [cols.div_ceil(8 * 128), rows.div_ceil(8).min(u16::MAX.into()), 1];
     // SAFETY: every shape was checked above.
-    unsafe { cuda.launch("qk_norm_rope", Grid::new(rows, 256).early(), &arguments) }
+    unsafe { cuda.launch("qk_norm_rope", Grid { blocks, ..Grid::new(0, 128).early() }, &arguments) }
 }

@@ -81,11 +81,13 @@ fn qk_norm_rope() {
     {
         for pairs in [RopePairs::Adjacent, RopePairs::Halves] {
             twins!(gpu, ROUNDED_ONCE, (heads, size, pairs), |b, random| {
-                let (weights, rotations) = (normed.then(|| random.model(2, size)), &random.full(7, size));
+                let (weights, rotations) = (normed.then(|| random.model(2, size)), &random.full(21, size));
                 let op = QkNormRope { heads, kv_heads, weights: weights.as_ref(), eps: 0.01, rotations, pairs };
                 let width = (heads + 2 * kv_heads) * size;
-                let (qkv, packed) =
-                    (random.model(7, width + 8).slice_cols(8..width + 8), b.blank(7, width, Precision::Model).unwrap());
+                let (qkv, packed) = (
+                    random.model(21, width + 8).slice_cols(8..width + 8),
+                    b.blank(21, width, Precision::Model).unwrap(),
+                );
                 b.qk_norm_rope(&packed, &qkv, &op).unwrap();
                 b.qk_norm_rope(&qkv, &qkv, &op).unwrap();
                 b.concat(&[packed, qkv], Precision::Model).unwrap()
