@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::num::NonZero;
+use std::thread;
 
 use lru::LruCache;
 use omni_backend::{Backend, FeatureMap, Fence, OpTime, Packing, Patches, Precision, Tensor};
@@ -127,19 +128,27 @@ impl<B: Backend, F: Family> Runner<B, F> {
             std::iter::once(&job.prompt).chain(job.guidance.as_ref().map(|guidance| &guidance.negative_prompt));
         let prompts = prompts.map(|prompt| self.tokenize(prompt)).collect::<Result<Vec<_>>>()?;
         let encoded = Encoded { prompt_truncated: prompts.iter().any(|(_, truncated)| *truncated) };
-        let mut conditions = Vec::new();
-        for (branch, (tokens, _)) in prompts.into_iter().enumerate() {
-            let mut condition = || {
-                let embedding = self.embed(tokens.clone())?;
-                F::condition(&self.networks, &self.rank, &embedding, patches)
-            };
-            conditions.push(((id.0 as usize + branch) % halves.size == halves.me).then(&mut condition).transpose()?);
-        }
-        // Drawn last, while a GPU is busy with the prompts.
-        let count = patches.count() * self.space.token_width();
-        let noise = sampling::noise(job.generator, job.seed, count, self.resident_threads)?;
-        let (latents, sigmas) =
-            (self.upload_latents(&noise, patches)?, self.family.sigmas(job.steps as usize, patches));
+        let (space, resident_threads) = (self.space, self.resident_threads);
+        let noise = move || {
+            let noise =
+                sampling::noise(job.generator, job.seed, patches.count() * space.token_width(), resident_threads);
+            noise.map(|noise| space.patchify(&noise, patches))
+        };
+        let condition = |(branch, (tokens, _)): (usize, (Vec<u32>, _))| {
+            if (id.0 as usize + branch) % halves.size != halves.me {
+                return Ok(None);
+            }
+            let embedding = self.embed(tokens)?;
+            F::condition(&self.networks, &self.rank, &embedding, patches).map(Some)
+        };
+        // Drawing the noise takes the host as long as the prompts take a GPU.
+        let (conditions, noise) = thread::scope(|scope| {
+            let noise = scope.spawn(noise);
+            let conditions = prompts.into_iter().enumerate().map(condition).collect::<Result<Vec<_>>>();
+            (conditions, noise.join().expect("drawing noise does not panic"))
+        });
+        let (conditions, sigmas) = (conditions?, self.family.sigmas(job.steps as usize, patches));
+        let latents = self.rank.backend.upload(&noise?, space.token_width(), Precision::Full)?;
         let guidance = job.guidance.clone();
         self.jobs.insert(id, Trajectory { patches, latents, sigmas, step: 0, guidance, conditions, output: None });
         Ok(encoded)

@@ -13,9 +13,6 @@ use omni_backend::{Attention, Backend, Linear, Packing, Precision, QkNormRope, R
 
 use crate::{Heads, Rank, Tokens, ring};
 
-/// The members whose heads one GEMM projects. More would leave the links idle for long; fewer would make small GEMMs.
-const MEMBERS_PER_WAVE: usize = 4;
-
 /// What turns tokens into queries, keys and values.
 pub struct Qkv<T> {
     /// This rank's heads, of which it has at least one.
@@ -58,12 +55,18 @@ pub fn attend<B: Backend>(rank: &Rank<B>, sources: &[Source<'_, B::Tensor>], cau
     trade.hand_back(&mixed)
 }
 
+/// Where a source lies among the `count` of a sequence, and equally which source lies at a place.
+fn alternate(sequence: usize, source: usize, count: usize) -> usize {
+    if sequence.is_multiple_of(2) { count - 1 - source } else { source }
+}
+
 struct Trade<'a, B: Backend> {
     rank: &'a Rank<B>,
     sources: &'a [Source<'a, B::Tensor>],
     heads: &'a Heads,
     tokens: &'a Tokens,
-    /// The rows of the traded matrix, by sequence, then source, then member.
+    /// The rows of the traded matrix, by sequence, then source, then member. Every other sequence has its sources in
+    /// reverse, so that the images of two guidance branches are neighbours and need no gathering.
     pieces: Packing,
 }
 
@@ -78,7 +81,8 @@ impl<'a, B: Backend> Trade<'a, B> {
 
     /// The pieces of one sequence in the traded matrix of a member of the ring.
     fn lengths(sources: &'a [Source<'a, B::Tensor>], sequence: usize, ring: usize) -> impl Iterator<Item = usize> {
-        sources.iter().flat_map(move |Source { tokens, .. }| {
+        (0..sources.len()).flat_map(move |place| {
+            let tokens = sources[alternate(sequence, place, sources.len())].tokens;
             (0..tokens.ulysses.size).map(move |member| tokens.held(sequence, ring, member))
         })
     }
@@ -90,8 +94,14 @@ impl<'a, B: Backend> Trade<'a, B> {
 
     /// The rows of `traded` that belong to a member's tokens of one source, for each sequence.
     fn pieces(&self, traded: &B::Tensor, source: usize, member: usize) -> Vec<B::Tensor> {
-        let index = |sequence| (sequence * self.sources.len() + source) * self.tokens.ulysses.size + member;
-        (0..self.tokens.sequences()).map(|sequence| traded.slice_rows(self.pieces.sequence(index(sequence)))).collect()
+        self.rows(source, member).map(|rows| traded.slice_rows(rows)).collect()
+    }
+
+    /// Where those lie.
+    fn rows(&self, source: usize, member: usize) -> impl Iterator<Item = Range<usize>> {
+        let (sources, members) = (self.sources.len(), self.tokens.ulysses.size);
+        let index = move |sequence| (sequence * sources + alternate(sequence, source, sources)) * members + member;
+        (0..self.tokens.sequences()).map(move |sequence| self.pieces.sequence(index(sequence)))
     }
 
     /// This rank's heads of every member's tokens, normalised and rotated.
@@ -107,9 +117,9 @@ impl<'a, B: Backend> Trade<'a, B> {
         let traded = backend.blank(self.pieces.rows(), self.heads.qkv_width(group.me), Precision::Model)?;
         // The projection's columns for the member one step on, two steps on, and so on round to this one.
         let columns = Packing::new((1..=group.size).map(|steps| self.heads.qkv_width(group.after(steps))));
-        for wave in
-            (1..group.size).step_by(MEMBERS_PER_WAVE).map(|first| first..group.size.min(first + MEMBERS_PER_WAVE))
-        {
+        // Two GEMMs for the others: one would leave the links idle for long, and more would be too small.
+        let middle = 1 + group.size / 2;
+        for wave in [1..middle, middle..group.size].into_iter().filter(|wave| !wave.is_empty()) {
             let (mut sends, mut receives) = (Vec::new(), Vec::new());
             for (index, source) in self.sources.iter().enumerate() {
                 for (steps, qkv) in self.project_for(source, wave.clone(), &columns)? {
@@ -169,11 +179,13 @@ impl<'a, B: Backend> Trade<'a, B> {
     /// Trades `mixed`, this rank's heads of every member's tokens, back for every head of its own tokens.
     fn hand_back(&self, mixed: &B::Tensor) -> Result<Vec<B::Tensor>> {
         let (backend, group) = (&self.rank.backend, self.tokens.ulysses);
-        if let ([_], 1) = (self.sources, group.size) {
-            return Ok(vec![mixed.clone()]);
-        }
         if group.size == 1 {
-            let gather = |index| backend.concat(&self.pieces(mixed, index, 0), Precision::Model);
+            let gather = |index| {
+                let touching = |a: &Range<usize>, b: &Range<usize>| a.end == b.start;
+                let rows: Vec<_> = self.rows(index, 0).collect();
+                let runs = rows.chunk_by(touching).map(|run| mixed.slice_rows(run[0].start..run[run.len() - 1].end));
+                backend.concat(&runs.collect::<Vec<_>>(), Precision::Model)
+            };
             return (0..self.sources.len()).map(gather).collect();
         }
 
