@@ -6,8 +6,8 @@
 
 A case is SIDE:STEPS, or SIDE:STEPSxN for N requests at once, timed until the last is answered. Z-Image runs without
 guidance and Qwen-Image with true CFG 4. A figure is the median of 5 runs after a warm-up, or of 2 for Qwen-Image. Omni
-is timed from sending the HTTP request to holding the PNG, with a new prompt each time. The peer pays for neither HTTP
-nor PNG, draws N pictures as one batch, and runs only on a GPU.
+is timed from sending the HTTP request to holding the PNG (`response_format: file`), with a new prompt each time. The
+peer pays for neither HTTP nor PNG, draws N pictures as one batch, and runs only on a GPU.
 """
 
 import argparse

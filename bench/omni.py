@@ -8,11 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.cases import Case, Requests
 from bench.memory import GpuGauge, HostGauge, watch_peak
 from tests.reference.client import Client, Reply, Request
 from tests.reference.launcher import Launcher
+
+
+class Runs(NamedTuple):
+    """Each run's seconds until its last reply, the mean over all requests, and each stage's median."""
+
+    seconds: list[float]
+    mean_latency: float
+    stage_seconds: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Timing:
 
     seconds: float
     runs: list[float]
+    mean_latency: float  # of all their requests
     warm_up_seconds: float
     stage_seconds: dict[str, float]
     peak_gib: float  # from the launch to the end of this case
@@ -58,27 +68,35 @@ def measure(launcher: Launcher, cases: list[Case], runs: int) -> Measurement:
     with watch_peak(gauge) as peak, launcher.serve() as client:
         ready = time.perf_counter() - launched
         for case in cases:
-            warm_up, _ = time_once(client, [requests.one(case) for _ in range(case.concurrency)])
-            seconds, stages = time_runs(client, case, requests, runs)
-            timings[str(case)] = Timing(statistics.median(seconds), seconds, warm_up, stages, peak() / 2**30)
+            [warm_up], *_ = time_runs(client, case, requests, 1)
+            seconds, latency, stages = time_runs(client, case, requests, runs)
+            timings[str(case)] = Timing(statistics.median(seconds), seconds, latency, warm_up, stages, peak() / 2**30)
         novelties = _time_novelties(client, cases, requests)
     first_image = ready + next(iter(timings.values())).warm_up_seconds
     return Measurement(gauge.hardware, gauge.source, ready, first_image, timings, " ".join(launcher.flags), novelties)
 
 
-def time_once(client: Client, batch: list[Request]) -> tuple[float, list[Reply]]:
-    """Send requests all at once. Return the seconds until the last is answered, and the replies."""
+def time_once(client: Client, batch: list[Request]) -> list[tuple[float, Reply]]:
+    """Send requests all at once. Return the seconds until each is answered, with its reply."""
     with ThreadPoolExecutor(len(batch)) as pool:
         start = time.perf_counter()
-        replies = list(pool.map(client.generate, batch))
-        return time.perf_counter() - start, replies
+
+        def fetch(request: Request) -> tuple[float, Reply]:
+            reply = client.fetch(request)
+            return time.perf_counter() - start, reply
+
+        return list(pool.map(fetch, batch))
 
 
-def time_runs(client: Client, case: Case, requests: Requests, runs: int) -> tuple[list[float], dict[str, float]]:
-    """Return each run's seconds, and each stage's median."""
+def time_runs(client: Client, case: Case, requests: Requests, runs: int) -> Runs:
+    """Time a case so many times."""
     timed = [time_once(client, [requests.one(case) for _ in range(case.concurrency)]) for _ in range(runs)]
-    stages = [reply.stage_seconds for _, replies in timed for reply in replies]
-    return [seconds for seconds, _ in timed], {name: statistics.median(s[name] for s in stages) for name in stages[0]}
+    stages = [reply.stage_seconds for run in timed for _, reply in run]
+    return Runs(
+        [max(seconds for seconds, _ in run) for run in timed],
+        statistics.mean(seconds for run in timed for seconds, _ in run),
+        {name: statistics.median(own[name] for own in stages) for name in stages[0]},
+    )
 
 
 def profile(launcher: Launcher, cases: list[Case]) -> dict[str, list[Kernel]]:
@@ -105,4 +123,4 @@ def _time_novelties(client: Client, cases: list[Case], requests: Requests) -> di
         f"prompt length, {case}": [requests.longer(case), requests.longer(case)],
         f"size, {resized}": [requests.one(resized), requests.one(resized)],
     }
-    return {name: [time_once(client, [request])[0] for request in pair] for name, pair in pairs.items()}
+    return {name: [time_once(client, [request])[0][0] for request in pair] for name, pair in pairs.items()}

@@ -98,7 +98,7 @@ def _time_layout(launcher: Launcher, layout: str, cases: list[Case], args: argpa
         for case in cases:
             timed = replace(case, steps=min(case.steps, args.timed_steps or case.steps))
             client.generate(requests.one(replace(timed, steps=min(timed.steps, 3))))  # makes this size's plans
-            seconds, stages = time_runs(client, timed, requests, args.runs or RUNS)
+            seconds, _, stages = time_runs(client, timed, requests, args.runs or RUNS)
             encode, denoise, decode = (stages[name] for name in ("encode", "denoise", "decode"))
             outside = max(0, statistics.median(seconds) - encode - denoise - decode)
             denoise *= case.steps / timed.steps

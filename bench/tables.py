@@ -7,11 +7,13 @@ STAGES = ("queue", "encode", "denoise", "decode", "compress")
 
 def timing_table(ours: Measurement) -> str:
     """Show the start-up, and each case's time, memory and stages."""
-    rows = [["case", "seconds", "range", "peak GiB", *(f"{stage} ms" for stage in STAGES)]]
+    rows = [["case", "seconds", "range", "mean latency", "peak GiB", *(f"{stage} ms" for stage in STAGES)]]
     for case, timing in ours.cases.items():
         spread = f"{min(timing.runs):.3f}-{max(timing.runs):.3f}"
         stages = [f"{timing.stage_seconds[stage] * 1e3:.1f}" for stage in STAGES]
-        rows.append([case, f"{timing.seconds:.3f}", spread, f"{timing.peak_gib:.2f}", *stages])
+        rows.append(
+            [case, f"{timing.seconds:.3f}", spread, f"{timing.mean_latency:.3f}", f"{timing.peak_gib:.2f}", *stages]
+        )
     return (
         f"{_name(ours)} on {ours.hardware}\n"
         f"From launch: ready in {ours.ready_seconds:.1f} s, first image in {ours.first_image_seconds:.1f} s.\n"

@@ -104,16 +104,14 @@ class Client:
     def is_healthy(self) -> bool:
         """Tell whether the server can take a request."""
         try:
-            status, _ = self._exchange("GET", "/health", None)
-        except ConnectionError:
+            self._exchange("GET", "/health", None)
+        except (ConnectionError, RequestError):
             return False
-        return status == 200
+        return True
 
     def generate(self, request: Request) -> Reply:
         """Send a request and wait for its pictures."""
-        status, body = self._exchange("POST", "/v1/images/generations", json.dumps(request.body()).encode())
-        if status != 200:
-            raise RequestError(status, body.decode(errors="replace"))
+        _, body = self._exchange("POST", "/v1/images/generations", json.dumps(request.body()).encode())
         reply = json.loads(body)
         pictures = [
             Picture(base64.b64decode(item["b64_json"]), item["seed"], item["prompt_truncated"])
@@ -121,11 +119,21 @@ class Client:
         ]
         return Reply(pictures, reply["metrics"]["stage_durations"])
 
-    def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[int, bytes]:
+    def fetch(self, request: Request) -> Reply:
+        """Like `generate` for one picture, but have it sent as a file, so that there is nothing to decode."""
+        body = json.dumps(request.body() | {"response_format": "file"}).encode()
+        headers, png = self._exchange("POST", "/v1/images/generations", body)
+        stages = (stage.split(";dur=") for stage in headers["Server-Timing"].split(", "))
+        picture = Picture(png, int(headers["x-seed"]), json.loads(headers["x-prompt-truncated"]))
+        return Reply([picture], {name: float(milliseconds) / 1e3 for name, milliseconds in stages})
+
+    def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[http.client.HTTPMessage, bytes]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.timeout)) as connection:
             connection.request(method, path, body, {"Content-Type": "application/json"})
             response = connection.getresponse()
-            return response.status, response.read()
+            if response.status != 200:
+                raise RequestError(response.status, response.read().decode(errors="replace"))
+            return response.headers, response.read()
 
 
 def _without_none(fields: dict[str, Any]) -> dict[str, Any]:

@@ -76,10 +76,15 @@ pub fn stage_durations(picture: &Picture) -> Value {
     picture.stages().into_iter().collect()
 }
 
-/// OpenAI's JSON, with the times of the picture that finished last.
-fn as_json(Generation { pictures, size, format }: Generation) -> Response {
+/// The picture whose times a reply gives.
+fn finished_last(pictures: &[Picture]) -> Option<&Picture> {
     let total = |picture: &Picture| picture.stages().iter().map(|(_, seconds)| seconds).sum::<f64>();
-    let stages = pictures.iter().max_by(|a, b| total(a).total_cmp(&total(b))).map(stage_durations);
+    pictures.iter().max_by(|a, b| total(a).total_cmp(&total(b)))
+}
+
+/// OpenAI's JSON.
+fn as_json(Generation { pictures, size, format }: Generation) -> Response {
+    let stages = finished_last(&pictures).map(stage_durations);
     let mut document = Document::new();
     let data = pictures.into_iter().map(|picture| {
         json!({
@@ -101,8 +106,14 @@ fn as_json(Generation { pictures, size, format }: Generation) -> Response {
     document.into_reply(&reply)
 }
 
-/// The image file itself, or a zip of several.
+/// The image file itself, or a zip of several. What the JSON would have said is in headers.
 fn as_file(request: Uuid, Generation { mut pictures, format, .. }: Generation) -> io::Result<Response> {
+    let stages = finished_last(&pictures).into_iter().flat_map(Picture::stages);
+    let facts = [
+        ("server-timing", stages.map(|(name, seconds)| format!("{name};dur={:.3}", seconds * 1e3)).collect()),
+        ("x-seed", pictures.iter().map(|picture| picture.seed.to_string()).collect()),
+        ("x-prompt-truncated", vec![pictures.iter().any(|picture| picture.prompt_truncated).to_string()]),
+    ];
     let (tag, extension) = (request.as_fields().0, format.name());
     let (name, media_type, body) = if pictures.len() == 1 {
         (format!("image_{tag:08x}.{extension}"), format!("image/{extension}"), pictures.remove(0).bytes)
@@ -116,7 +127,8 @@ fn as_file(request: Uuid, Generation { mut pictures, format, .. }: Generation) -
         (format!("images_{tag:08x}.zip"), "application/zip".into(), archive.finish()?.into_inner())
     };
     let disposition = format!("attachment; filename=\"{name}\"");
-    Ok(([(CONTENT_TYPE, media_type), (CONTENT_DISPOSITION, disposition)], body).into_response())
+    let facts = facts.map(|(name, values): (_, Vec<String>)| (name, values.join(", ")));
+    Ok(([(CONTENT_TYPE, media_type), (CONTENT_DISPOSITION, disposition)], facts, body).into_response())
 }
 
 fn as_events(run: Run) -> Response {
