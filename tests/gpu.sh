@@ -46,6 +46,8 @@ for pass in "${passes[@]}"; do
     if [[ $pass == plain ]]; then
         "${twins[@]}"
     else
-        "$sanitizer" --tool "$pass" --error-exitcode 1 "${twins[@]}"
+        # racecheck does not follow the barriers in cuBLASLt's and cuDNN's Hopper kernels, which are not ours to fix.
+        [[ $pass == racecheck ]] && skip=(--kernel-name-exclude 'regex=nvjet|cudnn|xmma|cutlass') || skip=()
+        "$sanitizer" --tool "$pass" "${skip[@]}" --error-exitcode 1 "${twins[@]}"
     fi
 done

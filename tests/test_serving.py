@@ -80,6 +80,10 @@ def test_files(port):
 
     several = draw(port, response_format="file", n=2)
     assert several.headers["content-type"] == "application/zip"
+    assert (several.headers["x-seed"], several.headers["x-prompt-truncated"]) == ("7, 8", "false")
+    stages = dict(stage.split(";dur=") for stage in several.headers["server-timing"].split(", "))
+    assert list(stages) == ["queue", "encode", "denoise", "decode", "compress"]
+    assert float(stages["denoise"]) > 0
     with zipfile.ZipFile(io.BytesIO(several.body)) as archive:
         assert archive.namelist() == ["image_0.png", "image_1.png"]
         assert matches(Image.open(archive.open("image_1.png")), pixels(draw(port, seed=8)))
