@@ -38,6 +38,16 @@ def test_probes_and_models(port):
     assert [card["id"] for card in get(port, "/v1/models").json()["data"]] == ["tiny", "alias"]
 
 
+def test_what_vllm_omnis_clients_and_dashboards_read_is_there(port):
+    reply, completion = draw(port).json(), chat(port, size="16x16", num_inference_steps=1).json()
+    assert (reply["cot_output"], completion["metrics"], completion["choices"][0]["stop_reason"]) == (None, None, None)
+    assert 1 < reply["metrics"]["peak_memory_mb"] <= metrics(port)["peak_memory_mb"] + 1
+    assert get(port, "/v1/models").json()["data"][0].keys() >= {"root", "parent", "max_model_len", "permission"}
+    series = metrics(port)
+    assert series["diffusion_exec_per_step_s_sum"] == series["denoise_step_latency_s_sum"] > 0
+    assert "stage_waiting_requests" in series
+
+
 def test_a_reported_seed_draws_the_picture_again(port):
     response = draw(port, n=3, seed=None)
     seeds = [item["seed"] for item in response.json()["data"]]

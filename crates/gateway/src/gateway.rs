@@ -85,6 +85,12 @@ impl Gateway {
         self.service.borrow().clone()
     }
 
+    /// The most memory that any rank has held, in MiB.
+    pub(crate) fn peak_memory_mb(&self) -> f64 {
+        let bytes = self.service().map_or(0, |service| service.orchestrator.stats().peak_memory_bytes);
+        bytes as f64 / f64::from(1 << 20)
+    }
+
     /// Waits for the model to be found. If it never will be, the server is on its way down.
     pub(crate) async fn found(&self) -> Option<Arc<Service>> {
         self.service.clone().wait_for(Option::is_some).await.ok()?.clone()

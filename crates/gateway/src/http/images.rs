@@ -46,7 +46,7 @@ pub async fn generate(
     let (request, shape) = body::read(body).await.and_then(parse).map_err(|error| gateway.refuse(error))?;
     let run = gateway.submit(id, request).await?;
     match shape {
-        Shape::Json => Ok(as_json(run.finish().await?)),
+        Shape::Json => Ok(as_json(run.finish().await?, gateway.peak_memory_mb())),
         Shape::Events => Ok(as_events(run)),
         Shape::File => {
             let generation = run.finish().await?;
@@ -83,7 +83,7 @@ fn finished_last(pictures: &[Picture]) -> Option<&Picture> {
 }
 
 /// OpenAI's JSON.
-fn as_json(Generation { pictures, size, format }: Generation) -> Response {
+fn as_json(Generation { pictures, size, format }: Generation, peak_memory_mb: f64) -> Response {
     let stages = finished_last(&pictures).map(stage_durations);
     let mut document = Document::new();
     let data = pictures.into_iter().map(|picture| {
@@ -101,7 +101,8 @@ fn as_json(Generation { pictures, size, format }: Generation) -> Response {
         "data": data.collect::<Value>(),
         "output_format": format.name(),
         "size": size.to_string(),
-        "metrics": {"stage_durations": stages},
+        "cot_output": null,
+        "metrics": {"stage_durations": stages, "peak_memory_mb": peak_memory_mb},
     });
     document.into_reply(&reply)
 }

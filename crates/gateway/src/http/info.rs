@@ -26,7 +26,19 @@ pub async fn health(State(gateway): State<Arc<Gateway>>) -> (StatusCode, Json<Va
 
 pub async fn models(State(gateway): State<Arc<Gateway>>) -> Json<Value> {
     let (root, created) = (&gateway.settings.root, unix_time(gateway.started));
-    let card = |name| json!({"id": name, "object": "model", "created": created, "owned_by": "omni", "root": root});
+    let card = |name| {
+        json!({
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "omni",
+            "root": root,
+            // Clients written for vLLM index these.
+            "parent": null,
+            "max_model_len": null,
+            "permission": [],
+        })
+    };
     Json(json!({"object": "list", "data": gateway.settings.names.iter().map(card).collect::<Value>()}))
 }
 

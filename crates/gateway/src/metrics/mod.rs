@@ -67,6 +67,7 @@ impl Metrics {
         for reason in Reason::ALL.map(Reason::label).into_iter().chain([CANCELLED]) {
             failed.get_or_create_owned(&[("reason", reason)]);
         }
+        let step = add(all, "vllm_omni:denoise_step_latency_s", "An image's mean time for a step", seconds());
         let areas = Histogram::new(exponential_buckets(256.0 * 256.0, 2.0, 9));
         Self {
             in_flight: add(all, "omni_requests_in_flight", "Requests without an outcome yet", Gauge::default()),
@@ -80,7 +81,7 @@ impl Metrics {
             device: add(all, "vllm_omni:stage_gen_time_s", "An image's time on the device", seconds()),
             encode: add(all, "vllm_omni:diffusion_preprocess_s", "An image's time in the text encoder", seconds()),
             denoise: add(all, "vllm_omni:diffusion_exec_s", "An image's time in denoising", seconds()),
-            step: add(all, "vllm_omni:denoise_step_latency_s", "An image's mean time for a step", seconds()),
+            step: add(all, "vllm_omni:diffusion_exec_per_step_s", "An image's mean time for a step", step),
             decode: add(all, "vllm_omni:vae_decode_s", "An image's time in the VAE", seconds()),
             compress: add(all, "vllm_omni:diffusion_postprocess_s", "An image's time in compression", seconds()),
             registry,

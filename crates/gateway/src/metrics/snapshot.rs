@@ -15,6 +15,7 @@ impl Collector for Snapshot {
         let stats = &self.0;
         for (name, help, value) in [
             ("vllm_omni:num_requests_waiting", "Images that have not started.", stats.waiting as i64),
+            ("vllm_omni:stage_waiting_requests", "The same, since there is one stage.", stats.waiting as i64),
             ("vllm_omni:num_requests_running", "Images that have started, paused or not.", stats.running as i64),
             (
                 "vllm_omni:peak_memory_mb",

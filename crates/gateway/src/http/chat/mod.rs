@@ -38,16 +38,17 @@ pub async fn complete(
     }
 
     let Generation { pictures, format, .. } = run.finish().await?;
-    let peak_memory = gateway.service().map_or(0, |service| service.orchestrator.stats().peak_memory_bytes);
     let mut document = Document::new();
     let content = pictures.into_iter().map(|picture| {
         let mut part = part(picture, format, &mut document);
-        part["peak_memory_mb"] = (peak_memory as f64 / f64::from(1 << 20)).into();
+        part["peak_memory_mb"] = gateway.peak_memory_mb().into();
         part
     });
     let message = json!({"role": "assistant", "content": content.collect::<Value>()});
     reply["object"] = "chat.completion".into();
-    reply["choices"] = json!([{"index": 0, "message": message, "finish_reason": "stop", "logprobs": null}]);
+    reply["choices"] =
+        json!([{"index": 0, "message": message, "finish_reason": "stop", "logprobs": null, "stop_reason": null}]);
+    reply["metrics"] = Value::Null;
     reply["usage"] = json!({"prompt_tokens": words, "completion_tokens": 1, "total_tokens": words + 1});
     Ok(document.into_reply(&reply))
 }
