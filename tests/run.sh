@@ -70,5 +70,6 @@ if [[ $(uname) == Linux ]]; then
 fi
 
 echo "== Python tests"
-# Two at a time, since many tests mostly wait. A file stays in one process, so that it starts its servers once.
-"$python" -m pytest --numprocesses 2 --dist loadfile "$@"
+# Two at a time, since many tests mostly wait. A file stays in one process, so that it starts its servers once. The
+# longest files have the fewest tests, and would otherwise be started last.
+"$python" -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"
