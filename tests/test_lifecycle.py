@@ -162,6 +162,16 @@ def test_a_signal_lets_requests_finish(server, how):
     ]
 
 
+def test_silent_connections_do_not_hold_up_the_exit(server):
+    with (
+        socket.create_connection(("127.0.0.1", server.port)),
+        socket.create_connection(("127.0.0.1", server.grpc_port)),
+    ):
+        assert draw(server.port).status == 200
+        server.popen.terminate()
+        server.succeeds()
+
+
 def test_a_second_signal_abandons_requests(server):
     connection = start(server, **ENDLESS)
     server.popen.terminate()

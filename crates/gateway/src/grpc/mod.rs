@@ -11,9 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::middleware::from_fn;
+use futures_util::StreamExt;
 use omni_proto::public::DESCRIPTORS;
 use omni_proto::public::image_service_server::ImageServiceServer;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tonic::Request;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
@@ -48,7 +49,12 @@ pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener, shutdown: impl 
         .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
     let routes = Routes::from(routes.into_axum_router().layer(from_fn(request_id::identify)));
 
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    // The drain would wait for the handshake of a connection that never speaks, so tonic gets only those that have.
+    let spoken = |connection: io::Result<TcpStream>| async {
+        let connection = connection?;
+        connection.peek(&mut [0]).await.map(|_| connection)
+    };
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true)).map(spoken).buffer_unordered(usize::MAX);
     let server = Server::builder().http2_keepalive_interval(Some(PING_INTERVAL)).add_routes(routes);
     server.serve_with_incoming_shutdown(incoming, health.report(&gateway, shutdown)).await.map_err(io::Error::other)
 }
