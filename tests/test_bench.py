@@ -93,8 +93,8 @@ def test_a_malformed_case_is_refused(text):
 
 
 def test_the_ratio_is_our_time_over_the_peers():
-    ours = Measurement("GPU", "driver", 1.0, 2.0, {"1024:9": Timing(0.9, [0.9], 1.0, {}, 20.0)})
-    quicker = Measurement("GPU", "driver", 1.0, 2.0, {"1024:9": Timing(0.6, [0.6], 1.0, {}, 20.0)}, "--quick")
+    ours = Measurement("GPU", "driver", 1.0, 2.0, {"1024:9": Timing(0.9, [0.9], 0.9, 1.0, {}, 20.0)})
+    quicker = Measurement("GPU", "driver", 1.0, 2.0, {"1024:9": Timing(0.6, [0.6], 0.6, 1.0, {}, 20.0)}, "--quick")
     table = peer_table({"compiled": ours, "fp8": quicker}, {"compiled": {"1024:9": 1.2}, "fp8": {"1024:9": 1.0}})
     assert cells(table) == [
         ["1024:9", "compiled", "1.200", "Omni", "0.900", "0.750"],
