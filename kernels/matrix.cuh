@@ -118,6 +118,8 @@ INLINE int2 share_of(int count, u32 index, u32 parts) {
     return {int(first), int(first + each + (index < extra))};
 }
 
+INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
 INLINE float exp2_fast(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -46,7 +46,9 @@ KERNEL void __launch_bounds__(128, 6)
         float scales[BATCH];
 #pragma unroll
         for (int turn = 0; turn < BATCH; ++turn) {
-            if (inside && top + turn < end) loaded[turn] = qkv.packed(top + turn, col), scales[turn] = factors.of_row(top + turn);
+            if (!inside || top + turn >= end) break;
+            loaded[turn] = qkv.packed(top + turn, col), scales[turn] = factors.of_row(top + turn);
+            if (rotates) prefetch(rotations.f32(top + turn, head.lane * 8));
         }
 #pragma unroll
         for (int turn = 0; turn < BATCH && top + turn < end; ++turn) {

@@ -19,8 +19,6 @@ INLINE Layout& shared_memory() {
     return *reinterpret_cast<Layout*>(bytes);
 }
 
-INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
-
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // A value that is the same in every lane, in a way that the compiler can see.
@@ -103,7 +101,7 @@ struct Ring {
     INLINE void skip(u32 item) { acquire(item), release(item); }
 };
 
-// A matrix of bytes as TMA sees it, ROWS rows of a panel at a time. Mirrors `TensorMap` in the cuda crate.
+// A matrix of bytes as TMA sees it, ROWS rows of a panel at a time. The cuda crate's `tensor_map` makes it.
 template <int ROWS>
 struct alignas(128) TensorMap {
     u64 opaque[16];
@@ -123,19 +121,30 @@ struct alignas(128) TensorMap {
     }
 };
 
-// A warp's way from its accumulators to global memory, through panels that turn them into whole lines.
+// The same for an image with its channels last, a rectangle of pixels at a time.
+struct alignas(128) ImageMap {
+    u64 opaque[16];
+
+    INLINE void load(void* to, int top, int left, int byte, Barrier& landed) const {
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+                     ::"r"(shared_address(to)), "l"(this), "r"(byte), "r"(left), "r"(top), "r"(shared_address(&landed)) : "memory");
+    }
+};
+
+// A warp's way from its accumulators to global memory. It rounds 16 rows of 128 values to bf16, and hands them back in
+// turns of two rows, with eight neighbours in each lane.
 struct Outlet {
+    static constexpr int TURNS = 8;
+
     Panel<16> panels[2];
 
-    // Eight neighbouring values.
     INLINE uint4& piece(u32 row, u32 index) {
         return *reinterpret_cast<uint4*>(&panels[index / 8].bytes[row][(index ^ row) % 8 * 16]);
     }
 
-    // Writes 16 rows of 128 columns as bf16, but no row from `end` on. `pair(i)` gives this lane's values i and i + 1 of
-    // 64, in the order of an accumulator.
+    // `pair(i)` gives this lane's values i and i + 1 of 64, in the order of an accumulator.
     template <typename Pair>
-    INLINE void write(const Matrix& out, int row, int end, int col, Pair pair) {
+    INLINE void fill(Pair pair) {
         const u32 lane = threadIdx.x % 32;
         const auto packed = [&](int i) {
             const float2 values = pair(i);
@@ -149,10 +158,23 @@ struct Outlet {
                            "r"(packed(i)), "r"(packed(i + 2)), "r"(packed(i + 4)), "r"(packed(i + 6)));
         }
         __syncwarp();
+    }
+
+    INLINE uint4 own(int turn) { return piece(2 * turn + threadIdx.x % 32 / 16, threadIdx.x % 16); }
+
+    // Calls `visit(turn, row, col)` with the place in `out` of this lane's values in each turn, if that is before row `end`.
+    template <typename Visit>
+    static INLINE void each(const Matrix& out, int first_row, int end, int first_col, Visit visit) {
+        const int row = first_row + threadIdx.x % 32 / 16, col = first_col + threadIdx.x % 16 * 8;
 #pragma unroll
-        for (int turn = 0; turn < 8; ++turn) {
-            const int own = 2 * turn + lane / 16;
-            if (row + own < end) out.packed(row + own, col + lane % 16 * 8) = piece(own, lane % 16);
+        for (int turn = 0; turn < TURNS; ++turn) {
+            if (row + 2 * turn < end && col < out.cols) visit(turn, row + 2 * turn, col);
         }
+    }
+
+    template <typename Pair>
+    INLINE void write(const Matrix& out, int first_row, int end, int first_col, Pair pair) {
+        fill(pair);
+        each(out, first_row, end, first_col, [&](int turn, int row, int col) { out.packed(row, col) = own(turn); });
     }
 };

@@ -60,6 +60,7 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
     }
 
 SHARED_MMA(mma, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", "1, 1, 0, 0")
+SHARED_MMA(mma, 64, "m64n128k16.f32.bf16.bf16", "%64, %65", "%66", "1, 1, 0, 0")
 SHARED_MMA(mma, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", "1, 1, 0, 0")
 SHARED_MMA(mma_fp8, 128, "m64n256k32.f32.e4m3.e4m3", "%128, %129", "%130", "1, 1")
 

@@ -16,6 +16,7 @@ use crate::hopper::Hopper;
 use crate::kernels::{Argument, Grid, Kernels};
 use crate::memory::{Arena, Block, Staging};
 use crate::profile::Profile;
+use crate::rehearsal::Rehearsals;
 use crate::status::Status;
 use crate::tensor::{GpuTensor, value_bytes};
 
@@ -32,6 +33,8 @@ pub struct Options {
     /// Gives every tensor an allocation of its own, filled with NaN, so that compute-sanitizer sees an overrun and a
     /// test sees a value that was never written. Slow.
     pub isolate_tensors: bool,
+    /// Has each layer's first use load cuBLASLt's kernels for other numbers of tokens too, which takes about a second in all.
+    pub rehearse: bool,
     /// Takes the routes of other GPUs on Hopper too, to test them and to compare.
     pub portable: bool,
 }
@@ -43,6 +46,7 @@ pub struct Cuda {
     cudnn: Starting<Cudnn>,
     pub(crate) hopper: Option<Hopper>,
     pub(crate) blas_workspace: GpuTensor,
+    pub(crate) rehearsals: Rehearsals,
     pub(crate) staging: RefCell<Staging>,
     pub(crate) profile: Option<Profile>,
     pub(crate) weight_bytes: Cell<usize>,
@@ -67,8 +71,9 @@ impl Cuda {
         Ok(Self {
             kernels: Starting::new(&gpu, Kernels::load),
             blas: Starting::new(&gpu, Blas::new),
-            cudnn: Starting::new(&gpu, if hopper.is_some() { start_convolutions } else { start_cudnn }),
+            cudnn: Starting::new(&gpu, if hopper.is_some() { Cudnn::new } else { start_cudnn }),
             hopper,
+            rehearsals: Rehearsals::new(options.rehearse),
             blas_workspace: GpuTensor::new(workspace, 0, [1, WORKSPACE_BYTES / 4], Precision::Full),
             staging: RefCell::new(Staging::new(gpu.stream.clone(), STAGING_BYTES)?),
             profile: options.profile.then(Profile::default),
@@ -146,14 +151,9 @@ impl Cuda {
 }
 
 /// cuDNN loads its engines when the first plan of each kind is made, which takes a second or more.
-fn start_convolutions(gpu: &Gpu) -> Result<Cudnn> {
+fn start_cudnn(gpu: &Gpu) -> Result<Cudnn> {
     let cudnn = Cudnn::new(gpu)?;
     cudnn.plan(Graph::Convolution { height: 128, width: 128, inputs: 128, outputs: 128, side: 3 })?;
-    Ok(cudnn)
-}
-
-fn start_cudnn(gpu: &Gpu) -> Result<Cudnn> {
-    let cudnn = start_convolutions(gpu)?;
     cudnn.plan(Graph::Attention {
         queries: 1024,
         keys: 1024,

@@ -14,6 +14,7 @@ use lru::LruCache;
 use omni_backend::{Precision, Result, Tensor};
 
 use crate::gpu::Gpu;
+use crate::links::EXCHANGE_MULTIPROCESSORS;
 use crate::status::Status;
 use crate::tensor::GpuTensor;
 
@@ -40,6 +41,8 @@ struct Shape {
     transpose_w: bool,
     bias: bool,
     gelu: bool,
+    /// How many it may use, or 0 for all.
+    multiprocessors: usize,
 }
 
 pub(crate) struct Blas {
@@ -67,7 +70,9 @@ impl Blas {
             return Ok(());
         }
         let operands = [w, x, out].map(|t| (t.rows(), t.cols(), t.stride, t.precision));
-        let shape = Shape { operands, transpose_w, bias: bias.is_some(), gelu };
+        let spare = self.gpu.multiprocessors.saturating_sub(EXCHANGE_MULTIPROCESSORS);
+        let multiprocessors = if self.gpu.is_exchanging() { spare } else { 0 };
+        let shape = Shape { operands, transpose_w, bias: bias.is_some(), gelu, multiprocessors };
         let mut plans = self.plans.borrow_mut();
         let plan = plans.try_get_or_insert(shape, || Plan::new(self.handle.0, shape))?;
         if let Some(bias) = bias {
@@ -114,6 +119,7 @@ impl Plan {
             result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, cudaDataType::CUDA_R_32F);
         let operation = Owned(operation.or_fail(doing)?, result::destroy_matmul_desc);
         set(operation.0, Setting::CUBLASLT_MATMUL_DESC_TRANSA, i32::from(shape.transpose_w))?;
+        set(operation.0, Setting::CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, shape.multiprocessors as i32)?;
         let epilogue = match (shape.bias, shape.gelu) {
             (false, false) => sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_DEFAULT,
             (true, false) => sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS,

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{CUdevice_attribute, CUevent_flags, CUstream};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
@@ -28,6 +29,7 @@ pub(crate) struct Gpu {
     pub capability: (i32, i32),
     pub multiprocessors: usize,
     pub resident_threads: usize,
+    exchanging: Arc<AtomicBool>,
 }
 
 impl Gpu {
@@ -51,12 +53,22 @@ impl Gpu {
             capability,
             multiprocessors,
             resident_threads: multiprocessors * threads_each,
+            exchanging: Arc::default(),
         })
     }
 
     /// Whether it runs the kernels in `kernels/hopper`, which later generations do not.
     pub fn is_hopper(&self) -> bool {
         self.capability == HOPPER
+    }
+
+    /// Whether work that is enqueued now may run beside an exchange with other GPUs.
+    pub fn is_exchanging(&self) -> bool {
+        self.exchanging.load(Ordering::Relaxed)
+    }
+
+    pub fn set_exchanging(&self, exchanging: bool) {
+        self.exchanging.store(exchanging, Ordering::Relaxed);
     }
 
     pub fn describe(&self) -> Result<String> {

@@ -18,6 +18,7 @@ mod links;
 mod memory;
 mod ops;
 mod profile;
+mod rehearsal;
 mod status;
 mod tensor;
 
@@ -25,5 +26,5 @@ pub use backend::{Cuda, Options};
 pub use diagnose::{Finding, GpuInfo, diagnose, inventory};
 pub use gpu::gpu_present;
 pub use libraries::Libraries;
-pub use links::{EmulatedLinks, Nccl};
+pub use links::{EXCHANGE_MULTIPROCESSORS, EmulatedLinks, Nccl};
 pub use tensor::GpuTensor;

@@ -100,6 +100,11 @@ impl ModelSpec {
     }
 
     fn cuda(&self) -> omni_backend::Result<Cuda> {
-        Cuda::new(Options { ordinal: self.ordinal, profile: self.profile.is_some(), ..Options::default() })
+        Cuda::new(Options {
+            ordinal: self.ordinal,
+            profile: self.profile.is_some(),
+            rehearse: true,
+            ..Options::default()
+        })
     }
 }

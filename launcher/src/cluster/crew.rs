@@ -54,6 +54,9 @@ impl Crew {
         command.arg0(format!("omni-rank-{}.{}", id.replica, id.rank));
         command.args(["worker", "--log-format", args.logging.log_format.name()]).process_group(0);
         command.env(SPEC_VARIABLE, serde_json::to_string(&spec)?).stdin(Stdio::null()).stdout(std::io::stderr());
+        if model.device == Device::Cuda && env::var_os("NCCL_MAX_CTAS").is_none() {
+            command.env("NCCL_MAX_CTAS", omni_cuda::EXCHANGE_MULTIPROCESSORS.to_string());
+        }
         match model.device {
             Device::Cpu if env::var_os("RAYON_NUM_THREADS").is_none() => {
                 let cores = std::thread::available_parallelism()?.get();

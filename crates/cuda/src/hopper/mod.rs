@@ -1,6 +1,7 @@
 //! The host's side of the kernels in `kernels/hopper`. Each keeps one block on every multiprocessor.
 
 mod attention;
+mod conv;
 mod swiglu;
 
 use cudarc::driver::{result, sys};
@@ -39,20 +40,32 @@ fn grid(blocks: usize, groups: usize) -> Grid {
     Grid { shared_bytes: SHARED_BYTES, ..Grid::new(blocks, (1 + groups) * WARPGROUP).early() }
 }
 
-/// Mirrors `TensorMap` in `kernels/hopper/pipeline.cuh`: `x`, which is not empty, in panels of `rows` rows.
+/// How TMA is to read `x`, which is not empty, in panels of `rows` rows.
 fn tensor_map(x: &GpuTensor, rows: usize) -> Result<sys::CUtensorMap> {
+    map_of(x, &[(x.rows(), rows)])
+}
+
+/// The same with its rows taken as a grid. Each of the `axes`, fastest first, is a length and how much of it a panel has.
+fn map_of(x: &GpuTensor, axes: &[(usize, usize)]) -> Result<sys::CUtensorMap> {
     let (mut map, size) = (sys::CUtensorMap { opaque: [0; 16] }, value_bytes(x.precision));
-    // SAFETY: each array has an entry for each of the two dimensions, or for the outer one's stride.
+    let (mut lengths, mut panel) = (vec![(x.cols() * size) as u64], vec![PANEL_BYTES as u32]);
+    let mut strides = vec![(x.stride * size) as u64];
+    for &(length, taken) in axes {
+        lengths.push(length as u64);
+        panel.push(taken as u32);
+        strides.push(strides[strides.len() - 1] * length as u64);
+    }
+    // SAFETY: each list has an entry for every dimension.
     unsafe {
         sys::cuTensorMapEncodeTiled(
             &mut map,
             sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            2,
+            lengths.len() as u32,
             x.address as _,
-            [(x.cols() * size) as u64, x.rows() as u64].as_ptr(),
-            [(x.stride * size) as u64].as_ptr(),
-            [PANEL_BYTES as u32, rows as u32].as_ptr(),
-            [1, 1].as_ptr(),
+            lengths.as_ptr(),
+            strides.as_ptr(),
+            panel.as_ptr(),
+            vec![1; lengths.len()].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
             sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

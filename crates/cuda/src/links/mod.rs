@@ -16,6 +16,10 @@ use crate::status::Status;
 pub use emulated::EmulatedLinks;
 pub use nccl::Nccl;
 
+/// What NCCL may use of a GPU, as `NCCL_MAX_CTAS`. A GEMM beside an exchange leaves as many free: each of its blocks has a
+/// fixed share of the work, so one that had to wait for the exchange would hold up the whole.
+pub const EXCHANGE_MULTIPROCESSORS: usize = 16;
+
 const DOING: &str = "exchanging tensors";
 
 /// The second stream, and its ordering against the first.
@@ -39,12 +43,14 @@ impl Lane {
     /// The stream to enqueue an exchange on, once it follows the work so far.
     fn begin(&self, messages: [&[Message<GpuTensor>]; 2]) -> Result<CUstream> {
         assert!(messages.iter().copied().flatten().all(|(_, x)| x.is_dense()), "a message is not dense");
+        self.gpu.set_exchanging(true);
         self.in_flight.borrow_mut().extend(messages.concat());
         self.event.record(&self.gpu.stream).and_then(|()| self.stream.wait(&self.event)).or_fail(DOING)?;
         Ok(self.stream.cu_stream())
     }
 
     fn wait(&self) -> Result<()> {
+        self.gpu.set_exchanging(false);
         if self.in_flight.take().is_empty() {
             return Ok(());
         }

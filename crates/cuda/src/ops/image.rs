@@ -1,4 +1,5 @@
-//! Operations on feature maps: cuDNN's convolutions, `kernels/group_norm.cu` and `kernels/resample.cu`.
+//! Operations on feature maps: convolutions (ours on Hopper, or else cuDNN's), `kernels/group_norm.cu` and
+//! `kernels/resample.cu`.
 
 use omni_backend::{Conv, Error, FeatureMap, GroupNorm, Patches, Precision, Result, Tensor};
 
@@ -38,15 +39,17 @@ pub(super) fn conv(cuda: &Cuda, x: &Map, conv: &Conv<GpuTensor>, residual: Optio
     conv.weight.bf16(outputs, side * side * inputs)?;
     assert_eq!(x.values.stride, inputs, "a convolution reads a dense map");
     let out = cuda.empty(pixels, outputs, Precision::Model)?;
-    let graph = Graph::Convolution { height, width, inputs, outputs, side };
-    let name = format_args!("conv {side}x{side} {width}x{height} x {inputs} -> {outputs}");
-    cuda.timed(name, 2 * pixels * outputs * conv.weight.cols(), || {
-        // SAFETY: the shapes were checked above.
-        unsafe { cuda.run_cudnn(graph, &[x.values.address, conv.weight.address, out.address]) }
-    })?;
     let (bias, residual) = (conv.bias.reshape(outputs).bf16(1, outputs)?, View::optional(residual, pixels, outputs)?);
-    // SAFETY: the shapes were checked above.
-    unsafe { cuda.launch("add_bias", eight_each(&out), &[&out.view()?, &bias, &residual]) }?;
+    let name = format_args!("conv {side}x{side} {width}x{height} x {inputs} -> {outputs}");
+    cuda.timed(name, 2 * pixels * outputs * conv.weight.cols(), || match &cuda.hopper {
+        Some(hopper) if side <= 3 => hopper.convolve(cuda, &out, x, conv, [bias, residual]),
+        // SAFETY: the shapes were checked above.
+        _ => unsafe {
+            let graph = Graph::Convolution { height, width, inputs, outputs, side };
+            cuda.run_cudnn(graph, &[x.values.address, conv.weight.address, out.address])?;
+            cuda.kernels()?.launch("add_bias", eight_each(&out), &[&out.view()?, &bias, &residual])
+        },
+    })?;
     Ok(x.with(out))
 }
 

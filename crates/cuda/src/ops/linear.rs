@@ -27,6 +27,8 @@ pub(super) fn linear(
     let (w, in_bf16) = (&layer.weight, layer.weight.precision == Precision::Model);
     let fused = cuda.hopper.as_ref().filter(|hopper| activation == Activation::Swiglu && hopper.suits_swiglu(x, w));
     if let Some(hopper) = fused {
+        // With other numbers of tokens, the layer will need cuBLASLt.
+        rehearse(cuda, layer, false)?;
         let x = rounded(cuda, x, w.precision)?;
         return rounded(cuda, &hopper.swiglu(cuda, &x, w, factors(&x, layer))?, precision);
     }
@@ -38,6 +40,17 @@ pub(super) fn linear(
 
 /// In FP8, the result still has its factors to come, and cannot have had `gelu`.
 pub(super) fn product(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, gelu: bool) -> Result<GpuTensor> {
+    rehearse(cuda, layer, gelu)?;
+    with_blas(cuda, x, layer, gelu)
+}
+
+fn rehearse(cuda: &Cuda, layer: &Linear<GpuTensor>, gelu: bool) -> Result<()> {
+    let w = &layer.weight;
+    let run = |rows| with_blas(cuda, &cuda.empty(rows, w.cols(), w.precision)?, layer, gelu).map(drop);
+    cuda.rehearsals.due(layer, gelu, cuda.gpu.is_exchanging()).try_for_each(run)
+}
+
+fn with_blas(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, gelu: bool) -> Result<GpuTensor> {
     let (x, w) = (&rounded(cuda, x, layer.weight.precision)?, &layer.weight);
     let (out, factors) = (cuda.empty(x.rows(), w.rows(), Precision::Model)?, factors(x, layer));
     [x, w, &out].into_iter().try_for_each(|operand| operand.output(operand.rows(), operand.cols()).map(drop))?;

@@ -98,7 +98,9 @@ pub(super) fn qk_norm_rope(
     ];
     let values_stay = out.address == qkv.address && qkv.is_finished();
     let cols = if values_stay { (op.heads + op.kv_heads) * size } else { qkv.cols() };
-    let blocks = [cols.div_ceil(8 * 128), rows.div_ceil(8).min(u16::MAX.into()), 1];
+    // Long runs of rows save instructions, once there are blocks enough to fill the GPU.
+    let run = if rows * cols > 16 << 20 { 8 } else { 4 };
+    let blocks = [cols.div_ceil(8 * 128), rows.div_ceil(run).min(u16::MAX.into()), 1];
     // SAFETY: every shape was checked above.
     unsafe { cuda.launch("qk_norm_rope", Grid { blocks, ..Grid::new(0, 128).early() }, &arguments) }
 }

@@ -3,7 +3,7 @@
 use omni_backend::{Backend, Conv, Error, Fade, FeatureMap, GroupNorm, Patches, Precision, Tensor};
 use omni_cpu::Cpu;
 
-use crate::harness::{EXACT, FULL, Inputs, ROUNDED_ONCE, ROUNDED_THRICE, gpu};
+use crate::harness::{EXACT, FULL, Inputs, ROUNDED_ONCE, ROUNDED_THRICE, gpu, portable_gpu};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -23,13 +23,19 @@ fn unpatchify_and_upsample() {
 #[test]
 #[ignore = "needs a GPU"]
 fn conv() {
-    let gpu = &gpu();
+    convolve(&gpu());
+    convolve(&portable_gpu());
+}
+
+fn convolve(gpu: &omni_cuda::Cuda) {
     for case @ (height, width, inputs, outputs, side, residual) in [
         (2, 2, 16, 32, 3, false),
         (10, 14, 8, 8, 3, true),
         (37, 21, 128, 8, 3, false),
         (37, 21, 256, 128, 1, false),
         (18, 70, 128, 256, 3, true),
+        (150, 131, 96, 192, 3, true),
+        (1, 33, 200, 96, 1, true),
     ] {
         twins!(gpu, ROUNDED_THRICE, case, |b, random| {
             let x = FeatureMap { values: random.model(height * width, inputs), height, width };

@@ -7,6 +7,7 @@ use std::f32::consts::TAU;
 
 use omni_core::Generator;
 use rand_mt::Mt;
+use rayon::prelude::*;
 
 use crate::{Error, Result};
 
@@ -34,7 +35,7 @@ fn cpu(seed: u64, count: usize) -> Vec<f32> {
     let mut twister = Mt::new(seed as u32);
     let mut uniform = || (twister.next_u32() & 0xff_ffff) as f32 / (1 << 24) as f32;
     let mut values: Vec<f32> = std::iter::repeat_with(&mut uniform).take(count).collect();
-    values.chunks_exact_mut(BLOCK).for_each(box_muller);
+    values.par_chunks_exact_mut(BLOCK).with_min_len(1024).for_each(box_muller);
     if !count.is_multiple_of(BLOCK) {
         let tail = &mut values[count - BLOCK..];
         tail.fill_with(uniform);

@@ -1,0 +1,125 @@
+// A convolution of side 1 or 3 on Hopper, with its bias and residual, over an image with its channels last. Unlike
+// cuDNN's it needs no plan, so the first image of a size takes no longer than the second.
+//
+// There is a block for each multiprocessor, and it takes tiles of 16 x 16 pixels and 128 outputs in turn. Its first
+// warpgroup only starts copies, and each of the other two has eight rows of pixels. A patch of the input is fetched once
+// for each column of taps: the taps below one another read the same patch, a row of pixels further on each time. TMA
+// fills in the zeros beyond the image's edge and beyond its last channel.
+#include "wgmma.cuh"
+
+constexpr int GROUPS = 2;
+constexpr int SIDE = 16;
+constexpr int OUTPUTS = 128;
+constexpr int PATCH_STAGES = 3, WEIGHT_STAGES = 5;
+
+struct Shared {
+    Panel<(SIDE + 2) * SIDE> patches[PATCH_STAGES];
+    Panel<OUTPUTS> weights[WEIGHT_STAGES];
+    Outlet outlets[4 * GROUPS];
+    Ring<PATCH_STAGES> patch_ring;
+    Ring<WEIGHT_STAGES> weight_ring;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Mirrors `ConvOperands` in the cuda crate.
+struct Operands {
+    ImageMap x;
+    TensorMap<OUTPUTS> w;
+    Matrix out, bias, residual;
+    int height, width, side;
+    // Of one pixel of x.
+    int pixel_bytes;
+};
+
+// Calls `visit` with the top, left and first output of each of this block's tiles.
+template <typename Visit>
+INLINE void each_tile(const Operands& op, Visit visit) {
+    const int deep = (op.out.cols + OUTPUTS - 1) / OUTPUTS, across = (op.width + SIDE - 1) / SIDE;
+    for (int tile = blockIdx.x; tile / deep / across * SIDE < op.height; tile += gridDim.x) {
+        visit(tile / deep / across * SIDE, tile / deep % across * SIDE, tile % deep * OUTPUTS);
+    }
+}
+
+INLINE void fetch(const Operands& op, Shared& shared) {
+    u32 patch = 0, weight = 0;
+    each_tile(op, [&](int top, int left, int col) {
+        for (int byte = 0; byte < op.pixel_bytes; byte += PANEL_BYTES) {
+#pragma unroll 1
+            for (int across = 0; across < op.side; ++across, ++patch) {
+                Barrier& landed = shared.patch_ring.produce(patch, sizeof(shared.patches[0]));
+                op.x.load(&shared.patches[patch % PATCH_STAGES], top - op.side / 2, left + across - op.side / 2, byte, landed);
+#pragma unroll 1
+                for (int down = 0; down < op.side; ++down, ++weight) {
+                    Barrier& landed = shared.weight_ring.produce(weight, sizeof(shared.weights[0]));
+                    op.w.load(&shared.weights[weight % WEIGHT_STAGES], col, (down * op.side + across) * op.pixel_bytes + byte, landed);
+                }
+            }
+        }
+    });
+}
+
+INLINE void compute(const Operands& op, Shared& shared, int warp) {
+    // An MMA takes four rows of pixels, one for each warp, and a warpgroup has two accumulators.
+    const auto first_row = [&](int half) { return warp / 4 * 8 + 4 * half; };
+    const int steps = (op.pixel_bytes + PANEL_BYTES - 1) / PANEL_BYTES * op.side * op.side;
+    u32 patch = 0, weight = 0;
+    each_tile(op, [&](int top, int left, int col) {
+        int first[2], end[2];
+        uint4 residuals[2][Outlet::TURNS] = {};
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int y = top + first_row(half) + warp % 4;
+            first[half] = y * op.width + left, end[half] = min(y + 1, op.height) * op.width;
+            // Asked for now, so that the tile's end does not wait for them.
+            if (op.residual.data) Outlet::each(op.out, first[half], end[half], col, [&](int turn, int row, int col) { residuals[half][turn] = op.residual.packed(row, col); });
+        }
+        uint4 bias{};
+        Outlet::each(op.out, 0, 2, col, [&](int, int, int col) { bias = op.bias.packed(0, col); });
+
+        float sums[2][OUTPUTS / 2];
+        for (int step = 0, down = 0; step < steps; ++step, ++weight) {
+            if (down == 0) shared.patch_ring.acquire(patch);
+            shared.weight_ring.acquire(weight);
+            const Operand x(shared.patches[patch % PATCH_STAGES].bytes[(first_row(0) + down) * SIDE]), w(&shared.weights[weight % WEIGHT_STAGES]);
+            begin_mmas();
+#pragma unroll
+            for (int byte = 0; byte < PANEL_BYTES; byte += MMA_BYTES) {
+                for (int half = 0; half < 2; ++half) mma(sums[half], x.at(half * sizeof(Panel<4 * SIDE>) + byte), w.at(byte), byte > 0 || step > 0);
+            }
+            commit_mmas();
+            await_mmas<1>();
+            if (step > 0) shared.weight_ring.release(weight - 1);
+            if (step > 0 && down == 0) shared.patch_ring.release(patch - 1);
+            if (++down == op.side) down = 0, ++patch;
+        }
+        finish_mmas(sums[0]), finish_mmas(sums[1]);
+        shared.weight_ring.release(weight - 1), shared.patch_ring.release(patch - 1);
+
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            Outlet& outlet = shared.outlets[warp];
+            outlet.fill([&](int i) -> float2 { return {sums[half][i], sums[half][i + 1]}; });
+            Outlet::each(op.out, first[half], end[half], col, [&](int turn, int row, int col) {
+                Eight x = unpack(outlet.own(turn));
+                const Eight shift = unpack(bias), skip = unpack(residuals[half][turn]);
+                EACH(i) x[i] += shift[i] + skip[i];
+                op.out.packed(row, col) = pack(x);
+            });
+        }
+    });
+}
+
+KERNEL void __launch_bounds__(128 * (1 + GROUPS), 1) hopper_conv(BY_VALUE Operands op) {
+    Shared& shared = shared_memory<Shared>();
+    if (threadIdx.x == 0) shared.patch_ring.init(4 * GROUPS), shared.weight_ring.init(4 * GROUPS);
+    __syncthreads();
+    follow_previous_kernel();
+
+    if (const int warp = uniform(threadIdx.x / 32); warp < 4) {
+        keep_registers<40>();
+        if (warp == 0 && is_lead_lane()) fetch(op, shared);
+    } else {
+        take_registers<232>();
+        compute(op, shared, warp - 4);
+    }
+}
