@@ -39,6 +39,7 @@ impl Backend for Cuda {
     fn load(&self, weights: &[Weight<'_>], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<GpuTensor>> {
         let tensors = load_weights(&self.gpu, weights, progress)?;
         self.weight_bytes.update(|bytes| bytes + tensors.iter().map(GpuTensor::span).sum::<usize>());
+        tracing::info!("holding {} MiB of weights", self.weight_bytes.get() >> 20);
         Ok(tensors)
     }
 
