@@ -101,14 +101,14 @@ class Recipe:
         return DTYPES[self.dtype or PUBLISHED_DTYPES[self.model][part]]
 
 
-def write_checkpoint(folder: Path, recipe: Recipe, device: str = "cpu") -> None:
-    """Write the checkpoint into `folder`, which must be new or empty."""
+def write_checkpoint(folder: Path, recipe: Recipe, device: str | None = "cpu") -> None:
+    """Write the checkpoint into `folder`, which must be new or empty. Without a `device`, leave out the weights."""
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty")
     tokenizer = build_tokenizer(WORDS + PREAMBLE_WORDS if recipe.is_qwen_image else WORDS)
     configs = _configs(recipe, tokenizer)
-    sets = [_weight_set(folder, part, configs, recipe) for part in SHARD_BYTES]
+    sets = [_weight_set(folder, part, configs, recipe) for part in SHARD_BYTES if device]
     needed, free = sum(weights.size for weights in sets), shutil.disk_usage(folder).free
     if needed > free:
         raise OSError(f"the checkpoint takes {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free")
@@ -120,7 +120,8 @@ def write_checkpoint(folder: Path, recipe: Recipe, device: str = "cpu") -> None:
     write_tokenizer(tokenizer, folder / "tokenizer", whole=not recipe.is_qwen_image)
     if recipe.layout == "resaved":
         _resave_text_configs(folder, configs["model_index"]["text_encoder"][1])
-    write_weights(sets, device)
+    if device:
+        write_weights(sets, device)
 
 
 def _configs(recipe: Recipe, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
     python -m tests.reference.compare Tongyi-MAI/Z-Image-Turbo --device cuda
     python -m tests.reference.compare /tmp/qwen --device cuda --guidance 4 --size 1024x1024 1328x1328
+    python -m tests.reference.compare /dev/shm/turbo --device cuda --layout "--usp 2 --share-gpu"
     python -m tests.reference.compare /tmp/tiny --size 80x48 --guidance 4 -- FLAGS_FOR_OMNI_LAUNCH
 
 cpu   No pixel differs by more than 1 of 255, and the mean difference is at most 0.05. Each stage's error is shown too.
@@ -17,6 +18,7 @@ in f32, so it needs --serial and an H200, or a checkpoint with fewer layers.
 
 import argparse
 import json
+import shlex
 import sys
 import traceback
 from collections.abc import Sequence
@@ -35,12 +37,14 @@ FP8_PASS = "one DiT pass in FP8"
 OUR_FAILURES = (LaunchError, RequestError, OSError, ValueError)
 
 
-def compare(launcher: Launcher, request: Request, cache: Path | None, *, serial: bool, fp8: bool) -> list[Check]:
+def compare(
+    launcher: Launcher, request: Request, cache: Path | None, *, serial: bool, fp8: bool, layouts: Sequence[str] = ()
+) -> list[Check]:
     """Run both sides. If the probe or the server fails, that is one missed check and the others still run."""
     with ThreadPoolExecutor(1) as background:
-        picture = background.submit(_serve_picture, launcher, request)
+        pictures = {layout: background.submit(_serve_picture, launcher, layout, request) for layout in ["", *layouts]}
         if serial:
-            wait([picture])
+            wait(pictures.values())
         baseline = obtain_baseline(str(launcher.model), request, launcher.device, cache, fp8=fp8)
         quantized = background.submit(_fp8_checks, launcher, baseline) if fp8 else None
         if serial and quantized:
@@ -50,15 +54,17 @@ def compare(launcher: Launcher, request: Request, cache: Path | None, *, serial:
             checks += _stage_checks(launcher, baseline)
         except OUR_FAILURES as error:
             checks.append(_failure("single stages", error))
-        try:
-            checks += _picture_checks(picture.result(), request, baseline)
-        except OUR_FAILURES as error:
-            checks.append(_failure("final image", error))
+        for layout, picture in pictures.items():
+            try:
+                own = _picture_checks(picture.result(), request, baseline)
+            except OUR_FAILURES as error:
+                own = [_failure("final image", error)]
+            checks += [replace(check, name=f"{check.name} {layout}".rstrip()) for check in own]
     return checks + (quantized.result() if quantized else [])
 
 
-def _serve_picture(launcher: Launcher, request: Request) -> Pixels:
-    with launcher.serve() as client:
+def _serve_picture(launcher: Launcher, layout: str, request: Request) -> Pixels:
+    with launcher.serve(*shlex.split(layout)) as client:
         return client.generate(request).pictures[0].pixels()
 
 
@@ -92,11 +98,12 @@ def _failure(name: str, error: Exception) -> Check:
 
 
 def _print_table(size: str, checks: list[Check]) -> None:
-    print(f"{size:26}{'figure':>10}{'limit':>7}")
+    width = max(len(check.name) for check in checks) + 2
+    print(f"{size:{width}}{'figure':>10}{'limit':>7}")
     for check in checks:
         limit = "" if check.limit is None else f"{check.limit:g}"
         verdict = "ok" if check.passed else "MISS"
-        print(f"{check.name:26}{check.value:10.3g}{limit:>7}  {verdict:6}{check.detail}".rstrip(), flush=True)
+        print(f"{check.name:{width}}{check.value:10.3g}{limit:>7}  {verdict:6}{check.detail}".rstrip(), flush=True)
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -119,6 +126,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--seed", type=int, default=Request.seed)
     parser.add_argument("--generator-device", choices=["cpu", "cuda"], help="where the noise is drawn (default: cpu)")
+    parser.add_argument(
+        "--layout", action="append", default=[], metavar="FLAGS", help="also check the picture that these flags serve"
+    )
     parser.add_argument("--fp8", action="store_true", help="also check one DiT pass in FP8")
     parser.add_argument("--cache", type=Path, help="keep diffusers' results here (or beside it, by size) for next time")
     parser.add_argument("--serial", action="store_true", help="never hold Omni and diffusers in memory together")
@@ -153,7 +163,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         size = f"{width}x{height}"
         cache = args.cache.with_stem(f"{args.cache.stem}-{size}") if args.cache and len(sizes) > 1 else args.cache
-        checks = compare(launcher, request, cache, serial=args.serial, fp8=args.fp8)
+        checks = compare(launcher, request, cache, serial=args.serial, fp8=args.fp8, layouts=args.layout)
         _print_table(size, checks)
         requests.append(request.body())
         rows += [asdict(check) | {"size": size, "passed": check.passed} for check in checks]

@@ -1,0 +1,37 @@
+"""What parallelism saves a rank, at Z-Image's real widths. Needs OMNI_TEST_DEVICE=cuda."""
+
+import re
+
+import pytest
+
+from tests.process import DEVICE, draw, launch
+from tests.reference.checkpoint import Recipe, write_checkpoint
+from tests.replies import metrics
+
+pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+
+
+def mebibytes(folder, layout, size=None):
+    """Return the most weights that a rank holds and, after an image of `size`, the most memory beside them."""
+    with launch(folder, "--load-format", "dummy", "--share-gpu", *layout.split(), OMNI_DEVICE=DEVICE) as server:
+        server.await_health()
+        if size:
+            assert draw(server.port, size=size, num_inference_steps=1).status == 200
+            assert draw(server.port).status == 200  # by when every rank has reported its peak
+        weights = max(map(int, re.findall(r"holding (\d+) MiB of weights", server.stderr)))
+        return weights, metrics(server.port)["peak_memory_mb"] - weights
+
+
+def test_two_tensor_ranks_each_hold_half_the_weights(tmp_path):
+    write_checkpoint(tmp_path, Recipe("z-image-turbo"), device=None)
+    (whole, _), (half, _) = (mebibytes(tmp_path, layout) for layout in ("", "-tp 2"))
+    print(f"-tp 2: {half} of {whole} MiB, {half / whole:.1%}")
+    assert half <= 0.55 * whole
+
+
+def test_four_ranks_each_decode_in_a_quarter_of_the_memory(tmp_path):
+    # The decoder needs more memory than the DiT, so the peak is its own.
+    write_checkpoint(tmp_path, Recipe("z-image-turbo", dit_layers=1, text_layers=2), device=None)
+    (_, whole), (_, quarter) = (mebibytes(tmp_path, layout, "2048x2048") for layout in ("", "--usp 4"))
+    print(f"4 ranks decoding: {quarter:.0f} of {whole:.0f} MiB, {quarter / whole:.1%}")
+    assert quarter <= 0.35 * whole
