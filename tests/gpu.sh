@@ -45,9 +45,14 @@ for pass in "${passes[@]}"; do
     echo "== $pass"
     if [[ $pass == plain ]]; then
         "${twins[@]}"
+    elif [[ $pass == memcheck ]]; then
+        "$sanitizer" --tool memcheck --error-exitcode 1 "${twins[@]}"
     else
-        # racecheck does not follow the barriers in cuBLASLt's and cuDNN's Hopper kernels, which are not ours to fix.
-        [[ $pass == racecheck ]] && skip=(--kernel-name-exclude 'regex=nvjet|cudnn|xmma|cutlass') || skip=()
-        "$sanitizer" --tool "$pass" "${skip[@]}" --error-exitcode 1 "${twins[@]}"
+        # racecheck also reports on cuBLASLt's and cuDNN's Hopper kernels, and crashes if told to leave them out.
+        report=$("$sanitizer" --tool racecheck --print-limit 0 "${twins[@]}" 2>&1) || { echo "$report"; exit 1; }
+        grep -E '^test result|SUMMARY' <<<"$report"
+        ours=$(grep -E '========= .*(Error|Warning|access at)' <<<"$report" | grep -vE 'nvjet|cudnn|xmma|cutlass' || true)
+        [[ -z $ours ]] || fail "racecheck reports on our kernels:"$'\n'"$ours"
+        echo "None of the hazards is in our kernels."
     fi
 done

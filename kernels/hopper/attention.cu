@@ -29,9 +29,8 @@ struct Operands {
     Packing queries, keys;
     // Zero before and after a launch.
     u32* counter;
-    // The warpgroups that get queries. Fewer make smaller tiles, which can share a small batch out more evenly.
-    int groups;
-    int tiles;
+    // The first heads have tiles for every warpgroup, and the rest for one fewer, which can even out the last wave.
+    int large_heads, large_tiles, tiles;
 };
 
 // Some queries of one head, and their sequence's keys.
@@ -56,17 +55,20 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Tiles are numbered by sequence, then head: blocks that run together work on a few heads, whose keys stay in L2. Past
-// the last comes an empty tile.
+// Tiles are numbered by size, sequence and head: blocks that run together work on a few heads, whose keys stay in L2.
+// Past the last comes an empty tile.
 INLINE Tile find_tile(const Operands& op, int index) {
-    const int rows = op.groups * QUERIES, heads = op.out.cols / SIZE;
+    const bool large = index < op.large_tiles;
+    const int rows = (large ? GROUPS : GROUPS - 1) * QUERIES, first_head = large ? 0 : op.large_heads;
+    const int heads = large ? op.large_heads : op.out.cols / SIZE - first_head;
+    if (!large) index -= op.large_tiles;
 #pragma unroll 1
     for (int sequence = 0; sequence < op.queries.count; ++sequence) {
         const int start = op.queries.starts[sequence], end = op.queries.starts[sequence + 1];
         const int per_head = (end - start + rows - 1) / rows;
         if (index < heads * per_head) {
             const int first = start + index % per_head * rows;
-            return {index / per_head, first, min(end, first + rows), op.keys.starts[sequence], op.keys.starts[sequence + 1]};
+            return {first_head + index / per_head, first, min(end, first + rows), op.keys.starts[sequence], op.keys.starts[sequence + 1]};
         }
         index -= heads * per_head;
     }

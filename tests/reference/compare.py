@@ -37,7 +37,7 @@ FP8_PASS = "one DiT pass in FP8"
 OUR_FAILURES = (LaunchError, RequestError, OSError, ValueError)
 
 
-def compare(
+def compare(  # noqa: PLR0913
     launcher: Launcher, request: Request, cache: Path | None, *, serial: bool, fp8: bool, layouts: Sequence[str] = ()
 ) -> list[Check]:
     """Run both sides. If the probe or the server fails, that is one missed check and the others still run."""

@@ -11,21 +11,19 @@ use omni_backend::{Linear, Precision, Tensor};
 
 use crate::GpuTensor;
 
-/// Beyond this many rows, a step takes so long that loading a kernel does not show.
-const MOST_ROWS: usize = 4608;
-/// The largest output that is made.
+/// Beyond this many rows, an image takes so long that loading a kernel does not show.
+const MOST_ROWS: usize = 1 << 14;
+/// The largest matrix that is made.
 const MOST_VALUES: usize = 100 << 20;
 
 /// All that cuBLASLt's choice depends on, but for the rows.
 #[derive(PartialEq, Eq, Hash)]
-struct Kind {
-    weight: (usize, usize, Precision),
-    bias: bool,
-    gelu: bool,
-    beside_exchange: bool,
+enum Kind {
+    Layer { weight: (usize, usize, Precision), bias: bool, gelu: bool, beside_exchange: bool },
+    WideHead(usize),
 }
 
-/// The kinds of layer that have been rehearsed, if any are to be.
+/// The kinds that have been rehearsed, if any are to be.
 pub(crate) struct Rehearsals(Option<RefCell<HashSet<Kind>>>);
 
 impl Rehearsals {
@@ -34,21 +32,22 @@ impl Rehearsals {
     }
 
     /// The numbers of rows to run `layer` on now: none, unless it is the first of its kind.
-    pub fn due(
-        &self,
-        layer: &Linear<GpuTensor>,
-        gelu: bool,
-        beside_exchange: bool,
-    ) -> impl Iterator<Item = usize> + use<> {
-        let Linear { weight, bias } = layer;
-        let kind = Kind {
-            weight: (weight.rows(), weight.cols(), weight.precision),
-            bias: bias.is_some(),
-            gelu,
-            beside_exchange,
-        };
-        let is_new = self.0.as_ref().is_some_and(|seen| seen.borrow_mut().insert(kind));
-        let most = if is_new { MOST_ROWS.min(MOST_VALUES / weight.rows().max(weight.cols())) } else { 0 };
-        (8..64).step_by(8).chain((64..512).step_by(32)).chain((544..).step_by(64)).take_while(move |&rows| rows <= most)
+    pub fn of_layer(&self, layer: &Linear<GpuTensor>, gelu: bool, beside_exchange: bool) -> Vec<usize> {
+        let (w, bias) = (&layer.weight, layer.bias.is_some());
+        let kind = Kind::Layer { weight: (w.rows(), w.cols(), w.precision), bias, gelu, beside_exchange };
+        self.due(kind, MOST_VALUES / w.rows().max(w.cols()))
+    }
+
+    /// Likewise the tokens for attention with one head of `size`, which is made of GEMMs.
+    pub fn of_wide_head(&self, size: usize) -> Vec<usize> {
+        self.due(Kind::WideHead(size), MOST_VALUES / size)
+    }
+
+    fn due(&self, kind: Kind, most: usize) -> Vec<usize> {
+        if !self.0.as_ref().is_some_and(|seen| seen.borrow_mut().insert(kind)) {
+            return Vec::new();
+        }
+        let steps = [(8..64, 8), (64..512, 32), (544..4608, 64), (4608..MOST_ROWS, 512)];
+        steps.into_iter().flat_map(|(rows, step)| rows.step_by(step)).take_while(|&rows| rows <= most).collect()
     }
 }

@@ -190,6 +190,7 @@ impl<'a, B: Backend> Trade<'a, B> {
         }
 
         let (mut outputs, mut sends, mut receives, mut copies) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut own = Vec::new();
         for (index, Source { tokens: Tokens { packing, .. }, .. }) in self.sources.iter().enumerate() {
             let output = backend.blank(packing.rows(), self.heads.features().len(), Precision::Model)?;
             let columns = |member| output.slice_cols(self.heads.query_features(self.heads.dealt(member)));
@@ -202,10 +203,11 @@ impl<'a, B: Backend> Trade<'a, B> {
                 }
             }
             let places = packing.sequences().map(|rows| columns(group.me).slice_rows(rows));
-            copies.extend(places.zip(self.pieces(mixed, index, group.me)));
+            own.extend(places.zip(self.pieces(mixed, index, group.me)));
             outputs.push(output);
         }
         self.rank.exchange(group, sends, receives)?;
+        backend.copy(&own)?;
         self.rank.wait()?;
         backend.copy(&copies)?;
         Ok(outputs)

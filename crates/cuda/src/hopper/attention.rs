@@ -11,6 +11,9 @@ use crate::{Cuda, GpuTensor};
 /// The queries of a warpgroup, and the keys of a block.
 const ROWS: usize = 64;
 const GROUPS: usize = 3;
+/// The measured times of a tile for every warpgroup and of one for two, which hide less of each other's softmax.
+const LARGE_TIME: usize = 100;
+const SMALL_TIME: usize = 74;
 
 /// Mirrors `Operands` in the kernel.
 #[repr(C)]
@@ -24,7 +27,8 @@ struct AttentionOperands {
     queries: Starts,
     keys: Starts,
     counter: u64,
-    groups: i32,
+    large_heads: i32,
+    large_tiles: i32,
     tiles: i32,
 }
 
@@ -39,7 +43,9 @@ impl Hopper {
         out: &GpuTensor,
         sums: Option<&GpuTensor>,
     ) -> Result<()> {
-        let (groups, tiles) = tiling(op.queries, out.cols() / op.head_size, self.multiprocessors);
+        let Tiling { large_heads, large, small } =
+            Tiling::best(op.queries, out.cols() / op.head_size, self.multiprocessors);
+        let tiles = large + small;
         let operands = AttentionOperands {
             q: tensor_map(&op.q, ROWS)?,
             k: tensor_map(&op.k, ROWS)?,
@@ -50,7 +56,8 @@ impl Hopper {
             queries: Starts::new(op.queries, op.q.rows()),
             keys: Starts::new(op.keys, op.k.rows()),
             counter: self.counter.address,
-            groups: groups as i32,
+            large_heads: large_heads as i32,
+            large_tiles: large as i32,
             tiles: tiles as i32,
         };
         // SAFETY: the caller checked every shape, and `tiles` is counted as the kernel counts.
@@ -60,14 +67,39 @@ impl Hopper {
     }
 }
 
-/// How many warpgroups get queries, and the tiles that this makes.
-fn tiling(queries: &Packing, heads: usize, multiprocessors: usize) -> (usize, usize) {
-    // The measured time of a tile, in hundredths of a full one's: two warpgroups hide less of each other's softmax.
-    let options = [(GROUPS, 100), (2, 74)].map(|(groups, time)| {
-        let tiles = heads * queries.sequences().map(|rows| rows.len().div_ceil(groups * ROWS)).sum::<usize>();
-        (tiles.div_ceil(multiprocessors) * time, (groups, tiles))
-    });
-    options.into_iter().min_by_key(|(time, _)| *time).expect("there are options").1
+/// The heads that have large tiles, and the count of each kind of tile.
+#[derive(Debug, PartialEq, Eq)]
+struct Tiling {
+    large_heads: usize,
+    large: usize,
+    small: usize,
+}
+
+impl Tiling {
+    /// The one that ends soonest, and of those the one with the most large tiles.
+    fn best(queries: &Packing, heads: usize, multiprocessors: usize) -> Self {
+        let per_head =
+            |groups: usize| queries.sequences().map(|rows| rows.len().div_ceil(groups * ROWS)).sum::<usize>();
+        let (large, small) = (per_head(GROUPS), per_head(GROUPS - 1));
+        let options =
+            (0..=heads).rev().map(|own| Self { large_heads: own, large: own * large, small: (heads - own) * small });
+        options.min_by_key(|option| option.time(multiprocessors)).expect("there are options")
+    }
+
+    /// When the last tile ends, if each goes to the multiprocessor that is free first.
+    fn time(&self, multiprocessors: usize) -> usize {
+        let (waves, late) = (self.large / multiprocessors, self.large % multiprocessors);
+        let mut classes = [(waves * LARGE_TIME, multiprocessors - late), ((waves + 1) * LARGE_TIME, late)];
+        let (mut left, mut end) = (self.small, self.large.div_ceil(multiprocessors) * LARGE_TIME);
+        while left > 0 {
+            let (free, count) = classes.iter_mut().min().expect("there are two classes");
+            *free += SMALL_TIME;
+            if *count > 0 {
+                (left, end) = (left.saturating_sub(*count), end.max(*free));
+            }
+        }
+        end
+    }
 }
 
 #[cfg(test)]
@@ -76,8 +108,10 @@ mod tests {
 
     #[test]
     fn tiles_shrink_only_where_that_ends_sooner() {
-        assert_eq!(tiling(&Packing::new([4128]), 30, 132), (3, 660));
-        assert_eq!(tiling(&Packing::new([4128]), 8, 132), (2, 264));
-        assert_eq!(tiling(&Packing::new([1, 0, 193]), 1, 132), (2, 3));
+        let best = |lengths: &[usize], heads| Tiling::best(&Packing::new(lengths.iter().copied()), heads, 132);
+        assert_eq!(best(&[4128], 30), Tiling { large_heads: 30, large: 660, small: 0 });
+        assert_eq!(best(&[4128], 15), Tiling { large_heads: 12, large: 264, small: 99 });
+        assert_eq!(best(&[4128], 8), Tiling { large_heads: 0, large: 0, small: 264 });
+        assert_eq!(best(&[1, 0, 193], 1), Tiling { large_heads: 0, large: 0, small: 3 });
     }
 }

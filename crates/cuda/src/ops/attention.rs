@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Attention, Error, Partial, Precision, Result, Tensor};
+use omni_backend::{Attention, Error, Packing, Partial, Precision, Result, Tensor};
 
 use super::elementwise::eight_each;
 use super::linear::multiply;
@@ -53,7 +53,13 @@ pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, sums: Option<&GpuTensor>) -> Resu
         }
         (128, _) if plain && long => timed(&|| with_cudnn(cuda, op, &out, sums))?,
         (32 | 64 | 128, _) => timed(&|| with_kernel(cuda, op, &out, sums))?,
-        _ if plain && width == size && sums.is_none() => with_gemms(cuda, op, &out)?,
+        _ if plain && width == size && sums.is_none() => {
+            for tokens in cuda.rehearsals.of_wide_head(size) {
+                let qkv = cuda.empty(tokens, 3 * size, Precision::Model)?;
+                attend(cuda, &Attention::over(&qkv, 1, size, &Packing::new([tokens]), false), None)?;
+            }
+            with_gemms(cuda, op, &out)?;
+        }
         _ => {
             let problem =
                 format!("the model has heads of {size}, and the GPU takes 32, 64 or 128: pass `--device cpu`");

@@ -35,7 +35,7 @@ fn short_sequences() {
 #[test]
 #[ignore = "needs a GPU"]
 fn long_sequences() {
-    compare(&[(&[1033], 3, 3, 128), (&[1, 600, 0, 127, 1056], 5, 5, 128)], false);
+    compare(&[(&[1033], 3, 3, 128), (&[1, 600, 0, 127, 1056], 5, 5, 128), (&[570, 190], 40, 40, 128)], false);
 }
 
 /// One head's output and log-sum-exp in f64, from rows of `[q | k | v]`.
