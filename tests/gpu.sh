@@ -46,10 +46,10 @@ for pass in "${passes[@]}"; do
     if [[ $pass == plain ]]; then
         "${twins[@]}"
     elif [[ $pass == memcheck ]]; then
-        "$sanitizer" --tool memcheck --error-exitcode 1 "${twins[@]}"
+        "$sanitizer" --tool memcheck --error-exitcode 1 "${twins[@]}" --skip huge
     else
         # racecheck also reports on cuBLASLt's and cuDNN's Hopper kernels, and crashes if told to leave them out.
-        report=$("$sanitizer" --tool racecheck --print-limit 0 "${twins[@]}" 2>&1) || { echo "$report"; exit 1; }
+        report=$("$sanitizer" --tool racecheck --print-limit 0 "${twins[@]}" --skip huge 2>&1) || { echo "$report"; exit 1; }
         grep -E '^test result|SUMMARY' <<<"$report"
         ours=$(grep -E '========= .*(Error|Warning|access at)' <<<"$report" | grep -vE 'nvjet|cudnn|xmma|cutlass' || true)
         [[ -z $ours ]] || fail "racecheck reports on our kernels:"$'\n'"$ours"

@@ -207,7 +207,7 @@ pub struct Conv<T> {
     pub weight: T,
     /// `[outputs, 1]`.
     pub bias: T,
-    /// The kernel's side, which is odd.
+    /// The kernel's side: 1 or 3.
     pub side: usize,
 }
 

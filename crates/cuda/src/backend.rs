@@ -43,7 +43,8 @@ pub struct Options {
 pub struct Cuda {
     kernels: Starting<Kernels>,
     blas: Starting<Blas>,
-    cudnn: Starting<Cudnn>,
+    /// Exactly one of this and `hopper` is there.
+    cudnn: Option<Starting<Cudnn>>,
     pub(crate) hopper: Option<Hopper>,
     pub(crate) blas_workspace: GpuTensor,
     pub(crate) rehearsals: Rehearsals,
@@ -71,7 +72,7 @@ impl Cuda {
         Ok(Self {
             kernels: Starting::new(&gpu, Kernels::load),
             blas: Starting::new(&gpu, Blas::new),
-            cudnn: Starting::new(&gpu, if hopper.is_some() { Cudnn::new } else { start_cudnn }),
+            cudnn: hopper.is_none().then(|| Starting::new(&gpu, start_cudnn)),
             hopper,
             rehearsals: Rehearsals::new(options.rehearse),
             blas_workspace: GpuTensor::new(workspace, 0, [1, WORKSPACE_BYTES / 4], Precision::Full),
@@ -142,7 +143,7 @@ impl Cuda {
     /// # Safety
     /// `addresses` must be the operands that `graph` lists, in its order and with its shapes.
     pub(crate) unsafe fn run_cudnn(&self, graph: Graph, addresses: &[u64]) -> Result<()> {
-        let cudnn = self.cudnn.get()?;
+        let cudnn = self.cudnn.as_ref().expect("Hopper has kernels of our own").get()?;
         let plan = cudnn.plan(graph)?;
         let workspace = self.empty(1, plan.workspace_bytes.div_ceil(4), Precision::Full)?;
         // SAFETY: the caller vouches for the operands, and the workspace is large enough.

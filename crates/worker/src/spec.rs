@@ -51,6 +51,8 @@ pub struct ModelSpec {
     pub parallel: DiffusionParallelConfig,
     /// Whether a GPU rank only pretends to have peers, so that its share of the work can be timed.
     pub emulate_links: bool,
+    /// See [`Options::rehearse`].
+    pub rehearse: bool,
     /// A file to replace with the operations' times after each image.
     pub profile: Option<PathBuf>,
 }
@@ -59,7 +61,17 @@ impl ModelSpec {
     /// The whole model on the first device.
     pub fn new(folder: PathBuf, load_format: LoadFormat, quantization: Quantization, device: Device) -> Self {
         let parallel = DiffusionParallelConfig::SINGLE;
-        Self { folder, load_format, quantization, device, ordinal: 0, parallel, emulate_links: false, profile: None }
+        Self {
+            folder,
+            load_format,
+            quantization,
+            device,
+            ordinal: 0,
+            parallel,
+            emulate_links: false,
+            rehearse: false,
+            profile: None,
+        }
     }
 
     /// Puts the model on the device, for a layout of one rank.
@@ -103,7 +115,7 @@ impl ModelSpec {
         Cuda::new(Options {
             ordinal: self.ordinal,
             profile: self.profile.is_some(),
-            rehearse: true,
+            rehearse: self.rehearse,
             ..Options::default()
         })
     }

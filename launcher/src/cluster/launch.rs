@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use omni_core::{Device, DiffusionParallelConfig, Generator, Job, LoadFormat, ModelInfo, Quantization, Size};
+use omni_core::{Device, DiffusionParallelConfig, Generator, Guidance, Job, LoadFormat, ModelInfo, Quantization, Size};
 use omni_gateway::Offer;
 use omni_worker::ModelSpec;
 use uuid::Uuid;
@@ -107,14 +107,23 @@ impl Launch {
         Offer { names, model, device, parallel, max_pixels: self.args.max_generated_image_size }
     }
 
-    /// One step through every stage. On a GPU it has the default size, so that the plans for that size are made.
+    /// For a launch that will draw many pictures, of sizes not yet known.
+    pub fn serving(mut self) -> Self {
+        self.model.rehearse = true;
+        self
+    }
+
+    /// One step through every stage, on every rank. On a GPU it has the default size, so that the plans and memory for
+    /// that size are ready.
     pub fn warm_up_job(&self) -> Job {
         let size = match self.model.device {
             Device::Cuda => self.info.defaults.size,
             Device::Cpu => Size { width: self.info.size_multiple, height: self.info.size_multiple },
         };
         let prompt = "warm-up".into();
-        Job { request: Uuid::nil(), prompt, size, steps: 1, guidance: None, seed: 0, generator: Generator::Cpu }
+        let guidance = Guidance { scale: 2.0, negative_prompt: " ".into(), truncation: 1.0, normalization: None };
+        let guidance = (self.model.parallel.cfg_parallel_size > 1).then_some(guidance);
+        Job { request: Uuid::nil(), prompt, size, steps: 1, guidance, seed: 0, generator: Generator::Cpu }
     }
 
     /// The layout of the processes that really run.

@@ -28,7 +28,7 @@ pub async fn run(args: Serve) -> Result<()> {
     tokio::spawn(axum::serve(listener, probes).into_future());
 
     let launch = tokio::select! {
-        launch = Launch::prepare(&args.engine, &args.nodes) => launch?,
+        launch = Launch::prepare(&args.engine, &args.nodes) => launch?.serving(),
         () = signals.next() => return Ok(()),
     };
     let member = Member { launch, ready, leaving: leave.subscribe() };

@@ -24,7 +24,7 @@ pub async fn run(args: Serve) -> Result<()> {
 
     // When this is dropped, so is `publisher`, which releases any requests that are still waiting for a service.
     let start = async {
-        let launch = Launch::prepare(&args.engine, &args.nodes).await?;
+        let launch = Launch::prepare(&args.engine, &args.nodes).await?.serving();
         let master = Master::start(&launch, args.max_queue as usize, Some(launch.warm_up_job())).await?;
         publisher.publish(Service { offer: launch.offer(names), orchestrator: master.orchestrator.clone() });
         Ok(master)

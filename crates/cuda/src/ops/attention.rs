@@ -51,7 +51,7 @@ pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, sums: Option<&GpuTensor>) -> Resu
         (128, Some(hopper)) if unmasked && rows.min(op.keys.rows()) > 0 => {
             timed(&|| hopper.attend(cuda, op, &out, sums))?
         }
-        (128, _) if plain && long => timed(&|| with_cudnn(cuda, op, &out, sums))?,
+        (128, None) if plain && long => timed(&|| with_cudnn(cuda, op, &out, sums))?,
         (32 | 64 | 128, _) => timed(&|| with_kernel(cuda, op, &out, sums))?,
         _ if plain && width == size && sums.is_none() => {
             for tokens in cuda.rehearsals.of_wide_head(size) {

@@ -37,14 +37,14 @@ pub(super) fn conv(cuda: &Cuda, x: &Map, conv: &Conv<GpuTensor>, residual: Optio
     let (pixels, inputs, outputs) = (height * width, x.values.cols(), conv.weight.rows());
     x.values.bf16(pixels, inputs)?;
     conv.weight.bf16(outputs, side * side * inputs)?;
-    assert_eq!(x.values.stride, inputs, "a convolution reads a dense map");
+    assert!(x.values.stride == inputs && side <= 3, "a convolution is small and reads a dense map");
     let out = cuda.empty(pixels, outputs, Precision::Model)?;
     let (bias, residual) = (conv.bias.reshape(outputs).bf16(1, outputs)?, View::optional(residual, pixels, outputs)?);
     let name = format_args!("conv {side}x{side} {width}x{height} x {inputs} -> {outputs}");
     cuda.timed(name, 2 * pixels * outputs * conv.weight.cols(), || match &cuda.hopper {
-        Some(hopper) if side <= 3 => hopper.convolve(cuda, &out, x, conv, [bias, residual]),
+        Some(hopper) => hopper.convolve(cuda, &out, x, conv, [bias, residual]),
         // SAFETY: the shapes were checked above.
-        _ => unsafe {
+        None => unsafe {
             let graph = Graph::Convolution { height, width, inputs, outputs, side };
             cuda.run_cudnn(graph, &[x.values.address, conv.weight.address, out.address])?;
             cuda.kernels()?.launch("add_bias", eight_each(&out), &[&out.view()?, &bias, &residual])

@@ -126,7 +126,9 @@ impl Backend for Cuda {
     }
 
     fn partial_attention(&self, op: &Attention<'_, GpuTensor>) -> Result<Partial<GpuTensor>> {
-        let log_sum_exp = self.empty(op.q.cols() / op.head_size, op.q.rows(), Precision::Full)?;
+        // cuDNN's plans are tied to the stride, which should therefore not change with every job that joins a batch.
+        let (heads, rows) = (op.q.cols() / op.head_size, op.q.rows());
+        let log_sum_exp = self.empty(heads, rows.next_power_of_two(), Precision::Full)?.slice_cols(0..rows);
         Ok(Partial { output: attention::attend(self, op, Some(&log_sum_exp))?, log_sum_exp })
     }
 

@@ -45,6 +45,15 @@ fn layers() {
     }
 }
 
+/// Tensor parallelism can leave a rank such a share.
+#[test]
+#[ignore = "needs a GPU"]
+fn outputs_that_are_too_few_to_be_fp8() {
+    twins!(&gpu(), ROUNDED_THRICE, "gelu", |b, random| {
+        b.gelu(&input(b, &mut random, 37, 48), &layer(&mut random, 24, 48, true), Precision::Model).unwrap()
+    });
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_branch_is_scaled_and_a_norm_rounded() {

@@ -3,7 +3,7 @@
 use omni_backend::{Backend, Conv, Error, Fade, FeatureMap, GroupNorm, Patches, Precision, Tensor};
 use omni_cpu::Cpu;
 
-use crate::harness::{EXACT, FULL, Inputs, ROUNDED_ONCE, ROUNDED_THRICE, gpu, portable_gpu};
+use crate::harness::{EXACT, FULL, Inputs, ROUNDED_ONCE, ROUNDED_THRICE, assert_close, gpu, portable_gpu};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -44,6 +44,24 @@ fn convolve(gpu: &omni_cuda::Cuda) {
             let residual = residual.then(|| random.model(height * width, outputs));
             b.conv(&x, &conv, residual.as_ref()).unwrap().values
         });
+    }
+}
+
+/// A 4096x4096 picture's largest map. Its rows repeat, so its last rows must equal those of a much shorter one.
+#[test]
+#[ignore = "needs a GPU"]
+fn huge_maps_are_indexed_in_64_bits() {
+    for gpu in [gpu(), portable_gpu()] {
+        let mut random = Inputs::new(&gpu);
+        let conv = Conv { weight: random.weight(128, 9 * 256), bias: random.model(128, 1), side: 3 };
+        let (seed, weights) = (random.model(32 * 32, 256), random.model(1, 128));
+        let last_rows = |height: usize| {
+            let mut x = FeatureMap { values: seed.slice_rows(32 * (32 - height)..32 * 32), height, width: 32 };
+            (0..7).for_each(|_| x = gpu.upsample(&x).unwrap());
+            let out = gpu.pixel_norm(&gpu.conv(&x, &conv, None).unwrap().values, &weights, true).unwrap();
+            gpu.download(&out.slice_rows(out.rows() - 2 * 4096..out.rows())).unwrap()
+        };
+        assert_close(&last_rows(32), &last_rows(1), ROUNDED_THRICE, "4096x4096");
     }
 }
 
