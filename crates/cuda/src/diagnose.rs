@@ -3,7 +3,7 @@
 use cudarc::{cublaslt, cudnn, driver, nccl, nvrtc};
 use omni_backend::{Error, Result};
 
-use crate::gpu::Gpu;
+use crate::gpu::{ADA, Gpu};
 use crate::libraries::{CUBLAS_LT, CUDNN, Libraries, Library, NCCL, NVRTC};
 use crate::status::Status;
 
@@ -53,6 +53,8 @@ pub struct GpuInfo {
     pub memory_bytes: u64,
     /// A cautious rate to the next GPU, each way.
     pub link_bytes_per_second: f64,
+    /// Whether it can multiply in FP8.
+    pub has_fp8: bool,
 }
 
 /// The visible GPUs. Loads the driver, but opens none of them.
@@ -72,11 +74,16 @@ pub fn inventory() -> Result<Vec<GpuInfo>> {
             // SAFETY: both devices exist, and the pointer is to a live integer.
             unsafe { driver::sys::cuDeviceGetP2PAttribute(&mut has_them, atomics, own, next) }.or_fail(doing)?;
         }
+        // SAFETY: the device exists.
+        let attribute = |which| unsafe { device::get_attribute(own, which) }.or_fail(doing);
+        let major = attribute(driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         Ok(GpuInfo {
             name: device::get_name(own).or_fail(doing)?,
             // SAFETY: the device exists.
             memory_bytes: unsafe { device::total_mem(own) }.or_fail(doing)? as u64,
             link_bytes_per_second: if has_them == 0 { PCIE } else { NVLINK },
+            has_fp8: (major, minor) >= ADA,
         })
     };
     (0..count).map(describe).collect()
