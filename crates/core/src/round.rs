@@ -58,6 +58,8 @@ pub enum Report {
         job: JobId,
         /// The picture.
         image: Image,
+        /// The device's time.
+        took: Duration,
     },
     /// A job is finished. Only rank 0 need send this.
     Decoded {

@@ -45,6 +45,7 @@ struct Run {
     steps: u32,
     encode: Duration,
     denoise: Duration,
+    previews: Duration,
 }
 
 impl Client {
@@ -71,7 +72,8 @@ impl Client {
         }
     }
 
-    pub fn previewed(&mut self, image: Image) {
+    pub fn previewed(&mut self, image: Image, took: Duration) {
+        self.run.previews += took;
         if let Some(index) = self.previews.after(self.run.steps).filter(|&index| index >= self.previews_told) {
             self.previews_told = index + 1;
             self.tell(Event::Preview { index, image });
@@ -79,7 +81,8 @@ impl Client {
     }
 
     pub fn finish(self, image: Image, decode: Duration, now: Seconds) {
-        let Run { prompt_truncated, encode, denoise, .. } = self.run;
+        let Run { prompt_truncated, encode, denoise, previews, .. } = self.run;
+        let decode = previews + decode;
         let queue = duration(now - self.submitted).saturating_sub(encode + denoise + decode);
         let timings = Timings { queue, encode, denoise, decode };
         self.tell(Event::Done(Ok(Finished { image, prompt_truncated, timings })));

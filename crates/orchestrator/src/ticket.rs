@@ -27,7 +27,7 @@ pub struct Timings {
     pub encode: Duration,
     /// The passes that it took part in.
     pub denoise: Duration,
-    /// Turning its latents into pixels.
+    /// Turning its latents into pixels, for its previews too.
     pub decode: Duration,
 }
 

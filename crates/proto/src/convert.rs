@@ -103,8 +103,8 @@ impl From<Report> for wire::FromWorker {
             Report::Loading { done, total } => Kind::Loading(wire::Loading { done, total }),
             Report::Loaded { max_pixels } => Kind::Loaded(wire::Loaded { max_pixels }),
             Report::Memory { peak_bytes } => Kind::Memory(wire::Memory { peak_bytes }),
-            Report::Previewed { job, image: Image { size: Size { width, height }, rgb } } => {
-                Kind::Previewed(wire::Previewed { job: job.0, width, height, rgb })
+            Report::Previewed { job, image: Image { size: Size { width, height }, rgb }, took } => {
+                Kind::Previewed(wire::Previewed { job: job.0, width, height, rgb, nanos: nanos(took) })
             }
             Report::Encoded { job, prompt_truncated, took } => {
                 Kind::Encoded(wire::Encoded { job: job.0, prompt_truncated, nanos: nanos(took) })
@@ -130,8 +130,9 @@ impl TryFrom<wire::FromWorker> for Report {
             Kind::Loading(wire::Loading { done, total }) => Self::Loading { done, total },
             Kind::Loaded(wire::Loaded { max_pixels }) => Self::Loaded { max_pixels },
             Kind::Memory(wire::Memory { peak_bytes }) => Self::Memory { peak_bytes },
-            Kind::Previewed(wire::Previewed { job, width, height, rgb }) => {
-                Self::Previewed { job: JobId(job), image: image(Size { width, height }, rgb)? }
+            Kind::Previewed(wire::Previewed { job, width, height, rgb, nanos }) => {
+                let took = Duration::from_nanos(nanos);
+                Self::Previewed { job: JobId(job), image: image(Size { width, height }, rgb)?, took }
             }
             Kind::Encoded(wire::Encoded { job, prompt_truncated, nanos }) => {
                 Self::Encoded { job: JobId(job), prompt_truncated, took: Duration::from_nanos(nanos) }

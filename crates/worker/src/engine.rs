@@ -99,8 +99,12 @@ impl Engine<'_> {
     /// A job survives a failed preview, which perhaps only this rank knows of.
     fn preview(&mut self, id: JobId) -> Result<(), Error> {
         let Some(&request) = self.live.get(&id) else { return Ok(()) };
+        let enqueued = Instant::now();
         match self.pipeline.preview(id) {
-            Ok(Some(image)) => self.reporter.send(Report::Previewed { job: id, image }),
+            Ok(Some(image)) => {
+                let report = move |took| Report::Previewed { job: id, image, took };
+                self.reporter.send_after(enqueued, self.pipeline.fence()?, report);
+            }
             Ok(None) => {}
             Err(error) if self.survives(&error) => tracing::warn!(%request, job = %id, "no preview: {error}"),
             Err(error) => return Err(error.into()),

@@ -32,9 +32,9 @@ impl Dispatcher {
             _ if rank != 0 || self.replicas[replica].phase() != Phase::Ready => {}
             Report::Encoded { job, prompt_truncated, took } => self.encoded(replica, job, prompt_truncated, took),
             Report::Stepped { jobs, took } => self.stepped(replica, &jobs, took),
-            Report::Previewed { job, image } => {
+            Report::Previewed { job, image, took } => {
                 if let Some(client) = self.client_on(replica, job) {
-                    client.previewed(image);
+                    client.previewed(image, took);
                 }
             }
             Report::Decoded { job, image, took } => self.decoded(replica, job, image, took, now),

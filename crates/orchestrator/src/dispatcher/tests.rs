@@ -167,11 +167,12 @@ fn times_and_counts_are_rank_zeros() {
     rig.report(0, Report::Memory { peak_bytes: 5 });
     rig.both(&Report::Encoded { job: id, prompt_truncated: true, took });
     (0..2).for_each(|_| rig.both(&Report::Stepped { jobs: vec![id], took }));
+    rig.both(&Report::Previewed { job: id, image: image.clone(), took });
     rig.both(&Report::Decoded { job: id, image, took });
 
     let [_, _, Event::Done(Ok(finished))] = &drain(&mut events)[..] else { panic!() };
     assert!(finished.prompt_truncated);
-    assert_eq!(finished.timings, Timings { queue: 3 * took, encode: took, denoise: 2 * took, decode: took });
+    assert_eq!(finished.timings, Timings { queue: 2 * took, encode: took, denoise: 2 * took, decode: 2 * took });
     let stats = rig.dispatcher.stats();
     assert_eq!((stats.passes, stats.steps, stats.pass_seconds.sum, stats.peak_memory_bytes), (2, 2, 2.0, 9));
     assert_eq!(stats.batch_size.buckets[..2], [(1.0, 2), (2.0, 2)]);

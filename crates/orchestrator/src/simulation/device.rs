@@ -108,7 +108,7 @@ impl Device {
         self.live.iter_mut().filter(|(id, _)| ids.contains(id)).for_each(|(_, (_, steps))| *steps += 1);
 
         for (id, (job, _)) in round.preview.iter().filter_map(|id| self.live.get_key_value(id)) {
-            spend(0.0, &|_| Report::Previewed { job: *id, image: picture(job) });
+            spend(0.0, &|took| Report::Previewed { job: *id, image: picture(job), took });
         }
         for (id, (job, steps)) in round.decode.iter().filter_map(|id| self.live.remove_entry(id)) {
             assert_eq!(steps, job.steps);
