@@ -175,13 +175,13 @@ pub struct Generate {
     pub output: PathBuf,
     /// How many images to draw
     #[arg(short, long)]
-    pub n: Option<i64>,
+    pub n: Option<i128>,
     /// WIDTHxHEIGHT [default: the model's]
     #[arg(long)]
     pub size: Option<String>,
     /// Denoising steps [default: the model's]
     #[arg(long, visible_alias = "steps", value_name = "STEPS")]
-    pub num_inference_steps: Option<i64>,
+    pub num_inference_steps: Option<i128>,
     /// The strength of Z-Image's guidance; 0 is none [default: the model's]
     #[arg(long, value_name = "SCALE")]
     pub guidance_scale: Option<f32>,

@@ -62,7 +62,7 @@ impl Images {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_sub(HEAD_START)));
         let mut request = call.into_inner();
         let allowed = timeout.and_then(|timeout| u32::try_from(timeout.as_millis().max(1)).ok());
-        request.deadline_ms = request.deadline_ms.into_iter().chain(allowed.map(i64::from)).min();
+        request.deadline_ms = request.deadline_ms.into_iter().chain(allowed.map(i128::from)).min();
         Ok((before(deadline, self.0.submit(id, request)).await??, deadline))
     }
 }

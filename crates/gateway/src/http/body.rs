@@ -6,6 +6,7 @@ use axum::body::Body;
 use futures_util::TryStreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use serde_path_to_error::{Path, Segment};
 use tokio::time::timeout;
 
 use crate::Error;
@@ -50,13 +51,31 @@ pub fn parse(body: &[u8]) -> Result<Object, Error> {
 /// Takes the fields that `T` has, and ignores the others.
 pub fn fields<T: DeserializeOwned>(object: &Object) -> Result<T, Error> {
     serde_path_to_error::deserialize(object).map_err(|error| {
-        let cause = excerpt(&error.inner().to_string());
-        let in_json_terms = [("i64", "an integer"), ("i128", "an integer"), ("f32", "a number"), ("f64", "a number")]
-            .into_iter()
-            .find_map(|(rust, json)| Some(format!("{}{json}", cause.strip_suffix(rust)?)));
-        Error::invalid(
-            excerpt(&error.path().to_string()),
-            format!("cannot be read: {}", in_json_terms.unwrap_or(cause)),
-        )
+        let cause = error.inner().to_string();
+        let expected = match cause.rsplit("expected ").next().unwrap_or_default() {
+            "f32" | "f64" => "a number",
+            "a sequence" => "an array",
+            other => other,
+        };
+        let given = value_at(object, error.path()).map(|value| format!(", not {}", describe(value)));
+        Error::invalid(excerpt(&error.path().to_string()), format!("must be {expected}{}", given.unwrap_or_default()))
     })
+}
+
+fn value_at<'a>(object: &'a Object, path: &Path) -> Option<&'a Value> {
+    let mut segments = path.iter();
+    let field = object.get(&segments.next()?.to_string())?;
+    segments.try_fold(field, |value, segment| match segment {
+        Segment::Seq { index } => value.get(index),
+        key => value.get(key.to_string()),
+    })
+}
+
+fn describe(value: &Value) -> String {
+    match value {
+        Value::String(_) => "a string".into(),
+        Value::Array(_) => "an array".into(),
+        Value::Object(_) => "an object".into(),
+        short => short.to_string(),
+    }
 }

@@ -3,6 +3,7 @@
 //! This is the only place that validates, applies defaults or picks seeds. It needs no worker, so a bad request is
 //! refused at once whatever the load. An explicit 0 is a value like any other.
 
+pub(crate) mod integer;
 mod size;
 
 use std::fmt::Display;
@@ -17,12 +18,12 @@ use uuid::Uuid;
 
 use crate::{Error, Format};
 
-const IMAGES: RangeInclusive<i64> = 1..=10;
-const STEPS: RangeInclusive<i64> = 1..=200;
+const IMAGES: RangeInclusive<i128> = 1..=10;
+const STEPS: RangeInclusive<i128> = 1..=200;
 const GUIDANCE_SCALE: RangeInclusive<f32> = 0.0..=20.0;
-const PREVIEWS: RangeInclusive<i64> = 0..=3;
-const PRIORITIES: RangeInclusive<i64> = i32::MIN as i64..=i32::MAX as i64;
-const DEADLINE_MS: RangeInclusive<i64> = 1..=u32::MAX as i64;
+const PREVIEWS: RangeInclusive<i128> = 0..=3;
+const PRIORITIES: RangeInclusive<i128> = i32::MIN as i128..=i32::MAX as i128;
+const DEADLINE_MS: RangeInclusive<i128> = 1..=u32::MAX as i128;
 /// What `torch.manual_seed` takes.
 const SEEDS: RangeInclusive<i128> = i64::MIN as i128..=u64::MAX as i128;
 /// OpenAI's limit. It bounds the tokenizer's time, which is spent on the thread that feeds the device.
@@ -36,17 +37,19 @@ pub struct ImageRequest {
     /// `default`, or a served name.
     pub model: Option<String>,
     /// How many images.
-    pub n: Option<i64>,
+    #[serde(default, deserialize_with = "integer::read")]
+    pub n: Option<i128>,
     /// `WIDTHxHEIGHT` or `auto`.
     pub size: Option<String>,
     /// Replaces the width of `size`. Only the chat route has it.
     #[serde(skip)]
-    pub width: Option<i64>,
+    pub width: Option<i128>,
     /// Replaces the height of `size`. Only the chat route has it.
     #[serde(skip)]
-    pub height: Option<i64>,
+    pub height: Option<i128>,
     /// Denoising steps.
-    pub num_inference_steps: Option<i64>,
+    #[serde(default, deserialize_with = "integer::read")]
+    pub num_inference_steps: Option<i128>,
     /// Z-Image's guidance, which is on above 0.
     pub guidance_scale: Option<f32>,
     /// Qwen-Image's guidance, which is on above 1.
@@ -54,21 +57,26 @@ pub struct ImageRequest {
     /// What guidance steers away from.
     pub negative_prompt: Option<String>,
     /// The first image's seed. The others count up from it.
+    #[serde(default, deserialize_with = "integer::read")]
     pub seed: Option<i128>,
     /// `cpu` or `cuda`: which of torch's generators the noise follows.
     pub generator_device: Option<String>,
     /// `png`, `jpeg` or `webp`.
     pub output_format: Option<String>,
     /// The quality of a JPEG or WebP, from 0 to 100.
-    pub output_compression: Option<i64>,
+    #[serde(default, deserialize_with = "integer::read")]
+    pub output_compression: Option<i128>,
     /// Finer control of guidance.
     pub extra_params: Option<ExtraParams>,
     /// How many previews of each image to send, at most.
-    pub partial_images: Option<i64>,
+    #[serde(default, deserialize_with = "integer::read")]
+    pub partial_images: Option<i128>,
     /// Lower runs first.
-    pub priority: Option<i64>,
+    #[serde(default, deserialize_with = "integer::read")]
+    pub priority: Option<i128>,
     /// The request is refused if it is expected to take longer than this.
-    pub deadline_ms: Option<i64>,
+    #[serde(default, deserialize_with = "integer::read")]
+    pub deadline_ms: Option<i128>,
     /// Refused if present, since ignoring it would give another picture than the one asked for.
     pub lora: Option<IgnoredAny>,
 }
@@ -157,7 +165,7 @@ impl Offer {
         // A seed that we pick has 32 bits, so that it survives JavaScript's numbers.
         let first_seed = within("seed", request.seed.unwrap_or_else(|| rand::random::<u32>().into()), SEEDS)?;
         let jobs = (0..within("n", request.n.unwrap_or(1), IMAGES)?)
-            .map(|index| (first_seed + i128::from(index)) % (SEEDS.end() + 1))
+            .map(|index| (first_seed + index) % (SEEDS.end() + 1))
             .map(|seed| (Job { seed: seed as u64, ..job.clone() }, seed))
             .collect();
         Ok(Plan { jobs, size, format, hints: hints(&request)? })
@@ -217,7 +225,10 @@ fn hints(request: &ImageRequest) -> Result<Hints, Error> {
 
 fn within<T: PartialOrd + Display>(field: &str, value: T, range: RangeInclusive<T>) -> Result<T, Error> {
     if !range.contains(&value) {
-        return Err(Error::invalid(field, format!("must be from {} to {}, not {value}", range.start(), range.end())));
+        // A longer number has lost digits on its way here.
+        let given = Some(value.to_string()).filter(|given| given.len() <= SEEDS.end().to_string().len());
+        let given = given.map(|given| format!(", not {given}")).unwrap_or_default();
+        return Err(Error::invalid(field, format!("must be from {} to {}{given}", range.start(), range.end())));
     }
     Ok(value)
 }

@@ -10,7 +10,7 @@ const MIN_SIDE: u32 = 16;
 /// The size that a request asks for.
 pub fn of(request: &ImageRequest, default: Size) -> Result<Size, Error> {
     let size = parse(request.size.as_deref().unwrap_or("auto"))?.unwrap_or(default);
-    let side = |field, given: Option<i64>, otherwise| match given {
+    let side = |field, given: Option<i128>, otherwise| match given {
         Some(side) => within(field, side, MIN_SIDE.into()..=u32::MAX.into()).map(|side| side as u32),
         None => Ok(otherwise),
     };

@@ -122,6 +122,13 @@ fn seeds_count_up_and_wrap_as_in_torch() {
 }
 
 #[test]
+fn a_whole_float_is_an_integer() {
+    let plan = plan(json!({"n": 2.0, "num_inference_steps": 3.0, "seed": 1e19, "priority": -1.0})).unwrap();
+    let (job, _) = &plan.jobs[0];
+    assert_eq!((plan.jobs.len(), job.steps, job.seed, plan.hints.priority), (2, 3, 10_u64.pow(19), -1));
+}
+
+#[test]
 fn the_model_has_its_names_and_default() {
     assert!(plan(json!({"model": "ours"})).is_ok() && plan(json!({"model": "default"})).is_ok());
     assert!(plan(json!({"model": "theirs"})).unwrap_err().to_string().ends_with("one of: ours"));

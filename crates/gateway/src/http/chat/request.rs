@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use crate::error::excerpt;
 use crate::http::body::{self, Object};
+use crate::request::integer;
 use crate::{Error, ImageRequest};
 
 /// The chat route's own names, each with the images route's. Either will do.
@@ -24,8 +25,10 @@ pub struct Spellings(Vec<(&'static str, &'static str)>);
 #[derive(Deserialize)]
 struct Fields {
     messages: Option<Vec<Message>>,
-    width: Option<i64>,
-    height: Option<i64>,
+    #[serde(default, deserialize_with = "integer::read")]
+    width: Option<i128>,
+    #[serde(default, deserialize_with = "integer::read")]
+    height: Option<i128>,
     stream: Option<bool>,
 }
 
