@@ -6,7 +6,7 @@ import select
 import shutil
 import signal
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -162,11 +162,13 @@ def test_a_signal_lets_requests_finish(server, how):
     ]
 
 
-def test_silent_connections_do_not_hold_up_the_exit(server):
-    with (
-        socket.create_connection(("127.0.0.1", server.port)),
-        socket.create_connection(("127.0.0.1", server.grpc_port)),
-    ):
+def test_connections_that_have_asked_for_nothing_do_not_hold_up_the_exit(server):
+    half = b"GET /live HTTP/1.1\r\nHo"
+    openings = {server.port: [b"", half, half + b"st: a\r\n\r\n" + half], server.grpc_port: [b"", b"PRI * HT"]}
+    with ExitStack() as connections:
+        for port, texts in openings.items():
+            for text in texts:
+                connections.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(text)
         assert draw(server.port).status == 200
         server.popen.terminate()
         server.succeeds()

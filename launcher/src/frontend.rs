@@ -40,8 +40,9 @@ impl Frontend {
         let (publisher, service) = watch::channel(None);
         let gateway = Gateway::new(settings, service);
         let frontend = Self(watch::Sender::new(false));
-        frontend.spawn("HTTP", http::serve(gateway.clone(), http, frontend.asked_to_drain()));
-        frontend.spawn("gRPC", grpc::serve(gateway, grpc, frontend.asked_to_drain()));
+        frontend.spawn(http::serve(gateway.clone(), http, frontend.asked_to_drain()));
+        let grpc = grpc::serve(gateway, grpc, frontend.asked_to_drain());
+        frontend.spawn(async { grpc.await.unwrap_or_else(|error| tracing::warn!("the gRPC server stopped: {error}")) });
         Ok((frontend, Publisher(publisher)))
     }
 
@@ -56,12 +57,10 @@ impl Frontend {
         async move { drop(flag.wait_for(|draining| *draining).await) }
     }
 
-    fn spawn(&self, protocol: &'static str, server: impl Future<Output = io::Result<()>> + Send + 'static) {
+    fn spawn(&self, server: impl Future<Output = ()> + Send + 'static) {
         let running = self.0.subscribe();
         tokio::spawn(async move {
-            if let Err(error) = server.await {
-                tracing::warn!("the {protocol} server stopped: {error}");
-            }
+            server.await;
             drop(running);
         });
     }

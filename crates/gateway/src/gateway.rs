@@ -18,6 +18,9 @@ use crate::{Error, ImageRequest, Offer};
 /// The longest request in any transport: room for both prompts at their longest, with every character escaped.
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
 
+/// How long a connection may take to ask for something. It outlasts the 60 s for which many proxies keep an idle one.
+pub const MAX_SILENCE: Duration = Duration::from_secs(75);
+
 /// What the gateway knows before the model is found.
 pub struct Settings {
     /// The names to list.

@@ -25,7 +25,7 @@ pub async fn run(args: Serve) -> Result<()> {
     writeln!(io::stdout(), "Listening on http://{}", listener.local_addr()?).ok();
     let (ready, leave) = (watch::Sender::new(false), watch::Sender::new(false));
     let probes = Router::new().route("/live", get(())).route("/health", get(health)).with_state(ready.subscribe());
-    tokio::spawn(axum::serve(listener, probes).into_future());
+    tokio::spawn(omni_gateway::http::serve_routes(probes, listener, std::future::pending()));
 
     let launch = tokio::select! {
         launch = Launch::prepare(&args.engine, &args.nodes) => launch?.serving(),

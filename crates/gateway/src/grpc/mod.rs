@@ -15,6 +15,7 @@ use futures_util::StreamExt;
 use omni_proto::public::DESCRIPTORS;
 use omni_proto::public::image_service_server::ImageServiceServer;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
 use tonic::Request;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
@@ -23,11 +24,13 @@ use tonic::transport::server::TcpIncoming;
 
 use self::health::Health;
 use self::images::Images;
-use crate::gateway::MAX_REQUEST_BYTES;
+use crate::gateway::{MAX_REQUEST_BYTES, MAX_SILENCE};
 use crate::{Gateway, request_id};
 
 /// Pings find the clients that vanished without closing, whose jobs would otherwise run on.
 const PING_INTERVAL: Duration = Duration::from_secs(60);
+/// The length of what opens every HTTP/2 connection.
+const PREFACE_BYTES: usize = 24;
 
 /// Serves until `shutdown` completes and the calls under way have been answered.
 pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener, shutdown: impl Future<Output = ()>) -> io::Result<()> {
@@ -49,12 +52,17 @@ pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener, shutdown: impl 
         .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
     let routes = Routes::from(routes.into_axum_router().layer(from_fn(request_id::identify)));
 
-    // The drain would wait for the handshake of a connection that never speaks, so tonic gets only those that have.
-    let spoken = |connection: io::Result<TcpStream>| async {
-        let connection = connection?;
-        connection.peek(&mut [0]).await.map(|_| connection)
-    };
+    // The drain would wait for a handshake that never comes, so tonic gets only the connections that have sent theirs.
+    let spoken = |connection: io::Result<TcpStream>| async { timeout(MAX_SILENCE, await_preface(connection?)).await? };
     let incoming = TcpIncoming::from(listener).with_nodelay(Some(true)).map(spoken).buffer_unordered(usize::MAX);
     let server = Server::builder().http2_keepalive_interval(Some(PING_INTERVAL)).add_routes(routes);
     server.serve_with_incoming_shutdown(incoming, health.report(&gateway, shutdown)).await.map_err(io::Error::other)
+}
+
+async fn await_preface(connection: TcpStream) -> io::Result<TcpStream> {
+    // Peeking returns at once while any byte is there, so the rest must be polled for.
+    while (1..PREFACE_BYTES).contains(&connection.peek(&mut [0; PREFACE_BYTES]).await?) {
+        sleep(Duration::from_millis(100)).await;
+    }
+    Ok(connection)
 }

@@ -4,6 +4,7 @@
 
 mod body;
 mod chat;
+mod connections;
 mod document;
 mod error;
 mod events;
@@ -20,17 +21,13 @@ use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 
+pub use self::connections::serve_routes;
 use crate::{Error, Gateway, request_id};
 
 /// Serves until `shutdown` completes and the requests under way have been answered.
-pub async fn serve(
-    gateway: Arc<Gateway>,
-    listener: TcpListener,
-    shutdown: impl Future<Output = ()> + Send + 'static,
-) -> std::io::Result<()> {
+pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener, shutdown: impl Future<Output = ()>) {
     let router = Router::new()
         .route("/v1/images/generations", post(images::generate))
         .route("/v1/chat/completions", post(chat::complete))
@@ -46,9 +43,7 @@ pub async fn serve(
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn(request_id::identify))
         .with_state(gateway);
-    // Without this, the tail of a reply can wait 40 ms for a delayed acknowledgement.
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    axum::serve(listener, router).with_graceful_shutdown(shutdown).await
+    serve_routes(router, listener, shutdown).await;
 }
 
 async fn authorize(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Result<Response, Error> {
