@@ -151,7 +151,7 @@ pub struct Serve {
     pub served_model_name: Vec<String>,
     /// Demand one of these keys for /v1 and gRPC
     #[arg(long, value_name = "KEY", num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    #[arg(value_parser = super::secret::parse)]
     pub api_key: Vec<String>,
     /// Refuse requests while this many images wait to start
     #[arg(long, value_name = "IMAGES", default_value_t = 256, value_parser = value_parser!(u32).range(1..))]

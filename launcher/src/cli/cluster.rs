@@ -1,7 +1,7 @@
 //! The settings that say how many ranks there are, and where.
 
 use anyhow::{Result, ensure};
-use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, value_parser};
 
 /// Beyond any real cluster, and small enough that the degrees' product cannot overflow.
@@ -72,7 +72,7 @@ pub struct Nodes {
     #[arg(long, value_name = "PORT", default_value_t = 29500, value_parser = value_parser!(u16).range(1..))]
     pub master_port: u16,
     /// A secret that all nodes share. OMNI_CLUSTER_TOKEN keeps it from other users
-    #[arg(long, value_name = "TOKEN", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "TOKEN", value_parser = super::secret::parse)]
     pub cluster_token: Option<String>,
 }
 

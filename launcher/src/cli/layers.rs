@@ -29,16 +29,23 @@ impl Setting {
         let origin = format!("OMNI_{}", name.to_uppercase());
         Self { flag: name.to_lowercase().replace('_', "-"), value: value.into(), origin }
     }
+
+    /// Templates write what they were not given as nothing. Taking a key so would silently leave the API open.
+    fn is_unset(&self) -> bool {
+        self.value.is_empty() && self.flag != "api-key"
+    }
 }
 
 pub fn environment() -> Vec<Setting> {
     // vLLM's variable counts too: ignoring it would leave open a server that its owner believes to be locked.
     let peers = Env::prefixed("VLLM_").only(&["api_key"]);
+    let peers = peers
+        .iter()
+        .map(|(name, value)| Setting { origin: "VLLM_API_KEY".into(), ..Setting::variable(name.as_str(), &value) });
     let ours = Env::prefixed("OMNI_");
-    let variables = peers.iter().chain(ours.iter());
+    let ours = ours.iter().map(|(name, value)| Setting::variable(name.as_str(), &value));
     // For a Service named `omni`, Kubernetes sets OMNI_PORT=tcp://... in every pod.
-    let meant = variables.filter(|(_, value)| !value.is_empty() && !value.starts_with("tcp://"));
-    meant.map(|(name, value)| Setting::variable(name.as_str(), &value)).collect()
+    peers.chain(ours).filter(|setting| !setting.is_unset() && !setting.value.starts_with("tcp://")).collect()
 }
 
 /// The settings for `command` as flags, weakest first. One that belongs to another command is passed over.
@@ -89,17 +96,18 @@ fn read(path: &Path) -> Result<Vec<Setting>> {
         Ok(entries) => entries,
         Err(error) => bail!("cannot parse the configuration file {file}: {}", error.kind),
     };
-    let settings = entries.into_iter().filter(|(_, value)| !value.is_null() && *value != Value::Array(Vec::new()));
-    let settings = settings.map(|(key, value)| Setting {
-        flag: key.replace('_', "-"),
-        value: as_flag_value(&value),
-        origin: format!("`{key}` in {file}"),
+    let settings = entries.into_iter().filter_map(|(key, value)| {
+        let origin = format!("`{key}` in {file}");
+        let setting = Setting { flag: key.replace('_', "-"), value: as_flag_value(&value), origin };
+        // A file can tell an empty text from none.
+        (value.is_string() || !setting.is_unset()).then_some(setting)
     });
     Ok(settings.collect())
 }
 
 fn as_flag_value(value: &Value) -> String {
     match value {
+        Value::Null => String::new(),
         Value::String(text) => text.clone(),
         Value::Array(items) => items.iter().map(as_flag_value).collect::<Vec<_>>().join(","),
         other => other.to_string(),

@@ -8,6 +8,7 @@ mod cluster;
 mod layers;
 mod peer;
 mod quantization;
+mod secret;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

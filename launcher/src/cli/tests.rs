@@ -47,6 +47,19 @@ fn a_list_replaces_the_one_beneath_it() {
 }
 
 #[test]
+fn a_secret_loses_its_newline_and_is_never_blank() {
+    let given = serve("", &[("API_KEY", "a, b\n"), ("CLUSTER_TOKEN", "c\n")], NO_FILE);
+    assert_eq!((given.api_key, given.nodes.cluster_token), (vec!["a".into(), "b".into()], Some("c".into())));
+    let variables = [("API_KEY", "\n"), ("API_KEY", "a,"), ("CLUSTER_TOKEN", " ")];
+    let files = ["api_key:", "api_key: []", "api-key: ''"];
+    let outcomes = variables.map(|variable| parse("", &[variable], NO_FILE)).into_iter();
+    for outcome in outcomes.chain(files.map(|text| parse("", &[], ("a.yaml", text)))) {
+        assert!(outcome.as_ref().is_err_and(|message| message.contains("must not be blank")), "{outcome:?}");
+    }
+    assert_eq!(serve("", &[], ("a.yaml", "port:\nserved_model_name: []")).port, 8000);
+}
+
+#[test]
 fn files_from_windows_and_empty_files_are_read() {
     for file in
         [("a.toml", "\u{feff}port = 5\r\nrevision = '007'\r\n"), ("a.YML", "\u{feff}port: 5\r\nrevision: '007'\r\n")]
