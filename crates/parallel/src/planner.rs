@@ -12,14 +12,18 @@ const FIXED_SECONDS: f64 = 0.02;
 const HALF_RATE_TOKENS: f64 = 150.0;
 /// The driver, the libraries and their scratch memory.
 const OVERHEAD_BYTES: f64 = 1.2e9;
+/// A GEMM's rate in FP8 over its rate in bf16.
+const FP8_GAIN: f64 = 1350.0 / 690.0;
 const VALUE_BYTES: f64 = 2.0;
 
-/// The GPUs to plan for. The default is an H100 with NVLink.
+/// The GPUs to plan for. The default is an H100 with NVLink, at the rates measured on an H200.
 #[derive(Clone, Copy, Debug)]
 pub struct Hardware {
     /// Of each GPU.
     pub memory_bytes: u64,
-    /// Sustained, in bf16.
+    /// Sustained, in the DiT's linear layers.
+    pub gemm_flops_per_second: f64,
+    /// Sustained, in attention and the VAE, which are never quantized.
     pub flops_per_second: f64,
     /// From one GPU to the others, each way.
     pub link_bytes_per_second: f64,
@@ -31,10 +35,18 @@ impl Default for Hardware {
     fn default() -> Self {
         Self {
             memory_bytes: 80 << 30,
+            gemm_flops_per_second: 690e12,
             flops_per_second: 650e12,
             link_bytes_per_second: 300e9,
             seconds_per_exchange: 15e-6,
         }
+    }
+}
+
+impl Hardware {
+    /// The same GPUs, with all of the DiT's linear layers in FP8.
+    pub fn in_fp8(self) -> Self {
+        Self { gemm_flops_per_second: self.gemm_flops_per_second * FP8_GAIN, ..self }
     }
 }
 
@@ -150,7 +162,7 @@ fn bytes(shape: &ModelShape, config: &Config, size: Size) -> u64 {
 }
 
 fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, size: Size) -> f64 {
-    let (shape, rate) = (&model.shape, hardware.flops_per_second);
+    let (shape, rate, gemm_rate) = (&model.shape, hardware.flops_per_second, hardware.gemm_flops_per_second);
     let Config { ulysses_degree: ulysses, ring_degree: ring, tensor_parallel_size: tp, .. } = *config;
     let tokens = size.pixels() as f64 / f64::from(model.size_multiple).powi(2);
     let own = tokens / (ulysses * ring) as f64;
@@ -162,9 +174,9 @@ fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, size: Size) 
     };
     let foreign = |ways: usize| (ways - 1) as f64 / ways as f64;
 
-    let gemms = shape.layer_flops_per_token * (own + HALF_RATE_TOKENS) / tp as f64 / rate;
+    let gemms = shape.layer_flops_per_token * (own + HALF_RATE_TOKENS) / tp as f64 / gemm_rate;
     let block = 4.0 * (tokens / ring as f64).powi(2) * shape.width as f64 * heads(tp * ulysses) / rate;
-    let own_projection = 6.0 * own * (shape.width as f64).powi(2) * heads(tp * ulysses) / rate;
+    let own_projection = 6.0 * own * (shape.width as f64).powi(2) * heads(tp * ulysses) / gemm_rate;
     let traded = foreign(ulysses) * heads(tp);
     let trade = (exchange(ulysses, 3.0 * traded) - own_projection).max(0.0) + exchange(ulysses, traded);
     // A hop lasts as long as its attention or its exchange, and then the result is merged.

@@ -6,8 +6,9 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use omni_core::{Device, DiffusionParallelConfig, Generator, Guidance, Job, LoadFormat, ModelInfo, Quantization, Size};
+use omni_cuda::GpuInfo;
 use omni_gateway::Offer;
 use omni_worker::ModelSpec;
 use uuid::Uuid;
@@ -56,7 +57,7 @@ impl Launch {
         let gpus = library_path.as_ref().filter(|_| must_ask).map(device::gpus).transpose()?.unwrap_or_default();
 
         let arrange = |info: &ModelInfo| -> Result<_> {
-            let parallel = layout::choose(&args.parallel, info, &layout::hardware(&gpus))?;
+            let parallel = layout::choose(&args.parallel, info, &layout::hardware(&gpus, &quantization))?;
             check_nodes(parallel, nodes.nnodes)?;
             if device == Device::Cuda && !args.emulate_links {
                 check_gpus(parallel, parallel.ranks() / nodes.nnodes, gpus.len().max(1), args.share_gpu)?;
@@ -64,7 +65,12 @@ impl Launch {
             Ok(parallel)
         };
         let checkpoint = Checkpoint::find_if(&args.model, &args.revision, args.load_format, &quantization, |info| {
-            arrange(info).map(drop)
+            let ranks = arrange(info)?.ranks() / nodes.nnodes;
+            // With no download ahead, the worker's own refusal comes soon enough.
+            match &library_path {
+                Some(path) if quantization != Quantization::None => check_fp8(&device::gpus(path)?, ranks),
+                _ => Ok(()),
+            }
         })?;
         let reason = if (args.device, device) == (DeviceChoice::Auto, Device::Cpu) { " (no GPU found)" } else { "" };
         tracing::info!("model {} ({}), device {device}{reason}", args.model, checkpoint.info.family);
@@ -165,9 +171,26 @@ fn check_gpus(parallel: DiffusionParallelConfig, ranks: usize, gpus: usize, may_
     Ok(())
 }
 
+/// This host's `ranks` take the first of its `gpus`.
+fn check_fp8(gpus: &[GpuInfo], ranks: usize) -> Result<()> {
+    if let Some(GpuInfo { name, .. }) = gpus.iter().take(ranks).find(|gpu| !gpu.has_fp8) {
+        bail!("{name} has no FP8 arithmetic; use an Ada, Hopper or later GPU, or remove --quantization fp8");
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fp8_is_refused_if_a_gpu_in_use_lacks_it() {
+        let gpu =
+            |name: &str, has_fp8| GpuInfo { name: name.into(), memory_bytes: 0, link_bytes_per_second: 0.0, has_fp8 };
+        let gpus = [gpu("H100", true), gpu("A100", false)];
+        assert!(check_fp8(&gpus, 1).is_ok());
+        assert!(check_fp8(&gpus, 2).unwrap_err().to_string().starts_with("A100 has no FP8"));
+    }
 
     #[test]
     fn more_ranks_than_gpus_need_share_gpu() {

@@ -1,15 +1,18 @@
 //! From the parallel flags to a layout that the model allows.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use omni_core::{DiffusionParallelConfig, ModelInfo};
+use omni_core::{DiffusionParallelConfig, ModelInfo, Quantization};
 use omni_cuda::GpuInfo;
 use omni_parallel::Hardware;
 
 use crate::cli::Parallel;
 
 /// What the planner may count on: the least that any of these GPUs has. Without any, its own assumptions.
-pub fn hardware(gpus: &[GpuInfo]) -> Hardware {
-    let assumed = Hardware::default();
+pub fn hardware(gpus: &[GpuInfo], quantization: &Quantization) -> Hardware {
+    let assumed = match quantization {
+        Quantization::None => Hardware::default(),
+        Quantization::Fp8 { .. } => Hardware::default().in_fp8(),
+    };
     let links = gpus.iter().map(|gpu| gpu.link_bytes_per_second);
     Hardware {
         memory_bytes: gpus.iter().map(|gpu| gpu.memory_bytes).min().unwrap_or(assumed.memory_bytes),

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use omni_core::{DiffusionParallelConfig, LoadFormat, Size};
+use omni_core::{DiffusionParallelConfig, LoadFormat, Quantization, Size};
 use omni_parallel::{Estimate, Hardware};
 
 use crate::cli::Plan;
@@ -15,11 +15,12 @@ const GIB: f64 = (1u64 << 30) as f64;
 const GB: f64 = 1e9;
 
 pub fn run(args: &Plan) -> Result<()> {
-    let info = Checkpoint::find(&args.model, &args.revision, LoadFormat::Dummy, &args.quantizing.resolve()?)?.info;
+    let quantization = args.quantizing.resolve()?;
+    let info = Checkpoint::find(&args.model, &args.revision, LoadFormat::Dummy, &quantization)?.info;
     let size = args.size.unwrap_or(info.defaults.size);
     let library_path = if omni_cuda::gpu_present() { device::library_path(omni_core::Device::Cuda)? } else { None };
     let gpus = library_path.as_ref().map(device::gpus).transpose()?.unwrap_or_default();
-    let found = layout::hardware(&gpus);
+    let found = layout::hardware(&gpus, &quantization);
     let hardware = Hardware {
         memory_bytes: args.gpu_memory.map_or(found.memory_bytes, |gib| (gib * GIB) as u64),
         link_bytes_per_second: args.link_speed.map_or(found.link_bytes_per_second, |speed| speed * GB),
@@ -37,6 +38,9 @@ pub fn run(args: &Plan) -> Result<()> {
     writeln!(out, "{}\n", heading(info.family, size, ranks, &hardware))?;
     write_table(&mut out, &estimates, stated)?;
     writeln!(out, "\nBest is {}: {}.", best.config, best.why)?;
+    if matches!(&quantization, Quantization::Fp8 { exempt } if !exempt.is_empty()) {
+        writeln!(out, "The times take the exempt layers to be in FP8 too, and so are too short.")?;
+    }
     if !best.fits {
         writeln!(out, "No layout fits: use more GPUs, or a smaller --size.")?;
     }
