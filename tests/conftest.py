@@ -1,4 +1,4 @@
-"""Tiny checkpoints, each written once and each with one server and one diffusers pipeline for the whole run."""
+"""Shared fixtures. A tiny checkpoint is written once, and has one server and one diffusers pipeline for the run."""
 
 import shutil
 from contextlib import ExitStack
@@ -9,6 +9,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from tests.deploy.tools import unavailable
+from tests.network import two_hosts
 from tests.reference.checkpoint import TINY, Recipe, write_checkpoint
 from tests.reference.client import Client
 from tests.reference.launcher import Launcher
@@ -85,3 +87,14 @@ def turbo(pair_for):
 def base(pair_for):
     """The `Pair` for a tiny Z-Image."""
     return pair_for(Recipe("z-image", tiny=True))
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces, joined by a cable."""
+    with ExitStack() as stack:
+        try:
+            made = stack.enter_context(two_hosts())
+        except (PermissionError, FileNotFoundError) as error:
+            unavailable(f"network namespaces need root and iproute2: {error}")
+        yield made

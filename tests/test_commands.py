@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.process import BASE, draw, launch, screen_of
+from tests.reference.checkpoint import Recipe, write_checkpoint
 from tests.reference.matching import pixel_checks
 
 SAMPLING = ["--size", BASE["size"], "--steps", BASE["num_inference_steps"], "--seed", BASE["seed"]]
@@ -49,6 +50,11 @@ def test_a_terminal_gets_progress_bars(speck_folder, tmp_path):
     shown = screen_of("generate", BASE["prompt"], *flags)
     assert "Denoising" in shown
     assert "/50 steps" in shown
+
+
+def test_a_terminal_gets_a_bar_for_the_weights(tmp_path):
+    shown = screen_of("generate", BASE["prompt"], "-o", tmp_path / "a.png", *SAMPLING)
+    assert re.search(r"Loading .*B/\d+\.\d+ MiB", shown)
 
 
 def test_the_demo_is_unpacked_once_and_repaired(tmp_path):
@@ -107,6 +113,17 @@ def test_plan_takes_the_hardware_and_a_layout(turbo_folder):
         assert re.search(r"^--usp 2 .* does not fit  <- yours$", plan.stdout, re.MULTILINE)
 
 
+def test_plan_counts_what_fp8_saves(tmp_path):
+    write_checkpoint(tmp_path, Recipe("z-image-turbo"), device=None)
+
+    def seconds(*flags):
+        with launch("plan", tmp_path, *flags, CUDA_VISIBLE_DEVICES="") as plan:
+            plan.succeeds()
+            return float(plan.stdout.splitlines()[3].split()[-2])
+
+    assert 0.5 < seconds("-q", "fp8") / seconds() < 0.75
+
+
 def test_doctor_without_a_gpu():
     with launch("doctor", CUDA_VISIBLE_DEVICES="") as process:
         process.succeeds()
@@ -132,4 +149,11 @@ def test_doctor_without_a_gpu():
 def test_a_mistake_ends_in_one_line(turbo_folder, words, named):
     with launch(*words, OMNI_MODEL=turbo_folder, CUDA_VISIBLE_DEVICES="") as process:
         assert named in process.error()
+        assert process.stdout == ""
+
+
+@pytest.mark.parametrize("variable", ["OMNI_API_KEY", "VLLM_API_KEY"])
+def test_an_empty_key_does_not_leave_the_api_open(variable):
+    with launch(**{variable: ""}) as process:
+        assert re.match(f"error: {variable}: .* must not be blank", process.error())
         assert process.stdout == ""

@@ -12,8 +12,7 @@ import yaml
 
 from tests.deploy.control_plane import Kubectl, control_plane
 from tests.deploy.kubelet import Kubelet
-from tests.deploy.tools import tool, unavailable
-from tests.network import two_hosts
+from tests.deploy.tools import tool
 from tests.process import IMAGES, TIMEOUT, eventually, receive
 from tests.reference.client import Request
 from tests.reference.launcher import ROOT
@@ -37,16 +36,6 @@ def rendered(tmp_path_factory):
 def admin(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("control-plane")) as kubectl:
         yield kubectl
-
-
-@pytest.fixture
-def hosts():
-    with ExitStack() as stack:
-        try:
-            made = stack.enter_context(two_hosts())
-        except (PermissionError, FileNotFoundError) as error:
-            unavailable(f"network namespaces need root and iproute2: {error}")
-        yield made
 
 
 def of_kind(text, kind):

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.network import two_hosts
 from tests.process import BASE, LONG, STEPS_LOGGED, draw, eventually, get, is_gone, launch, receive
 from tests.reference.client import Request
 from tests.reference.matching import pixel_checks
@@ -40,16 +39,6 @@ class Cluster:
 def cluster(turbo_folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         return Cluster(turbo_folder, "127.0.0.1", free.getsockname()[1])
-
-
-@pytest.fixture
-def hosts():
-    with ExitStack() as stack:
-        try:
-            made = stack.enter_context(two_hosts())
-        except (PermissionError, FileNotFoundError) as error:
-            pytest.skip(f"network namespaces need root and iproute2: {error}")
-        yield made
 
 
 def assert_matches(ours, theirs):
