@@ -1,18 +1,14 @@
-//! The public ports, and the HTTP and gRPC servers on them.
+//! The HTTP and gRPC servers, from their start to their drain.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use omni_gateway::{Gateway, Service, Settings, grpc, http};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpSocket, lookup_host};
 use tokio::sync::watch;
 
 use crate::cli::Serve;
-
-/// Connections that may wait to be accepted. With the usual 128, the rest of a burst would wait a second to try again.
-const BACKLOG: u32 = 4096;
+use crate::port::{allow_more_connections, bind};
 
 /// The servers' tasks. The flag asks them to drain, and the channel closes when both have.
 pub struct Frontend(watch::Sender<bool>);
@@ -70,33 +66,4 @@ impl Publisher {
     pub fn publish(self, service: Service) {
         self.0.send_replace(Some(Arc::new(service)));
     }
-}
-
-pub async fn bind(host: &str, port: u16, flag: &str) -> Result<TcpListener> {
-    listen(host, port).await.map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => {
-            anyhow!("port {port} on {host} is in use; stop what holds it, or choose another {flag}")
-        }
-        _ => anyhow!("cannot listen on {host}, port {port}: {error}; check --host and {flag}"),
-    })
-}
-
-/// Listens on the first of the host's addresses that will have it.
-async fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
-    let mut outcome = Err(ErrorKind::AddrNotAvailable.into());
-    for address in lookup_host((host, port)).await? {
-        outcome = outcome.or_else(|_: io::Error| {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            socket.set_reuseaddr(true)?;
-            socket.bind(address)?;
-            socket.listen(BACKLOG)
-        });
-    }
-    outcome
-}
-
-/// Each request holds a descriptor, and many systems start a process with only 1,024 of those that it may have.
-fn allow_more_connections() {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
 }

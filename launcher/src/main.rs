@@ -8,6 +8,7 @@ mod commands;
 mod device;
 mod frontend;
 mod model;
+mod port;
 mod signals;
 mod terminal;
 

@@ -14,13 +14,13 @@ use tokio::time::timeout;
 
 use crate::cli::Serve;
 use crate::cluster::{Launch, Member};
-use crate::frontend;
+use crate::port;
 use crate::signals::Signals;
 
 pub async fn run(args: Serve) -> Result<()> {
     args.nodes.check()?;
     let mut signals = Signals::listen()?;
-    let listener = frontend::bind(&args.host, args.port, "--port").await?;
+    let listener = port::bind(&args.host, args.port, "--port").await?;
     omni_hub::check_name(&args.engine.model)?;
     writeln!(io::stdout(), "Listening on http://{}", listener.local_addr()?).ok();
     let (ready, leave) = (watch::Sender::new(false), watch::Sender::new(false));
