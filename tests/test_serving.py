@@ -133,6 +133,7 @@ def test_concurrent_requests_each_get_their_own_picture(port):
         ("deadline_ms", 0, "from 1 to"),
         ("lora", {"name": "style"}, "not supported"),
         ("extra_params", 3, "an object"),
+        ("extra_params", [1, 2, 3], "must be an object, not an array"),
     ],
     ids=lambda value: str(value)[:20],
 )

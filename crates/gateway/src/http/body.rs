@@ -55,6 +55,7 @@ pub fn fields<T: DeserializeOwned>(object: &Object) -> Result<T, Error> {
         let expected = match cause.rsplit("expected ").next().unwrap_or_default() {
             "f32" | "f64" => "a number",
             "a sequence" => "an array",
+            "fewer elements in array" => "an object",
             other => other,
         };
         let given = value_at(object, error.path()).map(|value| format!(", not {}", describe(value)));
