@@ -95,8 +95,7 @@ INLINE void each_tile(Shared& shared, Visit visit) {
         shared.tile_ring.acquire(item);
         const Tile& own = shared.tiles[item % 2];
         const Tile tile{uniform(own.head), uniform(own.first), uniform(own.end), uniform(own.first_key), uniform(own.key_end)};
-        __syncwarp();
-        shared.tile_ring.release(item);
+        shared.tile_ring.release_lane(item);
         if (tile.first == tile.end) return;
         visit(tile);
     }
@@ -257,7 +256,7 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
 KERNEL void __launch_bounds__(128 * (1 + GROUPS), 1) hopper_attention(BY_VALUE Operands op) {
     Shared& shared = shared_memory<Shared>();
     if (threadIdx.x == 0) {
-        shared.tile_ring.init(5 * GROUPS);
+        shared.tile_ring.init(5 * GROUPS * 32);
         for (auto& ring : shared.q_rings) ring.init(4);
         shared.k_ring.init(4 * GROUPS), shared.v_ring.init(4 * GROUPS);
     }

@@ -73,8 +73,8 @@ template <int STAGES, int BLOCKS = 1>
 struct Ring {
     Barrier full[STAGES], empty[STAGES];
 
-    INLINE void init(int warps) {
-        for (int stage = 0; stage < STAGES; ++stage) full[stage].init(1), empty[stage].init(warps * BLOCKS);
+    INLINE void init(int consumers) {
+        for (int stage = 0; stage < STAGES; ++stage) full[stage].init(1), empty[stage].init(consumers * BLOCKS);
     }
 
     // Waits for the item's buffer, and gives the barrier that says when it is full.
@@ -96,6 +96,9 @@ struct Ring {
         const int lane = threadIdx.x % 32;
         if (lane < BLOCKS) BLOCKS == 1 ? empty[item % STAGES].arrive() : empty[item % STAGES].arrive(lane);
     }
+
+    // For a buffer that the lanes read themselves. The ring then counts lanes, not warps.
+    INLINE void release_lane(u32 item) { empty[item % STAGES].arrive(); }
 
     // For a warp that has no use for the item.
     INLINE void skip(u32 item) { acquire(item), release(item); }
