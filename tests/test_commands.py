@@ -124,6 +124,19 @@ def test_plan_counts_what_fp8_saves(tmp_path):
     assert 0.5 < seconds("-q", "fp8") / seconds() < 0.75
 
 
+def test_plan_counts_what_tiling_saves(tmp_path):
+    write_checkpoint(tmp_path, Recipe("z-image-turbo"), device=None)
+
+    def fits(*flags):
+        with launch(
+            "plan", tmp_path, "--size", "4096x4096", "--gpu-memory", 40, *flags, CUDA_VISIBLE_DEVICES=""
+        ) as plan:
+            plan.succeeds()
+            return "No layout fits" not in plan.stdout
+
+    assert (fits(), fits("--vae-use-tiling")) == (False, True)
+
+
 def test_doctor_without_a_gpu():
     with launch("doctor", CUDA_VISIBLE_DEVICES="") as process:
         process.succeeds()

@@ -18,6 +18,8 @@ pub struct ModelShape {
     pub decode_flops_per_pixel: f64,
     /// The most activations that the VAE holds at once.
     pub decode_values_per_pixel: f64,
+    /// The pixels of one tile, when the VAE decodes in tiles.
+    pub tile_pixels: usize,
     /// The weights that tensor parallelism divides.
     pub split_weights: usize,
     /// The weights that every rank holds.

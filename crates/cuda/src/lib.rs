@@ -12,6 +12,7 @@ mod cudnn;
 mod diagnose;
 mod gpu;
 mod hopper;
+mod inventory;
 mod kernels;
 mod libraries;
 mod links;
@@ -23,8 +24,9 @@ mod status;
 mod tensor;
 
 pub use backend::{Cuda, Options};
-pub use diagnose::{Finding, GpuInfo, diagnose, inventory};
+pub use diagnose::{Finding, diagnose};
 pub use gpu::gpu_present;
+pub use inventory::{GpuInfo, inventory};
 pub use libraries::Libraries;
 pub use links::{EXCHANGE_MULTIPROCESSORS, EmulatedLinks, Nccl};
 pub use tensor::GpuTensor;

@@ -85,6 +85,7 @@ impl Model {
                 let (mut info, all) = (family.info(), held(1, 0)?);
                 info.shape.whole_weights = (held(2, 0)? + held(2, 1)? - all).min(all);
                 info.shape.split_weights = all - info.shape.whole_weights;
+                info.shape.tile_pixels = (family.tiling().side * family.tiling().upscale).pow(2);
                 checkpoint.fp8.iter().try_for_each(|exemptions| exemptions.check_used())?;
                 Tokenizer::check(self.0)?;
                 Ok(Model { checkpoint, info })

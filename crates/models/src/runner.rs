@@ -11,7 +11,7 @@ use std::thread;
 use lru::LruCache;
 use omni_backend::{Backend, FeatureMap, Fence, OpTime, Packing, Patches, Precision, Tensor};
 use omni_core::{Guidance, Image, Job, JobId, ModelInfo, Size};
-use omni_parallel::{Rank, Strip, Tiling, activation_values_per_pixel, decode_tiles};
+use omni_parallel::{Rank, Strip, activation_values_per_pixel, decode_tiles, tile_values};
 
 use crate::family::{Family, Pass};
 use crate::sampling::{self, LatentSpace};
@@ -75,11 +75,9 @@ pub(crate) fn working_memory<B: Backend>(
     info: &ModelInfo,
     value_bytes: usize,
 ) -> (usize, f64) {
-    let Tiling { side, upscale, .. } = family.tiling();
-    let tile_pixels = if rank.topology.config.vae_use_tiling { (side * upscale).pow(2) } else { 0 };
     let reserved = RESERVED_BYTES.min((info.shape.split_weights + info.shape.whole_weights) * value_bytes)
         + timesteps::KEPT * family.timestep_width() * value_bytes
-        + tile_pixels * info.shape.decode_values_per_pixel as usize * value_bytes;
+        + tile_values(&info.shape, &rank.topology.config) as usize * value_bytes;
     (reserved, activation_values_per_pixel(&info.shape, &rank.topology.config) * value_bytes as f64)
 }
 

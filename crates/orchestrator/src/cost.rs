@@ -15,6 +15,11 @@ use crate::Seconds;
 const OVERHEAD_TOKENS: f64 = 220.0;
 /// The length at which a sequence's attention costs as much as its linear layers.
 const ATTENTION_TOKENS: f64 = 22_000.0;
+/// Only the workers tokenise. A Chinese character, or a short English word, is about this long.
+const BYTES_PER_TOKEN: u64 = 3;
+/// In tokens: what a pass's budget allows for, and where both families cut a prompt.
+const USUAL_PROMPT: u64 = 64;
+const LONGEST_PROMPT: u64 = 512;
 /// The measurements kept of each size.
 const WINDOW: usize = 7;
 
@@ -25,11 +30,19 @@ pub struct Shape {
     pub tokens: u64,
     /// Sequences in a step: two with guidance.
     pub branches: u64,
+    /// An estimate of the tokens that its prompts add to a step, beyond the few that every job has.
+    pub long_prompts: u64,
 }
 
 impl Shape {
     pub fn of(job: &Job, pixels_per_token: u64) -> Self {
-        Self { tokens: job.size.pixels().div_ceil(pixels_per_token), branches: 1 + u64::from(job.guidance.is_some()) }
+        let excess =
+            |prompt: &str| (prompt.len() as u64 / BYTES_PER_TOKEN).clamp(USUAL_PROMPT, LONGEST_PROMPT) - USUAL_PROMPT;
+        Self {
+            tokens: job.size.pixels().div_ceil(pixels_per_token),
+            branches: 1 + u64::from(job.guidance.is_some()),
+            long_prompts: excess(&job.prompt) + job.guidance.as_ref().map_or(0, |own| excess(&own.negative_prompt)),
+        }
     }
 }
 
@@ -51,7 +64,7 @@ impl Work {
 
     pub fn pass(shapes: impl IntoIterator<Item = Shape>) -> Self {
         let size =
-            |Shape { tokens, branches }| branches as f64 * tokens as f64 * (1.0 + tokens as f64 / ATTENTION_TOKENS);
+            |Shape { tokens, branches, .. }| branches as f64 * tokens as f64 * (1.0 + tokens as f64 / ATTENTION_TOKENS);
         Self(Stage::Pass, OVERHEAD_TOKENS + shapes.into_iter().map(size).sum::<f64>())
     }
 
@@ -111,7 +124,7 @@ mod tests {
     use super::*;
 
     fn pass(tokens: u64) -> Work {
-        Work::pass([Shape { tokens, branches: 1 }])
+        Work::pass([Shape { tokens, branches: 1, long_prompts: 0 }])
     }
 
     fn after(tokens: u64, milliseconds: &[u64]) -> Costs {

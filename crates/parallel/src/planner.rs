@@ -71,12 +71,22 @@ pub struct Estimate {
 }
 
 /// Every layout that uses all `gpus`, best first: the quickest that fits and makes fair use of its ranks.
-pub fn plan(model: &ModelInfo, gpus: usize, hardware: &Hardware, size: Size) -> Vec<Estimate> {
+/// `with_vae` puts in whatever the user has said about decoding.
+pub fn plan(
+    model: &ModelInfo,
+    gpus: usize,
+    hardware: &Hardware,
+    size: Size,
+    with_vae: impl Fn(Config) -> Config,
+) -> Vec<Estimate> {
     let alone = seconds(model, &Config::SINGLE, hardware, size);
     let mut estimates = Vec::new();
     for ranks in (1..=gpus).filter(|&ranks| gpus.is_multiple_of(ranks)) {
         for config in layouts(&model.shape, ranks) {
-            let config = Config { data_parallel_size: gpus / ranks, ..config };
+            let config = with_vae(Config { data_parallel_size: gpus / ranks, ..config });
+            if check(&model.shape, &config).is_err() {
+                continue;
+            }
             let (seconds, bytes_per_rank) =
                 (seconds(model, &config, hardware, size), bytes(&model.shape, &config, size));
             let (fits, speed_up) = (bytes_per_rank <= hardware.memory_bytes, alone / seconds);
@@ -107,9 +117,14 @@ pub fn activation_values_per_pixel(shape: &ModelShape, config: &Config) -> f64 {
     1.3 * step.max(decode)
 }
 
+/// The activations of the tile being decoded, which do not grow with the image.
+pub fn tile_values(shape: &ModelShape, config: &Config) -> f64 {
+    if config.vae_use_tiling { shape.tile_pixels as f64 * shape.decode_values_per_pixel } else { 0.0 }
+}
+
 fn bytes(shape: &ModelShape, config: &Config, size: Size) -> u64 {
     let weights = shape.split_weights as f64 / config.tensor_parallel_size as f64 + shape.whole_weights as f64;
-    let activations = activation_values_per_pixel(shape, config) * size.pixels() as f64;
+    let activations = activation_values_per_pixel(shape, config) * size.pixels() as f64 + tile_values(shape, config);
     ((weights + activations) * VALUE_BYTES + OVERHEAD_BYTES) as u64
 }
 

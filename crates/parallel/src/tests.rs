@@ -219,7 +219,7 @@ fn z_image(guidance_scale: f32) -> ModelInfo {
 fn the_plan_follows_guidance_links_and_memory() {
     let best = |guidance, hardware: Hardware| {
         let model = z_image(guidance);
-        plan(&model, 2, &hardware, model.defaults.size)[0].config.to_string()
+        plan(&model, 2, &hardware, model.defaults.size, |layout| layout)[0].config.to_string()
     };
     let nvlink = Hardware::default();
     assert_eq!(best(0.0, nvlink), "--usp 2");

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, value_parser};
+use omni_core::DiffusionParallelConfig;
 
 /// Beyond any real cluster, and small enough that the degrees' product cannot overflow.
 const MAX_DEGREE: u64 = 1024;
@@ -48,6 +49,12 @@ impl Parallel {
     /// Whether any degree within a replica is given.
     pub fn shapes_replica(&self) -> bool {
         self.replica_degrees().iter().any(Option::is_some)
+    }
+
+    /// `layout`, decoding as these flags say.
+    pub fn with_vae(&self, layout: DiffusionParallelConfig) -> DiffusionParallelConfig {
+        let vae_patch_parallel_size = self.vae_patch_parallel_size.unwrap_or(layout.replica_ranks());
+        DiffusionParallelConfig { vae_patch_parallel_size, vae_use_tiling: self.vae_use_tiling, ..layout }
     }
 
     /// Whether more than one rank is asked for.

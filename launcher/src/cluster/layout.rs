@@ -23,12 +23,10 @@ pub fn hardware(gpus: &[GpuInfo], quantization: &Quantization) -> Hardware {
 
 /// Takes the degrees that are given, or plans them if there is only a number of GPUs.
 pub fn choose(flags: &Parallel, model: &ModelInfo, hardware: &Hardware) -> Result<DiffusionParallelConfig> {
-    let mut layout = match flags.num_gpus {
-        Some(gpus @ 2..) if !flags.shapes_replica() => planned(gpus, flags.data_parallel_size, model, hardware)?,
-        _ => stated(flags)?,
+    let layout = match flags.num_gpus {
+        Some(gpus @ 2..) if !flags.shapes_replica() => planned(gpus, flags, model, hardware)?,
+        _ => flags.with_vae(stated(flags)?),
     };
-    layout.vae_patch_parallel_size = flags.vae_patch_parallel_size.unwrap_or(layout.replica_ranks());
-    layout.vae_use_tiling = flags.vae_use_tiling;
     omni_parallel::check(&model.shape, &layout).map_err(|problem| anyhow!(problem))?;
     if layout.ranks() > 1 {
         tracing::info!("layout {layout}: {} ranks", layout.ranks());
@@ -57,16 +55,12 @@ fn stated(flags: &Parallel) -> Result<DiffusionParallelConfig> {
     Ok(layout)
 }
 
-fn planned(
-    gpus: usize,
-    replicas: Option<usize>,
-    model: &ModelInfo,
-    hardware: &Hardware,
-) -> Result<DiffusionParallelConfig> {
-    let estimates = omni_parallel::plan(model, gpus, hardware, model.defaults.size);
+fn planned(gpus: usize, flags: &Parallel, model: &ModelInfo, hardware: &Hardware) -> Result<DiffusionParallelConfig> {
+    let estimates = omni_parallel::plan(model, gpus, hardware, model.defaults.size, |layout| flags.with_vae(layout));
+    let replicas = flags.data_parallel_size;
     let mut allowed = estimates.into_iter().filter(|e| replicas.is_none_or(|n| n == e.config.data_parallel_size));
     let best = allowed.next().with_context(|| {
-        format!("no layout has that many replicas on {gpus} GPUs; `omni-launch plan --num-gpus {gpus}` lists them")
+        format!("no layout has that many replicas and decoding ranks on {gpus} GPUs; `omni-launch plan --num-gpus {gpus}` lists them")
     })?;
     tracing::info!("--num-gpus {gpus} chose {}: {}", best.config, best.why);
     Ok(best.config)

@@ -31,8 +31,10 @@ pub fn run(args: &Plan) -> Result<()> {
     let is_stated = flags.shapes_replica() || flags.data_parallel_size.is_some();
     let stated = is_stated.then(|| layout::choose(flags, &info, &hardware)).transpose()?;
     let ranks = stated.map(|layout| layout.ranks()).or(flags.num_gpus).unwrap_or(gpus.len().max(1));
-    let estimates = omni_parallel::plan(&info, ranks, &hardware, size);
-    let best = estimates.first().context("this model has no layout for that many GPUs; change --num-gpus")?;
+    let estimates = omni_parallel::plan(&info, ranks, &hardware, size, |layout| flags.with_vae(layout));
+    let best = estimates
+        .first()
+        .context("this model has no layout for that many GPUs; change --num-gpus or --vae-patch-parallel-size")?;
 
     let mut out = io::stdout();
     writeln!(out, "{}\n", heading(info.family, size, ranks, &hardware))?;

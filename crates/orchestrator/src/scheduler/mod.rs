@@ -189,7 +189,8 @@ impl Scheduler {
                 let Some(left) = vacancies.checked_sub(1) else { continue };
                 vacancies = left;
             }
-            tokens = tokens.saturating_add(entry.shape.tokens.saturating_mul(entry.shape.branches));
+            tokens = tokens
+                .saturating_add(entry.shape.tokens.saturating_mul(entry.shape.branches) + entry.shape.long_prompts);
             let head = *head.get_or_insert(slot);
             let fits = tokens <= room && pass.len() < self.budget.jobs;
             let is_welcome = slot.class == head.class && !entry.suspect && !head.entry.suspect;

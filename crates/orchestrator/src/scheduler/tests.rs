@@ -41,6 +41,15 @@ fn a_job_is_encoded_with_its_first_step_and_decoded_with_its_last() {
 }
 
 #[test]
+fn long_prompts_take_room_in_a_pass() {
+    let first_pass = |prompt: String| {
+        let jobs = iter::repeat_n(Job { prompt, ..job(64, 1) }, 32);
+        passes(scheduler(Policy::Srpt, jobs))[0].len()
+    };
+    assert_eq!([first_pass("a cat".into()), first_pass("猫".repeat(2000))], [32, 3072 / (16 + 448)]);
+}
+
+#[test]
 fn a_waiting_job_takes_the_room_that_a_finished_one_leaves() {
     let jobs = [1, 2, 2, 2].map(|steps| job(512, steps));
     assert_eq!(passes(scheduler(Policy::Srpt, jobs)), [vec![0, 1, 2], vec![1, 2, 3], vec![3]]);
