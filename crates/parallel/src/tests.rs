@@ -209,6 +209,7 @@ fn z_image(guidance_scale: f32) -> ModelInfo {
             step_values_per_pixel: 180.0,
             decode_flops_per_pixel: 9e6,
             decode_values_per_pixel: 640.0,
+            tile_pixels: 1024 * 1024,
             split_weights: 9_500_000_000,
             whole_weights: 200_000_000,
         },
