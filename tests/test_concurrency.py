@@ -12,10 +12,11 @@ from tests.process import IMAGES, TIMEOUT, draw, eventually, launch, order, rece
 from tests.reference.client import Picture, Request
 from tests.reference.launcher import Launcher
 from tests.reference.matching import pixel_checks
+from tests.replies import metrics
 
 PROMPT = "可爱的卡通橘猫，白色背景"  # noqa: RUF001
 CAT = {"prompt": PROMPT, "n": 1, "size": "512x512", "response_format": "b64_json", "num_inference_steps": 8}
-LONG = {"size": "208x208", "num_inference_steps": 200, "guidance_scale": 4, "n": 10}
+LONG = {"size": "240x240", "num_inference_steps": 200, "guidance_scale": 4, "n": 10}
 """More than a pass holds, and far more work than a test waits for."""
 
 
@@ -78,6 +79,13 @@ def test_eight_copies_of_one_request_are_all_answered_by_the_demo():
         assert len({picture.seed for picture in pictures}) == 8
         for picture in pictures:
             assert_match(picture, only_picture(draw(server.port, **CAT, seed=picture.seed)))
+
+
+@pytest.mark.parametrize(("tokens", "passes"), [(1, 4), (8, 2), (16, 1)])
+def test_a_pass_holds_as_many_images_as_its_token_limit_allows(speck_folder, tokens, passes):
+    with launch(speck_folder, "--max-num-batched-tokens", tokens) as server:
+        assert draw(server.port, size="32x32", n=4, num_inference_steps=1).status == 200
+        assert metrics(server.port)["batch_size_count"] == passes
 
 
 @pytest.mark.parametrize(("scheduler", "hints"), [("srpt", {}), ("fifo", {"priority": -1})])

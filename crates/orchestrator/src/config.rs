@@ -6,11 +6,10 @@ use omni_core::{Job, ModelInfo};
 
 use crate::Roster;
 
-/// The image tokens that one rank takes in a pass: three 512x512 images.
+/// The image tokens that one rank takes in a pass: four 512x512 images, or one of 1024x1024.
 ///
-/// This is the knob between throughput and latency. A pass of three such images costs about a tenth less an image than
-/// a pass of one, and a larger one saves little more while everyone in it waits for all the others.
-const TOKENS_PER_RANK: u64 = 3 * 1024;
+/// That saturates a GPU. A larger pass saves little more, while everyone in it waits for all the others.
+const TOKENS_PER_RANK: u64 = 4 * 1024;
 
 /// How an orchestrator runs.
 #[derive(Clone, Debug)]

@@ -97,6 +97,9 @@ pub struct Engine {
     /// The order in which images are drawn
     #[arg(long, value_enum, default_value_t)]
     pub scheduler: Scheduler,
+    /// The image tokens in one pass, of which 512x512 has 1024 [default: 4096 for each rank of a replica]
+    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u64).range(1..))]
+    pub max_num_batched_tokens: Option<u64>,
     /// After each image, replace this file with the time that each operation took
     #[arg(long, value_name = "FILE")]
     pub profile: Option<PathBuf>,

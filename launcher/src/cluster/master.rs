@@ -32,12 +32,13 @@ impl Master {
         if launch.nodes.nnodes > 1 {
             tracing::info!("waiting on {bound} for {}", name_nodes(&roster.absent()));
         }
+        let budget = Budget::for_model(&launch.info, launch.model.parallel.replica_ranks());
         let config = Config {
             replicas: launch.processes().data_parallel_size,
             ranks: launch.processes().replica_ranks(),
             token: launch.token.clone(),
             roster: roster.clone(),
-            budget: Budget::for_model(&launch.info, launch.model.parallel.replica_ranks()),
+            budget: Budget { tokens: launch.args.max_num_batched_tokens.unwrap_or(budget.tokens), ..budget },
             policy: match launch.args.scheduler {
                 Scheduler::Srpt => Policy::Srpt,
                 Scheduler::Fifo => Policy::Fifo,

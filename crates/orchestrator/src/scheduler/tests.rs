@@ -46,13 +46,13 @@ fn long_prompts_take_room_in_a_pass() {
         let jobs = iter::repeat_n(Job { prompt, ..job(64, 1) }, 32);
         passes(scheduler(Policy::Srpt, jobs))[0].len()
     };
-    assert_eq!([first_pass("a cat".into()), first_pass("猫".repeat(2000))], [32, 3072 / (16 + 448)]);
+    assert_eq!([first_pass("a cat".into()), first_pass("猫".repeat(2000))], [32, 4096 / (16 + 448)]);
 }
 
 #[test]
 fn a_waiting_job_takes_the_room_that_a_finished_one_leaves() {
-    let jobs = [1, 2, 2, 2].map(|steps| job(512, steps));
-    assert_eq!(passes(scheduler(Policy::Srpt, jobs)), [vec![0, 1, 2], vec![1, 2, 3], vec![3]]);
+    let jobs = [1, 2, 2, 2, 2].map(|steps| job(512, steps));
+    assert_eq!(passes(scheduler(Policy::Srpt, jobs)), [vec![0, 1, 2, 3], vec![1, 2, 3, 4], vec![4]]);
 }
 
 #[test]
@@ -74,8 +74,8 @@ fn priority_comes_first_and_shares_no_pass() {
 
 #[test]
 fn a_pass_is_limited_by_tokens_with_guidance_counted_twice_and_by_jobs() {
-    let jobs = [guided(job(512, 1)), job(512, 1), job(512, 1)];
-    assert_eq!(passes(scheduler(Policy::Fifo, jobs)), [vec![0, 1], vec![2]]);
+    let jobs = [guided(job(512, 1)), job(512, 1), job(512, 1), job(512, 1)];
+    assert_eq!(passes(scheduler(Policy::Fifo, jobs)), [vec![0, 1, 2], vec![3]]);
     let tiny = passes(scheduler(Policy::Srpt, vec![job(16, 1); 40]));
     assert_eq!(tiny.iter().map(Vec::len).collect::<Vec<_>>(), [32, 8]);
 }
