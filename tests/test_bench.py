@@ -1,12 +1,14 @@
 """The benchmark runs from end to end on the CPU, and its arithmetic is right."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
 
 import pytest
 
+from bench import chart
 from bench.cases import Case, Requests
 from bench.omni import Kernel, Measurement, Timing
 from bench.peer import PROMPT
@@ -109,3 +111,13 @@ def test_kernels_get_a_share_and_a_rate():
         ["norm", "2", "250.00", "25.0%", ""],
         ["all", "6", "1000.00", "100.0%", "450"],
     ]
+
+
+def test_the_manuals_ratios_and_chart_follow_its_times(tmp_path):
+    rows = chart.read_rows(chart.PAGE)
+    assert rows
+    assert [row.ratio for row in rows] == [f"{float(row.omni) / float(row.peer):.2f}" for row in rows]
+    chart.draw(rows, tmp_path / "chart.svg")
+    drawn, kept = (re.findall(r">([^<]+)</text>", path.read_text()) for path in (tmp_path / "chart.svg", chart.CHART))
+    assert f"{rows[0].omni} s" in drawn
+    assert drawn == kept, "run `python -m bench.chart`"
