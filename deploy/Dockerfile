@@ -3,7 +3,8 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo install --locked --path launcher --root /built && strip /built/bin/omni-launch
+RUN cargo install --locked --path launcher --root /built && strip /built/bin/omni-launch \
+    && deploy/notices.sh >THIRD-PARTY-NOTICES
 
 # NVIDIA's wheels have each library without the rest of the toolkit.
 FROM python:3.13-slim-bookworm AS cuda
@@ -24,7 +25,7 @@ COPY --from=cuda \
     /usr/local/lib/
 COPY --from=cuda /licenses /usr/local/share/doc/
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /source/LICENSE /usr/local/share/doc/omni/
+COPY --from=build /source/LICENSE /source/THIRD-PARTY-NOTICES /usr/local/share/doc/omni/
 COPY --from=build /built/bin/omni-launch /usr/local/bin/
 RUN useradd --uid 10001 --user-group --home-dir /cache omni && install -d -o omni -g omni /cache
 

@@ -25,6 +25,7 @@ draft=$(mktemp -d)
 trap 'rm -rf "$draft"' EXIT
 install -D --strip "$OMNI_LAUNCH" "$draft/$name/omni-launch"
 cp "$root/LICENSE" "$draft/$name"
+"$root/deploy/notices.sh" >"$draft/$name/THIRD-PARTY-NOTICES"
 
 mkdir -p "$folder"
 cd "$folder"

@@ -39,7 +39,10 @@ def from_archive(tmp_path):
     run("sha256sum", "--check", f"{archive}.sha256", cwd=tmp_path / "dist")
     run("tar", "-xzf", archive, cwd=tmp_path)
     folder = tmp_path / archive.name.removesuffix(".tar.gz")
-    assert sorted(path.name for path in folder.iterdir()) == ["LICENSE", "omni-launch"]
+    assert sorted(path.name for path in folder.iterdir()) == ["LICENSE", "THIRD-PARTY-NOTICES", "omni-launch"]
+    notices = (folder / "THIRD-PARTY-NOTICES").read_text(encoding="utf-8").split("\n==== ")
+    [tokio] = [notice for notice in notices if notice.startswith("tokio v")]
+    assert "Permission is hereby granted" in tokio
     return folder / "omni-launch"
 
 
