@@ -22,8 +22,8 @@ pub enum Error {
     /// The weights and one image of the default size exceed the device's free memory.
     #[error(
         "the model is too large for {device}: it needs {:.1} GiB and {:.1} GiB are free; \
-         stop other programs that use the device, try --quantization fp8 on a GPU, or split the model over more \
-         with --tensor-parallel-size",
+         stop other programs that use the device, or split the model over more with --tensor-parallel-size; on a GPU, \
+         --quantization fp8 needs less than bf16",
         *.needed as f64 / GIB,
         *.free as f64 / GIB
     )]

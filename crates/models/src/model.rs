@@ -7,13 +7,13 @@ use std::thread;
 
 use omni_backend::{Backend, Weight};
 use omni_core::{DiffusionParallelConfig, LoadFormat, ModelInfo, Quantization};
-use omni_parallel::{Rank, Topology};
+use omni_parallel::{Activations, Rank, Topology};
 use serde::Deserialize;
 
 use crate::checkpoint::{Checkpoint, Components, Config, read_config};
 use crate::family::Family;
 use crate::qwen_image::QwenImage;
-use crate::runner::{Runner, working_memory};
+use crate::runner::{Runner, reserved_bytes};
 use crate::text::Tokenizer;
 use crate::z_image::ZImage;
 use crate::{Error, Pipeline, Result};
@@ -134,8 +134,9 @@ impl<B: Backend> Task for Load<'_, B> {
         let device = rank.backend.device()?;
         checkpoint.check_device(&device)?;
         let bytes: usize = weights.iter().map(|weight| weight.bytes(device.value_bytes)).sum();
-        let (reserved, per_pixel) = working_memory(&rank, &family, &info, device.value_bytes);
-        let needed = bytes + reserved + (per_pixel * info.defaults.size.pixels() as f64) as usize;
+        let activations = Activations::new(&info.shape, &rank.topology.config).values(info.defaults.size.pixels());
+        let needed =
+            bytes + reserved_bytes(&family, &info, device.value_bytes) + activations as usize * device.value_bytes;
         if let Some(free) = device.free_bytes.filter(|&free| free < needed) {
             return Err(Error::TooLarge { device: device.name, needed, free });
         }

@@ -11,7 +11,7 @@ use std::thread;
 use lru::LruCache;
 use omni_backend::{Backend, FeatureMap, Fence, OpTime, Packing, Patches, Precision, Tensor};
 use omni_core::{Guidance, Image, Job, JobId, ModelInfo, Size};
-use omni_parallel::{Rank, Strip, activation_values_per_pixel, decode_tiles, tile_values};
+use omni_parallel::{Activations, Rank, Strip, decode_tiles};
 
 use crate::family::{Family, Pass};
 use crate::sampling::{self, LatentSpace};
@@ -68,17 +68,10 @@ pub(crate) struct Runner<B: Backend, F: Family> {
     rank: Rank<B>,
 }
 
-/// The bytes that a rank needs beside its weights, as a fixed part and a part for each pixel.
-pub(crate) fn working_memory<B: Backend>(
-    rank: &Rank<B>,
-    family: &impl Family,
-    info: &ModelInfo,
-    value_bytes: usize,
-) -> (usize, f64) {
-    let reserved = RESERVED_BYTES.min((info.shape.split_weights + info.shape.whole_weights) * value_bytes)
+/// The bytes that a rank needs beside its weights and its [`Activations`].
+pub(crate) fn reserved_bytes(family: &impl Family, info: &ModelInfo, value_bytes: usize) -> usize {
+    RESERVED_BYTES.min((info.shape.split_weights + info.shape.whole_weights) * value_bytes)
         + timesteps::KEPT * family.timestep_width() * value_bytes
-        + tile_values(&info.shape, &rank.topology.config) as usize * value_bytes;
-    (reserved, activation_values_per_pixel(&info.shape, &rank.topology.config) * value_bytes as f64)
 }
 
 impl<B: Backend, F: Family> Runner<B, F> {
@@ -284,8 +277,9 @@ impl<B: Backend, F: Family> Pipeline for Runner<B, F> {
 
     fn max_pixels(&self) -> Result<u64> {
         let device = self.rank.backend.device()?;
-        let (reserved, per_pixel) = working_memory(&self.rank, &self.family, &self.info, device.value_bytes);
-        Ok(device.free_bytes.map_or(u64::MAX, |free| (free.saturating_sub(reserved) as f64 / per_pixel) as u64))
+        let Some(free) = device.free_bytes else { return Ok(u64::MAX) };
+        let room = free.saturating_sub(reserved_bytes(&self.family, &self.info, device.value_bytes));
+        Ok(Activations::new(&self.info.shape, &self.rank.topology.config).pixels((room / device.value_bytes) as f64))
     }
 
     fn peak_bytes(&self) -> u64 {

@@ -17,7 +17,7 @@ mod topology;
 
 pub use attention::{Qkv, Source, attend};
 pub use heads::Heads;
-pub use planner::{Estimate, Hardware, activation_values_per_pixel, check, plan, tile_values};
+pub use planner::{Activations, Estimate, Hardware, check, plan};
 pub use rank::{Rank, Share};
 pub use strip::Strip;
 pub use tiles::{Tiling, decode_tiles};

@@ -2,10 +2,12 @@
 //!
 //! Predictions count the busiest rank's arithmetic and its traffic. They are for ranking layouts, and no measurement.
 
+mod activations;
 mod allowed;
 
 use omni_core::{DiffusionParallelConfig as Config, ModelInfo, ModelShape, Size};
 
+pub use self::activations::Activations;
 pub use self::allowed::check;
 use self::allowed::layouts;
 
@@ -106,25 +108,9 @@ pub fn plan(
     estimates.into_iter().map(|(_, estimate)| estimate).collect()
 }
 
-/// The activations that the busiest rank holds at once for each pixel of a guided image, with room for the gaps
-/// between them.
-pub fn activation_values_per_pixel(shape: &ModelShape, config: &Config) -> f64 {
-    let branches = 2.0 / config.cfg_parallel_size as f64;
-    let step = branches * shape.step_values_per_pixel / (config.ulysses_degree * config.ring_degree) as f64;
-    let strip = shape.decode_values_per_pixel / config.vae_patch_parallel_size as f64;
-    // The gathered picture, and with tiling its tiles too.
-    let decode = if config.vae_use_tiling { 24.0 } else { strip + 8.0 };
-    1.3 * step.max(decode)
-}
-
-/// The activations of the tile being decoded, which do not grow with the image.
-pub fn tile_values(shape: &ModelShape, config: &Config) -> f64 {
-    if config.vae_use_tiling { shape.tile_pixels as f64 * shape.decode_values_per_pixel } else { 0.0 }
-}
-
 fn bytes(shape: &ModelShape, config: &Config, size: Size) -> u64 {
     let weights = shape.split_weights as f64 / config.tensor_parallel_size as f64 + shape.whole_weights as f64;
-    let activations = activation_values_per_pixel(shape, config) * size.pixels() as f64 + tile_values(shape, config);
+    let activations = Activations::new(shape, config).values(size.pixels());
     ((weights + activations) * VALUE_BYTES + OVERHEAD_BYTES) as u64
 }
 

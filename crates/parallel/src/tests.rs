@@ -230,6 +230,20 @@ fn the_plan_follows_guidance_links_and_memory() {
 }
 
 #[test]
+fn tiling_costs_a_small_image_next_to_nothing_and_a_large_one_only_its_step() {
+    let shape = z_image(0.0).shape;
+    let [whole, tiled] =
+        [false, true].map(|vae_use_tiling| Activations::new(&shape, &Config { vae_use_tiling, ..Config::SINGLE }));
+    for pixels in [256 * 256, 1024 * 1024] {
+        assert!((1.0..1.03).contains(&(tiled.values(pixels) / whole.values(pixels))));
+    }
+    assert!(tiled.values(4096 * 4096) < 0.6 * whole.values(4096 * 4096));
+    for pixels in (8..26).map(|power| 1 << power) {
+        assert!([whole, tiled].iter().all(|own| own.pixels(own.values(pixels)).abs_diff(pixels) <= 1), "{pixels}");
+    }
+}
+
+#[test]
 fn an_impossible_layout_is_refused_with_its_neighbours() {
     let shape = z_image(0.0).shape;
     assert_eq!(check(&shape, &Config { tensor_parallel_size: 7, ulysses_degree: 8, ..Config::SINGLE }), Ok(()));
