@@ -111,6 +111,8 @@ def test_spare_gpus_become_replicas(turbo_folder):
         ("--cfg-parallel-size 4", "`--cfg-parallel-size 2 "),
         ("--usp 2 --vae-patch-parallel-size 3", "`--usp 2`"),
         ("--usp 2 --num-gpus 3", "--num-gpus 2"),
+        ("--num-gpus 2 --vae-patch-parallel-size 4", "--vae-patch-parallel-size is more than the 2 ranks"),
+        ("--num-gpus 4 -dp 3", "-dp 3 does not divide --num-gpus 4"),
         ("--usp 2 --emulate-links", "--device cuda"),
     ],
 )

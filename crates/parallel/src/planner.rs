@@ -17,6 +17,8 @@ const LEAST_EFFICIENCY: f64 = 0.6;
 const FIXED_SECONDS: f64 = 0.02;
 /// The tokens at which a GEMM reaches half its rate.
 const HALF_RATE_TOKENS: f64 = 150.0;
+/// What a hop of the ring adds to its block's attention. It is fitted to the projections in docs/performance.md.
+const HOP_OVERHEAD: f64 = 0.3;
 /// The driver, the libraries and their scratch memory.
 const OVERHEAD_BYTES: f64 = 1.2e9;
 /// A GEMM's rate in FP8 over its rate in bf16.
@@ -99,9 +101,13 @@ pub fn plan(
                 (_, true, _) => format!("{speed_up:.1}x as quick as one GPU, on {ranks}"),
                 (_, false, _) => format!("only {speed_up:.1}x as quick as one GPU, on {ranks}"),
             };
-            // Among wasteful layouts, which are chosen only when nothing else fits, the one that wastes least.
-            let cost = if efficient { seconds } else { seconds * ranks as f64 };
-            estimates.push(((!fits, !efficient, cost), Estimate { config, bytes_per_rank, seconds, fits, why }));
+            let order = match (fits, efficient) {
+                (true, true) => (0, seconds),
+                // These are chosen only when nothing else fits, and then the one that wastes least.
+                (true, false) => (1, seconds * ranks as f64),
+                (false, _) => (2, bytes_per_rank as f64),
+            };
+            estimates.push((order, Estimate { config, bytes_per_rank, seconds, fits, why }));
         }
     }
     estimates.sort_by(|(a, _), (b, _)| a.partial_cmp(b).expect("predictions are finite"));
@@ -129,11 +135,13 @@ fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, size: Size) 
 
     let gemms = shape.layer_flops_per_token * (own + HALF_RATE_TOKENS) / tp as f64 / gemm_rate;
     let block = 4.0 * (tokens / ring as f64).powi(2) * shape.width as f64 * heads(tp * ulysses) / rate;
-    let own_projection = 6.0 * own * (shape.width as f64).powi(2) * heads(tp * ulysses) / gemm_rate;
+    // The first half of the members' heads travel while the rest are projected.
+    let hidden =
+        6.0 * own * (shape.width as f64).powi(2) * heads(tp * ulysses) * ulysses.div_ceil(2) as f64 / gemm_rate;
     let traded = foreign(ulysses) * heads(tp);
-    let trade = (exchange(ulysses, 3.0 * traded) - own_projection).max(0.0) + exchange(ulysses, traded);
+    let trade = (exchange(ulysses, 3.0 * traded) - hidden).max(0.0) + exchange(ulysses, traded);
     // A hop lasts as long as its attention or its exchange, and then the result is merged.
-    let hop = block.max(exchange(ring, 2.0 * heads(tp))) + hardware.seconds_per_exchange + 0.1 * block;
+    let hop = block.max(exchange(ring, 2.0 * heads(tp))) + hardware.seconds_per_exchange + HOP_OVERHEAD * block;
     let layer = gemms + block + (ring - 1) as f64 * hop + trade + 4.0 * exchange(tp, foreign(tp));
 
     let passes = if model.guided_by_default() { 2.0 / config.cfg_parallel_size as f64 } else { 1.0 };

@@ -227,6 +227,19 @@ fn the_plan_follows_guidance_links_and_memory() {
     assert_eq!(best(4.0, nvlink), "--cfg-parallel-size 2");
     assert_eq!(best(0.0, Hardware { link_bytes_per_second: 5e9, ..nvlink }), "-dp 2");
     assert_eq!(best(0.0, Hardware { memory_bytes: 16 << 30, ..nvlink }), "-tp 2");
+    assert_eq!(best(0.0, Hardware { memory_bytes: 8 << 30, ..nvlink }), "-tp 2", "the nearest to fitting");
+}
+
+#[test]
+fn the_plan_orders_qwen_images_layouts_as_their_projections_do() {
+    let mut model = z_image(4.0);
+    model.shape = ModelShape { heads: 24, width: 3072, layers: 60, layer_flops_per_token: 226e6, ..model.shape };
+    let projected = [&["--cfg-parallel-size 2", "--usp 2", "--ring 2"], &["--usp 4", "--usp 2 --ring 2", "--ring 4"]];
+    for (gpus, quickest_first) in [2, 4].into_iter().zip(projected) {
+        let estimates = plan(&model, gpus, &Hardware::default(), model.defaults.size, |layout| layout);
+        let names = estimates.iter().map(|estimate| estimate.config.to_string());
+        assert_eq!(names.filter(|name| quickest_first.contains(&name.as_str())).collect::<Vec<_>>(), quickest_first);
+    }
 }
 
 #[test]

@@ -56,12 +56,21 @@ fn stated(flags: &Parallel) -> Result<DiffusionParallelConfig> {
 }
 
 fn planned(gpus: usize, flags: &Parallel, model: &ModelInfo, hardware: &Hardware) -> Result<DiffusionParallelConfig> {
-    let estimates = omni_parallel::plan(model, gpus, hardware, model.defaults.size, |layout| flags.with_vae(layout));
     let replicas = flags.data_parallel_size;
+    if let Some(replicas) = replicas {
+        ensure!(gpus.is_multiple_of(replicas), "-dp {replicas} does not divide --num-gpus {gpus}; change one of them");
+    }
+    let estimates = omni_parallel::plan(model, gpus, hardware, model.defaults.size, |layout| flags.with_vae(layout));
     let mut allowed = estimates.into_iter().filter(|e| replicas.is_none_or(|n| n == e.config.data_parallel_size));
-    let best = allowed.next().with_context(|| {
-        format!("no layout has that many replicas and decoding ranks on {gpus} GPUs; `omni-launch plan --num-gpus {gpus}` lists them")
-    })?;
+    // Ulysses takes any number of ranks, so only the decoder's degree can rule out every layout.
+    let best = allowed.next().with_context(|| too_many_decoders(gpus / replicas.unwrap_or(1)))?;
     tracing::info!("--num-gpus {gpus} chose {}: {}", best.config, best.why);
     Ok(best.config)
+}
+
+/// What to say when no layout of `ranks` ranks in a replica has as many as were asked to decode.
+pub fn too_many_decoders(ranks: usize) -> String {
+    format!(
+        "--vae-patch-parallel-size is more than the {ranks} ranks of a replica; pass at most {ranks}, or leave it out"
+    )
 }

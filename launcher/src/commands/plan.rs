@@ -32,19 +32,20 @@ pub fn run(args: &Plan) -> Result<()> {
     let stated = is_stated.then(|| layout::choose(flags, &info, &hardware)).transpose()?;
     let ranks = stated.map(|layout| layout.ranks()).or(flags.num_gpus).unwrap_or(gpus.len().max(1));
     let estimates = omni_parallel::plan(&info, ranks, &hardware, size, |layout| flags.with_vae(layout));
-    let best = estimates
-        .first()
-        .context("this model has no layout for that many GPUs; change --num-gpus or --vae-patch-parallel-size")?;
+    let best = estimates.first().with_context(|| layout::too_many_decoders(ranks))?;
 
     let mut out = io::stdout();
     writeln!(out, "{}\n", heading(info.family, size, ranks, &hardware))?;
     write_table(&mut out, &estimates, stated)?;
-    writeln!(out, "\nBest is {}: {}.", best.config, best.why)?;
+    if best.fits {
+        writeln!(out, "\nBest is {}: {}.", best.config, best.why)?;
+    } else {
+        let untried = [(!flags.vae_use_tiling, "--vae-use-tiling, "), (quantization == Quantization::None, "-q fp8, ")];
+        let remedies: String = untried.iter().filter_map(|&(is_off, flag)| is_off.then_some(flag)).collect();
+        writeln!(out, "\nNo layout fits: try {remedies}more GPUs or a smaller --size.")?;
+    }
     if matches!(&quantization, Quantization::Fp8 { exempt } if !exempt.is_empty()) {
         writeln!(out, "The times take the exempt layers to be in FP8 too, and so are too short.")?;
-    }
-    if !best.fits {
-        writeln!(out, "No layout fits: use more GPUs, or a smaller --size.")?;
     }
     Ok(())
 }
