@@ -180,19 +180,22 @@ impl Scheduler {
         let line: Vec<_> = self.forecast(outlook).into_iter().filter(|slot| slot.replica == replica).collect();
         let started = line.iter().filter(|slot| slot.entry.replica.is_some()).count();
         let mut vacancies = self.budget.started.saturating_sub(started);
-        let room = self.budget.tokens.min(outlook.max_pixels / self.budget.pixels_per_token);
+        let memory = outlook.max_pixels / self.budget.pixels_per_token;
 
-        let (mut pass, mut head, mut tokens) = (Vec::new(), None, 0_u64);
+        let (mut pass, mut head, mut tokens, mut prompts) = (Vec::new(), None, 0_u64, 0);
         for slot in &line {
             let entry = slot.entry;
             if entry.replica.is_none() {
                 let Some(left) = vacancies.checked_sub(1) else { continue };
                 vacancies = left;
             }
-            tokens = tokens
-                .saturating_add(entry.shape.tokens.saturating_mul(entry.shape.branches) + entry.shape.long_prompts);
+            tokens = tokens.saturating_add(entry.shape.tokens.saturating_mul(entry.shape.branches));
+            prompts += entry.shape.long_prompts;
             let head = *head.get_or_insert(slot);
-            let fits = tokens <= room && pass.len() < self.budget.jobs;
+            // Prompts have an allowance of their own, or one more word would push a whole image out of a full pass.
+            let fits = tokens.max(prompts) <= self.budget.tokens
+                && tokens.saturating_add(prompts) <= memory
+                && pass.len() < self.budget.jobs;
             let is_welcome = slot.class == head.class && !entry.suspect && !head.entry.suspect;
             if !(pass.is_empty() || fits && is_welcome) {
                 break;

@@ -41,12 +41,15 @@ fn a_job_is_encoded_with_its_first_step_and_decoded_with_its_last() {
 }
 
 #[test]
-fn long_prompts_take_room_in_a_pass() {
-    let first_pass = |prompt: String| {
-        let jobs = iter::repeat_n(Job { prompt, ..job(64, 1) }, 32);
-        passes(scheduler(Policy::Srpt, jobs))[0].len()
+fn long_prompts_limit_a_pass_only_when_they_outweigh_its_images_or_its_memory() {
+    let first_pass = |side, prompt: String, max_pixels| {
+        let jobs = iter::repeat_n(Job { prompt, ..job(side, 1) }, 32);
+        let outlook = Outlook { max_pixels, ..outlook([Some(0.0), None]) };
+        scheduler(Policy::Srpt, jobs).plan(0, &outlook).unwrap().round.step.len()
     };
-    assert_eq!([first_pass("a cat".into()), first_pass("猫".repeat(2000))], [32, 4096 / (16 + 448)]);
+    let long = || "猫".repeat(2000);
+    assert_eq!([first_pass(64, "a cat".into(), u64::MAX), first_pass(64, long(), u64::MAX)], [32, 4096 / 448]);
+    assert_eq!([first_pass(512, long(), u64::MAX), first_pass(512, long(), 1024 * 1024)], [4, 2]);
 }
 
 #[test]
