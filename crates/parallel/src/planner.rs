@@ -9,7 +9,7 @@ use omni_core::{DiffusionParallelConfig as Config, ModelInfo, ModelShape, Size};
 
 pub use self::activations::Activations;
 pub use self::allowed::check;
-use self::allowed::layouts;
+use self::allowed::{layouts, problem};
 
 /// Ranks that speed an image up by less than this share of their number serve better as further replicas.
 const LEAST_EFFICIENCY: f64 = 0.6;
@@ -88,7 +88,7 @@ pub fn plan(
     for ranks in (1..=gpus).filter(|&ranks| gpus.is_multiple_of(ranks)) {
         for config in layouts(&model.shape, ranks) {
             let config = with_vae(Config { data_parallel_size: gpus / ranks, ..config });
-            if check(&model.shape, &config).is_err() {
+            if problem(&model.shape, &config).is_some() {
                 continue;
             }
             let (seconds, bytes_per_rank) =

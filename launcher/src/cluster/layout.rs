@@ -1,9 +1,9 @@
 //! From the parallel flags to a layout that the model allows.
 
-use anyhow::{Context, Result, anyhow, ensure};
-use omni_core::{DiffusionParallelConfig, ModelInfo, Quantization};
+use anyhow::{Result, anyhow, ensure};
+use omni_core::{DiffusionParallelConfig, ModelInfo, Quantization, Size};
 use omni_cuda::GpuInfo;
-use omni_parallel::Hardware;
+use omni_parallel::{Estimate, Hardware};
 
 use crate::cli::Parallel;
 
@@ -55,22 +55,30 @@ fn stated(flags: &Parallel) -> Result<DiffusionParallelConfig> {
     Ok(layout)
 }
 
-fn planned(gpus: usize, flags: &Parallel, model: &ModelInfo, hardware: &Hardware) -> Result<DiffusionParallelConfig> {
-    let replicas = flags.data_parallel_size;
-    if let Some(replicas) = replicas {
-        ensure!(gpus.is_multiple_of(replicas), "-dp {replicas} does not divide --num-gpus {gpus}; change one of them");
-    }
-    let estimates = omni_parallel::plan(model, gpus, hardware, model.defaults.size, |layout| flags.with_vae(layout));
-    let mut allowed = estimates.into_iter().filter(|e| replicas.is_none_or(|n| n == e.config.data_parallel_size));
-    // Ulysses takes any number of ranks, so only the decoder's degree can rule out every layout.
-    let best = allowed.next().with_context(|| too_many_decoders(gpus / replicas.unwrap_or(1)))?;
-    tracing::info!("--num-gpus {gpus} chose {}: {}", best.config, best.why);
-    Ok(best.config)
+/// The layouts of `gpus`, best first, of which at least one has the replicas that `flags` ask for.
+pub fn estimates(
+    flags: &Parallel,
+    model: &ModelInfo,
+    hardware: &Hardware,
+    gpus: usize,
+    size: Size,
+) -> Result<Vec<Estimate>> {
+    let replicas = flags.data_parallel_size.unwrap_or(1);
+    ensure!(gpus.is_multiple_of(replicas), "-dp {replicas} does not divide --num-gpus {gpus}; change one of them");
+    // Ulysses takes any number of ranks, so if this layout is refused then so are all.
+    let widest = DiffusionParallelConfig {
+        data_parallel_size: replicas,
+        ulysses_degree: gpus / replicas,
+        ..DiffusionParallelConfig::SINGLE
+    };
+    omni_parallel::check(&model.shape, &flags.with_vae(widest)).map_err(|problem| anyhow!(problem))?;
+    Ok(omni_parallel::plan(model, gpus, hardware, size, |layout| flags.with_vae(layout)))
 }
 
-/// What to say when no layout of `ranks` ranks in a replica has as many as were asked to decode.
-pub fn too_many_decoders(ranks: usize) -> String {
-    format!(
-        "--vae-patch-parallel-size is more than the {ranks} ranks of a replica; pass at most {ranks}, or leave it out"
-    )
+fn planned(gpus: usize, flags: &Parallel, model: &ModelInfo, hardware: &Hardware) -> Result<DiffusionParallelConfig> {
+    let is_allowed = |e: &Estimate| flags.data_parallel_size.is_none_or(|n| n == e.config.data_parallel_size);
+    let estimates = estimates(flags, model, hardware, gpus, model.defaults.size)?;
+    let best = estimates.into_iter().find(is_allowed).expect("there is at least one");
+    tracing::info!("--num-gpus {gpus} chose {}: {}", best.config, best.why);
+    Ok(best.config)
 }

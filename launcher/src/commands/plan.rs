@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use omni_core::{DiffusionParallelConfig, LoadFormat, Quantization, Size};
 use omni_parallel::{Estimate, Hardware};
 
@@ -31,8 +31,8 @@ pub fn run(args: &Plan) -> Result<()> {
     let is_stated = flags.shapes_replica() || flags.data_parallel_size.is_some();
     let stated = is_stated.then(|| layout::choose(flags, &info, &hardware)).transpose()?;
     let ranks = stated.map(|layout| layout.ranks()).or(flags.num_gpus).unwrap_or(gpus.len().max(1));
-    let estimates = omni_parallel::plan(&info, ranks, &hardware, size, |layout| flags.with_vae(layout));
-    let best = estimates.first().with_context(|| layout::too_many_decoders(ranks))?;
+    let estimates = layout::estimates(flags, &info, &hardware, ranks, size)?;
+    let best = &estimates[0];
 
     let mut out = io::stdout();
     writeln!(out, "{}\n", heading(info.family, size, ranks, &hardware))?;

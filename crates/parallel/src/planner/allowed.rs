@@ -19,7 +19,8 @@ pub fn check(shape: &ModelShape, config: &Config) -> Result<(), String> {
     Err(format!("{problem}; the nearest layouts that work are {}", nearest.join(", ")))
 }
 
-fn problem(shape: &ModelShape, config: &Config) -> Option<String> {
+/// Why the model cannot run on a layout, if it cannot.
+pub(super) fn problem(shape: &ModelShape, config: &Config) -> Option<String> {
     let Config { cfg_parallel_size: cfg, tensor_parallel_size: tp, vae_patch_parallel_size: vae, .. } = *config;
     let ranks = config.replica_ranks();
     if config.ranks() == 0 || vae == 0 {
