@@ -3,6 +3,11 @@
 #pragma once
 #include "matrix.cuh"
 
+constexpr float FP8_MAX = 448;
+constexpr u32 FP8_ONE = 0x38;
+// What stands in for the largest magnitude of values that are all zero.
+constexpr float LEAST_REACH = 1e-30f;
+
 // What turns the sums of an FP8 product into its values. Mirrors `FactorsView` in the cuda crate. Any other matrix has none.
 struct Factors {
     // The scales of the input's rows, and of the weight's.
@@ -50,25 +55,27 @@ struct Fp8Matrix {
 
     // Sets the row's scale from the `largest` magnitude that each thread of the block has, and gives its inverse.
     INLINE float begin_row(int row, float largest, BlockReducer& block) const {
-        constexpr float MAX = 448;
-        largest = fmaxf(block.largest(largest), 1e-30f);
-        if (threadIdx.x == 0) scales[row] = largest * (1 / MAX);
-        return MAX / largest;
+        largest = fmaxf(block.largest(largest), LEAST_REACH);
+        if (threadIdx.x == 0) scales[row] = largest * (1 / FP8_MAX);
+        return FP8_MAX / largest;
     }
 
     INLINE uint2* eights(int row, int col) const { return reinterpret_cast<uint2*>(data + col + i64(row) * stride); }
 };
 
-INLINE uint2 encode(const Eight& x, float stretch) {
-    u16 pairs[4] = {};
+// The codes of four values, `a` first in memory.
+INLINE u32 encode(float a, float b, float c, float d, float stretch) {
+    u16 low = 0, high = 0;
 #if __CUDA_ARCH__ >= 890
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(x[2 * i + 1] * stretch), "f"(x[2 * i] * stretch));
-    }
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b * stretch), "f"(a * stretch));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d * stretch), "f"(c * stretch));
 #else
     // The host refuses FP8 on such a GPU.
     __trap();
 #endif
-    return {pairs[0] | u32(pairs[1]) << 16, pairs[2] | u32(pairs[3]) << 16};
+    return low | u32(high) << 16;
+}
+
+INLINE uint2 encode(const Eight& x, float stretch) {
+    return {encode(x[0], x[1], x[2], x[3], stretch), encode(x[4], x[5], x[6], x[7], stretch)};
 }

@@ -62,6 +62,13 @@ INLINE u32 pack(float low, float high) {
     return bits;
 }
 
+// Byte BYTE of each of four words, that of `a` first in memory.
+template <int BYTE>
+INLINE u32 gather_bytes(u32 a, u32 b, u32 c, u32 d) {
+    constexpr u32 OF_BOTH = 0x40 + 0x11 * BYTE;
+    return __byte_perm(__byte_perm(a, b, OF_BOTH), __byte_perm(c, d, OF_BOTH), 0x5410);
+}
+
 // The eight neighbouring values that a thread works on.
 struct Eight {
     float at[8];
@@ -84,6 +91,13 @@ INLINE uint4 pack(const Eight& x) { return {pack(x[0], x[1]), pack(x[2], x[3]), 
 INLINE Eight load_f32(const float* values) {
     const float4 a = reinterpret_cast<const float4*>(values)[0], b = reinterpret_cast<const float4*>(values)[1];
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+// Turns each two neighbours by an angle, whose cosine and sine are at their places in `angles`.
+INLINE Eight rotate_pairs(const Eight& x, const Eight& angles) {
+    Eight y;
+    EACH(i) y[i] = x[i] * angles[i & ~1] + (i % 2 ? x[i ^ 1] : -x[i ^ 1]) * angles[i | 1];
+    return y;
 }
 
 // For kernels that take either precision.
@@ -119,6 +133,8 @@ INLINE int2 share_of(int count, u32 index, u32 parts) {
 }
 
 INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+INLINE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 INLINE float exp2_fast(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

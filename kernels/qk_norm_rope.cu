@@ -13,15 +13,11 @@ struct Head {
     bool pair_halves;
 
     INLINE Eight rotate(const Eight& x, const float* angles) const {
+        if (!pair_halves) return rotate_pairs(x, load_f32(angles + lane * 8));
+        angles += lane % (lanes / 2) * 16;
+        const float sign = lane < lanes / 2 ? -1 : 1;
         Eight y;
-        if (pair_halves) {
-            angles += lane % (lanes / 2) * 16;
-            const float sign = lane < lanes / 2 ? -1 : 1;
-            EACH(i) y[i] = x[i] * angles[2 * i] + __shfl_xor_sync(ALL_LANES, x[i], lanes / 2) * sign * angles[2 * i + 1];
-        } else {
-            const Eight own = load_f32(angles + lane * 8);
-            EACH(i) y[i] = x[i] * own[i & ~1] + (i % 2 ? x[i ^ 1] : -x[i ^ 1]) * own[i | 1];
-        }
+        EACH(i) y[i] = x[i] * angles[2 * i] + __shfl_xor_sync(ALL_LANES, x[i], lanes / 2) * sign * angles[2 * i + 1];
         return y;
     }
 };

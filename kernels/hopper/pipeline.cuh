@@ -11,6 +11,9 @@ constexpr int SHARED_BYTES = 227 << 10;
 template <int ROWS>
 struct alignas(1024) Panel {
     u8 bytes[ROWS][PANEL_BYTES];
+
+    // One of the eight pieces of a row.
+    INLINE uint4& piece(u32 row, u32 index) { return *reinterpret_cast<uint4*>(&bytes[row][(index ^ row) % 8 * 16]); }
 };
 
 template <typename Layout>
@@ -33,12 +36,20 @@ INLINE bool is_lead_lane() {
 
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// The warps that only copy give up their registers to those that compute.
-template <int COUNT>
-INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-
-template <int COUNT>
-INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+// Splits a block into a warpgroup that only starts copies, and GROUPS that compute, which get most of its registers. Each
+// is told which of its warps it is. The barriers must be ready.
+template <int GROUPS, typename Copy, typename Compute>
+INLINE void specialize(Copy copy, Compute compute) {
+    static_assert(GROUPS == 2 || GROUPS == 3);
+    follow_previous_kernel();
+    if (const int warp = uniform(threadIdx.x / 32); warp < 4) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 40 : 32));
+        copy(warp);
+    } else {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 232 : 160));
+        compute(warp - 4);
+    }
+}
 
 struct Barrier {
     u64 state;
@@ -104,6 +115,12 @@ struct Ring {
     INLINE void skip(u32 item) { acquire(item), release(item); }
 };
 
+// Starts to copy bytes that are already laid out for shared memory.
+INLINE void load_bulk(void* to, const void* from, int bytes, Barrier& landed) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)) : "memory");
+}
+
 // A matrix of bytes as TMA sees it, ROWS rows of a panel at a time. The cuda crate's `tensor_map` makes it.
 template <int ROWS>
 struct alignas(128) TensorMap {
@@ -141,9 +158,7 @@ struct Outlet {
 
     Panel<16> panels[2];
 
-    INLINE uint4& piece(u32 row, u32 index) {
-        return *reinterpret_cast<uint4*>(&panels[index / 8].bytes[row][(index ^ row) % 8 * 16]);
-    }
+    INLINE uint4& piece(u32 row, u32 index) { return panels[index / 8].piece(row, index); }
 
     // `pair(i)` gives this lane's values i and i + 1 of 64, in the order of an accumulator.
     template <typename Pair>

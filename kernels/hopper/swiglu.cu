@@ -105,6 +105,8 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
             return {silu(gate.x) * up.x, silu(gate.y) * up.y};
         });
     });
+    // The other block may still be releasing this one's buffers.
+    sync_cluster();
 }
 
 template <bool FP8>
@@ -112,17 +114,8 @@ INLINE void swiglu(const Operands& op) {
     Shared& shared = shared_memory<Shared>();
     if (threadIdx.x == 0) shared.ring.init(4 * GROUPS);
     sync_cluster();
-    follow_previous_kernel();
-
-    if (const int warp = uniform(threadIdx.x / 32); warp < 4) {
-        keep_registers<40>();
-        if (warp == 0 && is_lead_lane()) fetch(op, shared);
-    } else {
-        take_registers<232>();
-        compute<FP8>(op, shared, warp - 4);
-        // The other block may still be releasing this one's buffers.
-        sync_cluster();
-    }
+    specialize<GROUPS>([&](int warp) { if (warp == 0 && is_lead_lane()) fetch(op, shared); },
+                       [&](int warp) { compute<FP8>(op, shared, warp); });
 }
 
 #define LAUNCH __cluster_dims__(BLOCKS) __launch_bounds__(128 * (1 + GROUPS), 1)

@@ -33,22 +33,31 @@ INLINE void finish_mmas(float (&d)[COUNT]) {
     for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+template <int COUNT>
+INLINE void finish_mmas(int (&d)[COUNT]) {
+    await_mmas<0>();
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(d[i])::"memory");
+}
+
 // An accumulator d[64 x n] has n / 2 values in each thread. Warp w of the group has rows 16 w to 16 w + 15.
 // Value i of a lane lies in this row of those, and in this column.
 INLINE int row_of(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
 INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
 // Inline assembly has no arrays, so an accumulator's registers are spelled out.
-#define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define D16(i) D4(i), D4(i + 4), D4(i + 8), D4(i + 12)
-#define D32(i) D16(i), D16(i + 16)
-#define D64(i) D32(i), D32(i + 32)
-#define D128(i) D64(i), D64(i + 64)
+#define D4(R, i) R(d[i]), R(d[i + 1]), R(d[i + 2]), R(d[i + 3])
+#define D16(R, i) D4(R, i), D4(R, i + 4), D4(R, i + 8), D4(R, i + 12)
+#define D32(R, i) D16(R, i), D16(R, i + 16)
+#define D64(R, i) D32(R, i), D32(R, i + 32)
+#define D68(R, i) D64(R, i), D4(R, i + 64)
+#define D128(R, i) D64(R, i), D64(R, i + 64)
 #define TEN(t) ", %" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9"
 #define SLOTS10 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9"
 #define SLOTS32 SLOTS10 TEN(1) TEN(2) ", %30, %31"
 #define SLOTS60 SLOTS10 TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
 #define SLOTS64 SLOTS60 ", %60, %61, %62, %63"
+#define SLOTS68 SLOTS64 ", %64, %65, %66, %67"
 #define SLOTS128 SLOTS60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 // d = a bᵀ, plus d if `accumulate`. Both operands are in shared memory.
@@ -56,7 +65,7 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
     INLINE void NAME(float (&d)[COUNT], u64 a, u64 b, bool accumulate) {                                             \
         asm volatile("{ .reg .pred add; setp.ne.b32 add, " ACCUMULATE ", 0; wgmma.mma_async.sync.aligned." SHAPE     \
                      " {" SLOTS##COUNT "}, " OPERANDS ", add, " FLAGS "; }"                                          \
-                     : D##COUNT(0) : "l"(a), "l"(b), "r"(int(accumulate)));                                          \
+                     : D##COUNT("+f", 0) : "l"(a), "l"(b), "r"(int(accumulate)));                                    \
     }
 
 SHARED_MMA(mma, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", "1, 1, 0, 0")
@@ -67,5 +76,24 @@ SHARED_MMA(mma_fp8, 128, "m64n256k32.f32.e4m3.e4m3", "%128, %129", "%130", "1, 1
 // d += a b. `a` is in registers, as eight neighbouring values of an accumulator, packed.
 INLINE void mma(float (&d)[64], const u32* a, u64 b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SLOTS64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-                 : D64(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+                 : D64("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// The 8-bit forms. Where they do not ADD to d, the compiler is told so, and may use its registers until then.
+#define INT8_MMA(R, ADD)                                                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" SLOTS64 "}, %64, %65, " #ADD ";" : D64(R, 0) : "l"(a), "l"(b))
+#define FP8_MMA(R, ADD)                                                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" SLOTS68 "}, {%68, %69, %70, %71}, %72, " #ADD ", 1, 1;" \
+                 : D68(R, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+// d = a bᵀ, plus d if `accumulate`, in integers.
+INLINE void mma_int8(int (&d)[64], u64 a, u64 b, bool accumulate) {
+    if (accumulate) INT8_MMA("+r", 1);
+    else INT8_MMA("=r", 0);
+}
+
+// The same in FP8, with `a` in registers. Each has four neighbouring values of a row: rows alternate, as in an accumulator.
+INLINE void mma_fp8(float (&d)[68], const u32* a, u64 b, bool accumulate) {
+    if (accumulate) FP8_MMA("+f", 1);
+    else FP8_MMA("=f", 0);
 }

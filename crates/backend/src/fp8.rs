@@ -8,10 +8,15 @@ const MIN_NORMAL: f32 = 1.0 / 64.0;
 /// A matrix in FP8 must be a multiple of this many values wide.
 pub const ALIGNMENT: usize = 16;
 
+/// The largest magnitude, but never zero, since it is divided by.
+pub fn reach(values: &[f32]) -> f32 {
+    // As integers, magnitudes keep their order, the loop is vectorised, and NaN is the largest and so reaches the scale.
+    f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |max, x| max.max(x.abs().to_bits())))
+}
+
 /// Rounds `row` into `out`, and returns the scale that takes the codes' values back. `kernels/fp8.cuh` does the same.
 pub fn quantize(row: &[f32], out: &mut [u8]) -> f32 {
-    // As integers, magnitudes keep their order, the loop is vectorised, and NaN is the largest and so reaches the scale.
-    let largest = f32::from_bits(row.iter().fold(1e-30f32.to_bits(), |max, x| max.max(x.abs().to_bits())));
+    let largest = reach(row);
     let stretch = MAX / largest;
     out.iter_mut().zip(row).for_each(|(out, x)| *out = encode(x * stretch));
     largest * MAX.recip()

@@ -126,6 +126,17 @@ pub trait Backend: 'static {
     /// Attention over some of the keys, to be [merged](Self::merge) with that over the others.
     fn partial_attention(&self, op: &Attention<'_, Self::Tensor>) -> Result<Partial<Self::Tensor>>;
 
+    /// [`partial_attention`](Self::partial_attention) in 8 bits, which errs by a few percent. It has neither a mask nor
+    /// grouped keys.
+    ///
+    /// With `rope`, whose pairs must be adjacent, it does the work of [`qk_norm_rope`](Self::qk_norm_rope) first, and its
+    /// operands may be columns of a [product](Self::product).
+    fn quantized_attention(
+        &self,
+        op: &Attention<'_, Self::Tensor>,
+        rope: Option<&QkNormRope<'_, Self::Tensor>>,
+    ) -> Result<Partial<Self::Tensor>>;
+
     /// Attention over the keys of both `a` and `b`, with its output in `precision`.
     fn merge(
         &self,

@@ -31,6 +31,21 @@ pub(crate) fn qk_norm_rope(qkv: &Matrix, op: &QkNormRope<'_, Matrix>) -> Result<
 }
 
 pub(crate) fn attend(op: &Attention<'_, Matrix>) -> Result<Partial<Matrix>> {
+    let (causal, scale) = (op.causal, (op.head_size as f32).sqrt().recip());
+    let weigh = move |row: usize, scores: &mut [f32]| {
+        let (seen, hidden) = scores.split_at_mut(if causal { row + 1 } else { scores.len() });
+        hidden.fill(0.0);
+        softmax(seen, scale)
+    };
+    attend_by(op, |operands| Ok((operands, weigh)))
+}
+
+/// `prepare` is given the queries, keys and values of one head of one sequence. It returns those to multiply, and a
+/// function that turns the scores of a query, by its number, into weights and gives their log-sum-exp.
+pub(crate) fn attend_by<Weigh: Fn(usize, &mut [f32]) -> f32 + Sync>(
+    op: &Attention<'_, Matrix>,
+    prepare: impl Fn([Matrix; 3]) -> Result<([Matrix; 3], Weigh)>,
+) -> Result<Partial<Matrix>> {
     let (size, rows, width) = (op.head_size, op.q.rows(), op.q.cols());
     let (heads, queries_per_key) = (width / size, width / op.k.cols());
     let (mut out, mut log_sum_exp) = (matrix::zeros(rows * width)?, vec![f32::NEG_INFINITY; heads * rows]);
@@ -39,6 +54,7 @@ pub(crate) fn attend(op: &Attention<'_, Matrix>) -> Result<Partial<Matrix>> {
             let columns = |head: usize| head * size..(head + 1) * size;
             let q = op.q.slice_rows(queries.clone()).slice_cols(columns(head));
             let [k, v] = [&op.k, &op.v].map(|x| x.slice_rows(keys.clone()).slice_cols(columns(head / queries_per_key)));
+            let ([q, k, v], weigh) = prepare([q, k, v])?;
             let (k, v_transposed) = (k.contiguous()?, v.transposed()?);
             let outs = out[queries.start * width..queries.end * width].par_chunks_mut(QUERY_BLOCK * width);
             let sums = log_sum_exp[head * rows..][queries.clone()].par_chunks_mut(QUERY_BLOCK);
@@ -46,9 +62,7 @@ pub(crate) fn attend(op: &Attention<'_, Matrix>) -> Result<Partial<Matrix>> {
                 let first = block * QUERY_BLOCK;
                 let mut scores = q.slice_rows(first..first + sums.len()).times_transposed(&k)?.to_vec();
                 for (row, (scores, sum)) in scores.chunks_exact_mut(keys.len()).zip(sums).enumerate() {
-                    let (seen, hidden) = scores.split_at_mut(if op.causal { first + row + 1 } else { keys.len() });
-                    *sum = softmax(seen, (size as f32).sqrt().recip());
-                    hidden.fill(0.0);
+                    *sum = weigh(first + row, scores);
                 }
                 let mixed = Matrix::new(scores, keys.len())?.times_transposed(&v_transposed)?;
                 for (out, row) in out.chunks_exact_mut(width).zip(mixed.view().iter()) {

@@ -7,6 +7,7 @@ mod attention;
 mod image;
 mod matrix;
 mod messages;
+mod quantized_attention;
 mod rows;
 
 use omni_backend::{
@@ -149,6 +150,14 @@ impl Backend for Cpu {
 
     fn partial_attention(&self, op: &Attention<'_, Matrix>) -> Result<Partial<Matrix>> {
         attention::attend(op)
+    }
+
+    fn quantized_attention(
+        &self,
+        op: &Attention<'_, Matrix>,
+        rope: Option<&QkNormRope<'_, Matrix>>,
+    ) -> Result<Partial<Matrix>> {
+        quantized_attention::attend(op, rope)
     }
 
     fn merge(&self, a: &Partial<Matrix>, b: &Partial<Matrix>, _: Precision) -> Result<Partial<Matrix>> {

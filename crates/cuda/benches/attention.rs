@@ -1,4 +1,5 @@
 //! Our Hopper attention beside cuDNN's, on random data, each for long enough that the power limit sets the clock.
+//! The time in 8 bits includes rounding the operands.
 //!
 //!     LD_LIBRARY_PATH=$(omni-launch doctor --library-path) cargo bench -p omni-cuda
 
@@ -20,29 +21,38 @@ fn main() -> Result<()> {
     // With a variance of one, as after the queries' and keys' norms.
     let values: Vec<f32> = (0..16416 * 3 * HEADS * SIZE).map(|_| rng.random_range(-1.73..1.73)).collect();
     println!("{}: TFLOP/s with {HEADS} heads of {SIZE}, the median of {ROUNDS} rounds", ours.device()?.name);
-    println!("{:>20} {:>6} {:>6} {:>6}", "tokens", "ours", "cuDNN", "ratio");
+    println!("{:>20} {:>6} {:>6} {:>6} {:>6}", "tokens", "ours", "cuDNN", "ratio", "8 bits");
     let pack = [1056, 1088, 1056, 1056, 1024, 1056, 1056, 1056];
     for (name, lengths) in [("4,128", &[4128][..]), ("16,416", &[16416]), ("8 x about 1,056", &pack)] {
         let packing = Packing::new(lengths.iter().copied());
-        let timers = [timer(&ours, &values, &packing)?, timer(&cudnn, &values, &packing)?];
-        let mut rates = [Vec::new(), Vec::new()];
-        for turn in 0..2 * ROUNDS {
-            rates[turn % 2].push(timers[turn % 2]()?);
+        let timer = |gpu, quantized| timer(gpu, quantized, &values, &packing);
+        let timers = [timer(&ours, false)?, timer(&cudnn, false)?, timer(&ours, true)?];
+        let mut rates = [const { Vec::new() }; 3];
+        for turn in (0..timers.len()).cycle().take(timers.len() * ROUNDS) {
+            rates[turn].push(timers[turn]()?);
         }
-        let [ours, cudnn] = rates.map(|mut rates| *rates.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1);
-        println!("{name:>20} {ours:6.0} {cudnn:6.0} {:6.2}", ours / cudnn);
+        let [ours, cudnn, quantized] =
+            rates.map(|mut rates| *rates.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1);
+        println!("{name:>20} {ours:6.0} {cudnn:6.0} {:6.2} {quantized:6.0}", ours / cudnn);
     }
     Ok(())
 }
 
 /// A function that measures the rate once. Any plan has been made by the time it is returned.
-fn timer<'a>(gpu: &'a Cuda, values: &[f32], packing: &'a Packing) -> Result<impl Fn() -> Result<f64> + 'a> {
+fn timer<'a>(
+    gpu: &'a Cuda,
+    quantized: bool,
+    values: &[f32],
+    packing: &'a Packing,
+) -> Result<impl Fn() -> Result<f64> + 'a> {
     let width = 3 * HEADS * SIZE;
     let qkv = gpu.upload(&values[..packing.rows() * width], width, Precision::Model)?;
     let flops: f64 = packing.sequences().map(|rows| (4 * rows.len().pow(2) * HEADS * SIZE) as f64).sum();
     let rate = move |calls: usize| {
-        let start = Instant::now();
-        (0..calls).try_for_each(|_| gpu.attention(&Attention::over(&qkv, HEADS, SIZE, packing, false)).map(drop))?;
+        let (op, start) = (Attention::over(&qkv, HEADS, SIZE, packing, false), Instant::now());
+        let attend =
+            |_| if quantized { gpu.quantized_attention(&op, None).map(drop) } else { gpu.attention(&op).map(drop) };
+        (0..calls).try_for_each(attend)?;
         gpu.fence()?.wait()?;
         Ok(calls as f64 * flops / start.elapsed().as_secs_f64() / 1e12)
     };

@@ -4,7 +4,7 @@ use cudarc::driver;
 use omni_backend::Result;
 
 use crate::diagnose::driver_version;
-use crate::gpu::ADA;
+use crate::gpu::{ADA, HOPPER};
 use crate::status::Status;
 
 /// A GPU, as far as choosing a layout goes.
@@ -18,6 +18,8 @@ pub struct GpuInfo {
     pub link_bytes_per_second: f64,
     /// Whether it can multiply in FP8.
     pub has_fp8: bool,
+    /// Whether it can attend in 8 bits.
+    pub is_hopper: bool,
 }
 
 /// The visible GPUs. Loads the driver, but opens none of them.
@@ -47,6 +49,7 @@ pub fn inventory() -> Result<Vec<GpuInfo>> {
             memory_bytes: unsafe { device::total_mem(own) }.or_fail(doing)? as u64,
             link_bytes_per_second: if has_them == 0 { PCIE } else { NVLINK },
             has_fp8: (major, minor) >= ADA,
+            is_hopper: (major, minor) == HOPPER,
         })
     };
     (0..count).map(describe).collect()

@@ -57,7 +57,9 @@ impl<T> SelfAttention<T> {
         let projection = weights.some_outputs(&slices, width, spec.qkv_bias)?;
         let norms = spec.norms.map(|names| weights.head_norms(names, head_size)).transpose()?;
         let out = spec.out.map(|name| weights.some_inputs(name, [width, outputs[0]], heads.features(), spec.out_bias));
-        let qkv = Qkv { heads, projection, norms, eps: spec.eps, pairs: spec.pairs };
+        // Only sequences that are worth spreading are long enough to gain.
+        let quantized = spec.spread && weights.quantize_attention;
+        let qkv = Qkv { heads, projection, norms, eps: spec.eps, pairs: spec.pairs, quantized };
         Ok(Self { qkv: Some(qkv), out: out.transpose()?, has_output })
     }
 }

@@ -99,6 +99,12 @@ impl Model {
         for_family(&model_index, Open(folder, format, quantization))
     }
 
+    /// Whether the DiT attends [in 8 bits](Backend::quantized_attention). By default it does not.
+    pub fn quantize_attention(mut self, wanted: bool) -> Self {
+        self.checkpoint.quantize_attention = wanted;
+        self
+    }
+
     /// The model's limits and recommended settings.
     pub fn info(&self) -> &ModelInfo {
         &self.info

@@ -25,6 +25,17 @@ pub struct Qkv<T> {
     pub eps: f32,
     /// See [`QkNormRope::pairs`].
     pub pairs: RopePairs,
+    /// Whether they are attended to [in 8 bits](Backend::quantized_attention).
+    pub quantized: bool,
+}
+
+impl<T> Qkv<T> {
+    /// For the heads of a member of the Ulysses group.
+    fn rope<'a>(&'a self, member: usize, rotations: &'a T) -> QkNormRope<'a, T> {
+        let (&Self { eps, pairs, .. }, kv_heads) = (self, self.heads.dealt(member).len());
+        let (heads, weights) = (kv_heads * self.heads.queries_per_key, self.norms.as_ref());
+        QkNormRope { heads, kv_heads, weights, eps, rotations, pairs }
+    }
 }
 
 /// One stream of tokens entering attention. A dual-stream model has two, which attend together.
@@ -41,16 +52,23 @@ pub struct Source<'a, T> {
 
 /// Each source's attention output: its rows, and [`Heads::features`] columns.
 pub fn attend<B: Backend>(rank: &Rank<B>, sources: &[Source<'_, B::Tensor>], causal: bool) -> Result<Vec<B::Tensor>> {
+    let Source { x, rotations, tokens, qkv: layer } = sources[0];
+    if layer.quantized && [sources.len(), tokens.ulysses.size, tokens.ring.size] == [1; 3] {
+        // With nothing to gather or send, the projection is rotated and rounded in one pass.
+        let (qkv, rope) = (rank.backend.product(x, &layer.projection)?, layer.rope(0, rotations));
+        let op = Attention::over(&qkv, rope.heads, layer.heads.size, &tokens.packing, causal);
+        return Ok(vec![rank.backend.quantized_attention(&op, Some(&rope))?.output]);
+    }
     let trade = Trade::new(rank, sources);
     let qkv = trade.project()?;
-    let Trade { heads, tokens, .. } = trade;
+    let heads = &layer.heads;
     let own = heads.dealt(tokens.ulysses.me).len() * heads.queries_per_key;
     let mixed = if own == 0 {
         qkv
     } else {
         let packings: Vec<Packing> = (0..tokens.ring.size).map(|member| trade.packing(member)).collect();
         let op = Attention::over(&qkv, own, heads.size, &packings[tokens.ring.me], causal);
-        ring::attend(rank, tokens.ring, op, &packings)?
+        ring::attend(rank, tokens.ring, op, &packings, layer.quantized)?
     };
     trade.hand_back(&mixed)
 }
@@ -170,10 +188,7 @@ impl<'a, B: Backend> Trade<'a, B> {
         qkv: &B::Tensor,
         rows: Range<usize>,
     ) -> Result<()> {
-        let (Qkv { norms, eps, pairs, .. }, kv_heads) = (source.qkv, self.heads.dealt(member).len());
-        let (heads, rotations) = (kv_heads * self.heads.queries_per_key, &source.rotations.slice_rows(rows));
-        let op = QkNormRope { heads, kv_heads, weights: norms.as_ref(), eps: *eps, rotations, pairs: *pairs };
-        self.rank.backend.qk_norm_rope(out, qkv, &op)
+        self.rank.backend.qk_norm_rope(out, qkv, &source.qkv.rope(member, &source.rotations.slice_rows(rows)))
     }
 
     /// Trades `mixed`, this rank's heads of every member's tokens, back for every head of its own tokens.

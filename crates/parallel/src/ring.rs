@@ -13,10 +13,14 @@ pub(crate) fn attend<B: Backend>(
     ring: Group,
     op: Attention<'_, B::Tensor>,
     packings: &[Packing],
+    quantized: bool,
 ) -> Result<B::Tensor> {
     let backend = &rank.backend;
+    let partial = |op: &Attention<'_, B::Tensor>| {
+        if quantized { backend.quantized_attention(op, None) } else { backend.partial_attention(op) }
+    };
     if ring.size == 1 {
-        return backend.attention(&op);
+        return if quantized { Ok(partial(&op)?.output) } else { backend.attention(&op) };
     }
     assert!(!op.causal, "a ring does not keep the tokens in order");
     let width = op.k.cols();
@@ -33,7 +37,7 @@ pub(crate) fn attend<B: Backend>(
             rank.exchange(ring, [(ring.after(1), block.clone())], [(ring.before(1), next.clone())])?;
         }
         let ((k, v), keys) = (halves(&block), &packings[ring.before(steps)]);
-        let part = backend.partial_attention(&Attention { q: op.q.clone(), k, v, keys, ..op })?;
+        let part = partial(&Attention { q: op.q.clone(), k, v, keys, ..op })?;
         let precision = if next.is_some() { Precision::Full } else { Precision::Model };
         merged = Some(match merged {
             Some(earlier) => backend.merge(&earlier, &part, precision)?,

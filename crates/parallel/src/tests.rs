@@ -113,7 +113,8 @@ fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) 
             )
         });
         let (projection, norms) = (Linear { weight, bias: Some(bias) }, Some(random(rng, 2, SIZE)));
-        let qkv = Qkv { heads: split.clone(), projection, norms, eps: 1e-3, pairs: RopePairs::Adjacent };
+        let qkv =
+            Qkv { heads: split.clone(), projection, norms, eps: 1e-3, pairs: RopePairs::Adjacent, quantized: false };
         let out = Linear { weight: random(rng, width, width).slice_cols(split.features()), bias: None };
         (x, rotations, Tokens::spread(topology, lengths.iter().map(|&length| [length])), qkv, out)
     };

@@ -43,6 +43,8 @@ pub struct ModelSpec {
     pub load_format: LoadFormat,
     /// Whether they are narrowed.
     pub quantization: Quantization,
+    /// Whether the DiT's attention is in 8 bits.
+    pub quantize_attention: bool,
     /// The backend.
     pub device: Device,
     /// Which GPU, among those visible.
@@ -65,6 +67,7 @@ impl ModelSpec {
             folder,
             load_format,
             quantization,
+            quantize_attention: false,
             device,
             ordinal: 0,
             parallel,
@@ -78,7 +81,7 @@ impl ModelSpec {
     ///
     /// For a GPU, this process must have been started with the CUDA libraries on its search path.
     pub fn load(&self, progress: Progress) -> Result<Box<dyn Pipeline>, Error> {
-        let model = Model::open(&self.folder, self.load_format, &self.quantization)?;
+        let model = self.open()?;
         Ok(match self.device {
             Device::Cpu => model.load(Rank::alone(Cpu, self.parallel), progress)?,
             Device::Cuda => model.load(Rank::alone(self.cuda()?, self.parallel), progress)?,
@@ -90,7 +93,7 @@ impl ModelSpec {
         if self.parallel.replica_ranks() == 1 {
             return self.load(progress);
         }
-        let (model, index) = (Model::open(&self.folder, self.load_format, &self.quantization)?, peers.spec.id.rank);
+        let (model, index) = (self.open()?, peers.spec.id.rank);
         Ok(match self.device {
             Device::Cpu => model.load(self.rank(Cpu, peers.mesh()?, index), progress)?,
             Device::Cuda => {
@@ -105,6 +108,10 @@ impl ModelSpec {
                 model.load(rank, progress)?
             }
         })
+    }
+
+    fn open(&self) -> Result<Model, Error> {
+        Ok(Model::open(&self.folder, self.load_format, &self.quantization)?.quantize_attention(self.quantize_attention))
     }
 
     fn rank<B: Backend>(&self, backend: B, transport: impl Transport<B::Tensor> + 'static, index: usize) -> Rank<B> {

@@ -1,4 +1,4 @@
-//! The flags that choose the weights' precision.
+//! The flags that choose the DiT's precision.
 
 use anyhow::{Result, ensure};
 use clap::{ArgAction, Args, ValueEnum};
@@ -12,6 +12,9 @@ pub struct Quantizing {
     /// Keep these layers in bf16, such as `layers.0` or `*.feed_forward.w2`
     #[arg(long, value_name = "PATTERN", value_delimiter = ',', action = ArgAction::Set)]
     quantization_exempt: Vec<String>,
+    /// Run the DiT's attention in 8 bits, on a Hopper GPU
+    #[arg(long)]
+    pub quantize_attention: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use omni_core::{Device, DiffusionParallelConfig, Generator, Guidance, Job, LoadFormat, ModelInfo, Quantization, Size};
 use omni_cuda::GpuInfo;
 use omni_gateway::Offer;
@@ -47,6 +47,7 @@ impl Launch {
 
     fn settle(args: Engine, nodes: Nodes) -> Result<Self> {
         let (device, quantization) = (args.device.resolve(), args.quantizing.resolve()?);
+        let (fp8, quantize_attention) = (quantization != Quantization::None, args.quantizing.quantize_attention);
         ensure!(
             !args.emulate_links || (device == Device::Cuda && nodes.nnodes == 1),
             "--emulate-links times one rank on one GPU; pass --device cuda without --nnodes, or remove it"
@@ -68,7 +69,10 @@ impl Launch {
             let ranks = arrange(info)?.ranks() / nodes.nnodes;
             // With no download ahead, the worker's own refusal comes soon enough.
             match &library_path {
-                Some(path) if quantization != Quantization::None => check_fp8(&device::gpus(path)?, ranks),
+                Some(_) if must_ask => check_precisions(&gpus, ranks, fp8, quantize_attention),
+                Some(path) if fp8 || quantize_attention => {
+                    check_precisions(&device::gpus(path)?, ranks, fp8, quantize_attention)
+                }
                 _ => Ok(()),
             }
         })?;
@@ -77,8 +81,10 @@ impl Launch {
         if args.load_format == LoadFormat::Dummy {
             tracing::warn!("--load-format dummy: the weights are random, and the pictures meaningless");
         }
-        if device == Device::Cpu && quantization != Quantization::None {
-            tracing::warn!("--quantization fp8: the CPU only imitates it, which shows its pictures and saves nothing");
+        for (asked, flag) in [(fp8, "--quantization fp8"), (quantize_attention, "--quantize-attention")] {
+            if asked && device == Device::Cpu {
+                tracing::warn!("{flag}: the CPU only imitates it, which shows its pictures and saves nothing");
+            }
         }
         let parallel = arrange(&checkpoint.info)?;
 
@@ -90,6 +96,7 @@ impl Launch {
                 ("layout", parallel.to_string()),
                 ("--load-format", format!("{:?}", args.load_format).to_lowercase()),
                 ("--quantization", quantization.to_string()),
+                ("--quantize-attention", quantize_attention.to_string()),
                 ("device", device.to_string()),
                 ("--nnodes", nodes.nnodes.to_string()),
             ];
@@ -98,6 +105,7 @@ impl Launch {
         let Checkpoint { folder, info } = checkpoint;
         let (profile, emulate_links) = (args.profile.clone(), args.emulate_links);
         let model = ModelSpec {
+            quantize_attention,
             profile,
             parallel,
             emulate_links,
@@ -172,9 +180,13 @@ fn check_gpus(parallel: DiffusionParallelConfig, ranks: usize, gpus: usize, may_
 }
 
 /// This host's `ranks` take the first of its `gpus`.
-fn check_fp8(gpus: &[GpuInfo], ranks: usize) -> Result<()> {
-    if let Some(GpuInfo { name, .. }) = gpus.iter().take(ranks).find(|gpu| !gpu.has_fp8) {
-        bail!("{name} has no FP8 arithmetic; use an Ada, Hopper or later GPU, or remove --quantization fp8");
+fn check_precisions(gpus: &[GpuInfo], ranks: usize, fp8: bool, quantize_attention: bool) -> Result<()> {
+    for GpuInfo { name, has_fp8, is_hopper, .. } in gpus.iter().take(ranks) {
+        ensure!(*has_fp8 || !fp8, "{name} has no FP8: remove --quantization fp8, or use an Ada or later GPU");
+        ensure!(
+            *is_hopper || !quantize_attention,
+            "8-bit attention needs a Hopper GPU, and {name} is none: remove --quantize-attention"
+        );
     }
     Ok(())
 }
@@ -184,12 +196,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn fp8_is_refused_if_a_gpu_in_use_lacks_it() {
-        let gpu =
-            |name: &str, has_fp8| GpuInfo { name: name.into(), memory_bytes: 0, link_bytes_per_second: 0.0, has_fp8 };
-        let gpus = [gpu("H100", true), gpu("A100", false)];
-        assert!(check_fp8(&gpus, 1).is_ok());
-        assert!(check_fp8(&gpus, 2).unwrap_err().to_string().starts_with("A100 has no FP8"));
+    fn a_precision_is_refused_if_a_gpu_in_use_lacks_it() {
+        let gpus =
+            [("H100", true, true), ("L40S", true, false), ("A100", false, false)].map(|(name, has_fp8, is_hopper)| {
+                GpuInfo { name: name.into(), memory_bytes: 0, link_bytes_per_second: 0.0, has_fp8, is_hopper }
+            });
+        let refusal =
+            |ranks, fp8, attention| check_precisions(&gpus, ranks, fp8, attention).err().map(|e| e.to_string());
+        assert_eq!([refusal(1, true, true), refusal(2, true, false), refusal(3, false, false)], [None, None, None]);
+        assert!(refusal(3, true, false).unwrap().starts_with("A100 has no FP8"));
+        assert!(refusal(2, false, true).unwrap().contains("L40S is none: remove --quantize-attention"));
     }
 
     #[test]

@@ -47,6 +47,9 @@ pub fn run(args: &Plan) -> Result<()> {
     if matches!(&quantization, Quantization::Fp8 { exempt } if !exempt.is_empty()) {
         writeln!(out, "The times take the exempt layers to be in FP8 too, and so are too short.")?;
     }
+    if args.quantizing.quantize_attention {
+        writeln!(out, "The times take attention to be in bf16, and so are too long.")?;
+    }
     Ok(())
 }
 

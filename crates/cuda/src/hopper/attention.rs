@@ -1,19 +1,15 @@
 //! Launching `kernels/hopper/attention.cu`.
 
 use cudarc::driver::sys::CUtensorMap;
-use omni_backend::{Attention, Packing, Result, Tensor};
+use omni_backend::{Attention, Result};
 
-use super::{Hopper, grid, tensor_map};
+use super::tiles::{QUERIES, Work};
+use super::{Hopper, tensor_map};
 use crate::kernels::Argument;
-use crate::tensor::{Starts, View};
 use crate::{Cuda, GpuTensor};
 
-/// The queries of a warpgroup, and the keys of a block.
-const ROWS: usize = 64;
-const GROUPS: usize = 3;
-/// The measured times of a tile for every warpgroup and of one for two, which hide less of each other's softmax.
-const LARGE_TIME: usize = 100;
-const SMALL_TIME: usize = 74;
+/// The keys of a block.
+const KEYS: usize = 64;
 
 /// Mirrors `Operands` in the kernel.
 #[repr(C)]
@@ -22,14 +18,7 @@ struct AttentionOperands {
     k: CUtensorMap,
     v: CUtensorMap,
     v_row: CUtensorMap,
-    out: View,
-    log_sum_exp: View,
-    queries: Starts,
-    keys: Starts,
-    counter: u64,
-    large_heads: i32,
-    large_tiles: i32,
-    tiles: i32,
+    work: Work,
 }
 
 impl Argument for AttentionOperands {}
@@ -43,75 +32,15 @@ impl Hopper {
         out: &GpuTensor,
         sums: Option<&GpuTensor>,
     ) -> Result<()> {
-        let Tiling { large_heads, large, small } =
-            Tiling::best(op.queries, out.cols() / op.head_size, self.multiprocessors);
-        let tiles = large + small;
+        let (work, grid) = self.deal(op, out, sums)?;
         let operands = AttentionOperands {
-            q: tensor_map(&op.q, ROWS)?,
-            k: tensor_map(&op.k, ROWS)?,
-            v: tensor_map(&op.v, ROWS)?,
+            q: tensor_map(&op.q, QUERIES)?,
+            k: tensor_map(&op.k, KEYS)?,
+            v: tensor_map(&op.v, KEYS)?,
             v_row: tensor_map(&op.v, 1)?,
-            out: out.view()?,
-            log_sum_exp: sums.map_or(View::default(), GpuTensor::unaligned_view),
-            queries: Starts::new(op.queries, op.q.rows()),
-            keys: Starts::new(op.keys, op.k.rows()),
-            counter: self.counter.address,
-            large_heads: large_heads as i32,
-            large_tiles: large as i32,
-            tiles: tiles as i32,
+            work,
         };
-        // SAFETY: the caller checked every shape, and `tiles` is counted as the kernel counts.
-        unsafe {
-            cuda.kernels()?.launch("hopper_attention", grid(tiles.min(self.multiprocessors), GROUPS), &[&operands])
-        }
-    }
-}
-
-/// The heads that have large tiles, and the count of each kind of tile.
-#[derive(Debug, PartialEq, Eq)]
-struct Tiling {
-    large_heads: usize,
-    large: usize,
-    small: usize,
-}
-
-impl Tiling {
-    /// The one that ends soonest, and of those the one with the most large tiles.
-    fn best(queries: &Packing, heads: usize, multiprocessors: usize) -> Self {
-        let per_head =
-            |groups: usize| queries.sequences().map(|rows| rows.len().div_ceil(groups * ROWS)).sum::<usize>();
-        let (large, small) = (per_head(GROUPS), per_head(GROUPS - 1));
-        let options =
-            (0..=heads).rev().map(|own| Self { large_heads: own, large: own * large, small: (heads - own) * small });
-        options.min_by_key(|option| option.time(multiprocessors)).expect("there are options")
-    }
-
-    /// When the last tile ends, if each goes to the multiprocessor that is free first.
-    fn time(&self, multiprocessors: usize) -> usize {
-        let (waves, late) = (self.large / multiprocessors, self.large % multiprocessors);
-        let mut classes = [(waves * LARGE_TIME, multiprocessors - late), ((waves + 1) * LARGE_TIME, late)];
-        let (mut left, mut end) = (self.small, self.large.div_ceil(multiprocessors) * LARGE_TIME);
-        while left > 0 {
-            let (free, count) = classes.iter_mut().min().expect("there are two classes");
-            *free += SMALL_TIME;
-            if *count > 0 {
-                (left, end) = (left.saturating_sub(*count), end.max(*free));
-            }
-        }
-        end
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tiles_shrink_only_where_that_ends_sooner() {
-        let best = |lengths: &[usize], heads| Tiling::best(&Packing::new(lengths.iter().copied()), heads, 132);
-        assert_eq!(best(&[4128], 30), Tiling { large_heads: 30, large: 660, small: 0 });
-        assert_eq!(best(&[4128], 15), Tiling { large_heads: 12, large: 264, small: 99 });
-        assert_eq!(best(&[4128], 8), Tiling { large_heads: 0, large: 0, small: 264 });
-        assert_eq!(best(&[1, 0, 193], 1), Tiling { large_heads: 0, large: 0, small: 3 });
+        // SAFETY: the caller checked every shape.
+        unsafe { cuda.kernels()?.launch("hopper_attention", grid, &[&operands]) }
     }
 }

@@ -1,4 +1,4 @@
-//! Attention, by whichever of four routes suits the shape.
+//! Attention, by whichever of four routes suits the shape, or in 8 bits on Hopper.
 //!
 //! | Shape | Route |
 //! |---|---|
@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Attention, Error, Packing, Partial, Precision, Result, Tensor};
+use omni_backend::{Attention, Error, Packing, Partial, Precision, QkNormRope, Result, Tensor};
 
 use super::elementwise::eight_each;
 use super::linear::multiply;
@@ -31,6 +31,19 @@ fn sequences<'a>(op: &'a Op<'_>) -> impl Iterator<Item = (Range<usize>, Range<us
     op.queries.sequences().zip(op.keys.sequences()).filter(|(queries, _)| !queries.is_empty())
 }
 
+fn timed(cuda: &Cuda, name: &str, op: &Op<'_>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (rows, width, size) = (op.q.rows(), op.q.cols(), op.head_size);
+    let flops = sequences(op).map(|(queries, keys)| 4 * queries.len() * keys.len() * width).sum();
+    cuda.timed(format_args!("{name} {rows} x {} heads of {size}", width / size), flops, enqueue)
+}
+
+/// Room for the log-sum-exp.
+pub(super) fn blank_sums(cuda: &Cuda, op: &Op<'_>) -> Result<GpuTensor> {
+    // cuDNN's plans are tied to the stride, which should therefore not change with every job that joins a batch.
+    let (heads, rows) = (op.q.cols() / op.head_size, op.q.rows());
+    Ok(cuda.empty(heads, rows.next_power_of_two(), Precision::Full)?.slice_cols(0..rows))
+}
+
 /// Fills in `sums`, the log-sum-exp, if it is given.
 pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, sums: Option<&GpuTensor>) -> Result<GpuTensor> {
     let (rows, width, size) = (op.queries.rows(), op.q.cols(), op.head_size);
@@ -43,10 +56,7 @@ pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, sums: Option<&GpuTensor>) -> Resu
     let long = sequences(op).any(|(_, keys)| keys.len() > SHORT);
     let unmasked = !op.causal && op.k.cols() == width;
     let plain = unmasked && sequences(op).all(|(_, keys)| !keys.is_empty());
-    let flops = sequences(op).map(|(queries, keys)| 4 * queries.len() * keys.len() * width).sum();
-    let timed = |enqueue: &dyn Fn() -> Result<()>| {
-        cuda.timed(format_args!("attention {rows} x {} heads of {size}", width / size), flops, enqueue)
-    };
+    let timed = |enqueue: &dyn Fn() -> Result<()>| timed(cuda, "attention", op, enqueue);
     match (size, &cuda.hopper) {
         (128, Some(hopper)) if unmasked && rows.min(op.keys.rows()) > 0 => {
             timed(&|| hopper.attend(cuda, op, &out, sums))?
@@ -67,6 +77,28 @@ pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, sums: Option<&GpuTensor>) -> Resu
         }
     }
     Ok(out)
+}
+
+pub(super) fn attend_quantized(
+    cuda: &Cuda,
+    op: &Op<'_>,
+    rope: Option<&QkNormRope<'_, GpuTensor>>,
+) -> Result<Partial<GpuTensor>> {
+    let refuse = |problem| Err(Error::Unsupported(format!("{problem}: remove --quantize-attention")));
+    let Some(hopper) = &cuda.hopper else {
+        return refuse(format!("8-bit attention needs a Hopper GPU, and {} is none", cuda.gpu.name));
+    };
+    if op.head_size != 128 {
+        return refuse(format!("8-bit attention on a GPU needs heads of 128, and the model's are {}", op.head_size));
+    }
+    assert!(!op.causal && op.q.cols().is_multiple_of(128), "8-bit attention has no mask, and takes whole heads");
+    assert_eq!(op.queries.sequences().len(), op.keys.sequences().len(), "the sequences do not pair up");
+    let (output, log_sum_exp) = (cuda.empty(op.queries.rows(), op.q.cols(), Precision::Model)?, blank_sums(cuda, op)?);
+    if output.rows() > 0 {
+        let heads = hopper.quantize_heads(cuda, op, rope)?;
+        timed(cuda, "8-bit attention", op, || hopper.attend_quantized(cuda, op, &heads, &output, &log_sum_exp))?;
+    }
+    Ok(Partial { output, log_sum_exp })
 }
 
 pub(super) fn merge(

@@ -126,10 +126,16 @@ impl Backend for Cuda {
     }
 
     fn partial_attention(&self, op: &Attention<'_, GpuTensor>) -> Result<Partial<GpuTensor>> {
-        // cuDNN's plans are tied to the stride, which should therefore not change with every job that joins a batch.
-        let (heads, rows) = (op.q.cols() / op.head_size, op.q.rows());
-        let log_sum_exp = self.empty(heads, rows.next_power_of_two(), Precision::Full)?.slice_cols(0..rows);
+        let log_sum_exp = attention::blank_sums(self, op)?;
         Ok(Partial { output: attention::attend(self, op, Some(&log_sum_exp))?, log_sum_exp })
+    }
+
+    fn quantized_attention(
+        &self,
+        op: &Attention<'_, GpuTensor>,
+        rope: Option<&QkNormRope<'_, GpuTensor>>,
+    ) -> Result<Partial<GpuTensor>> {
+        attention::attend_quantized(self, op, rope)
     }
 
     fn merge(

@@ -16,6 +16,8 @@ pub struct Tolerance {
 pub const EXACT: Tolerance = Tolerance { relative: 0.0, floor: 0.0 };
 /// For f32 results, where only the order of the sums differs.
 pub const FULL: Tolerance = Tolerance { relative: 1e-5, floor: 1e-5 };
+/// For f32 results that rest on the sums of an FP8 MMA, which keeps about 13 bits.
+pub const SHORT_SUMS: Tolerance = Tolerance { relative: 1.0 / 2048.0, floor: 1.0 / 2048.0 };
 /// For f32 arithmetic that is rounded to bf16 at the end, which moves a value by up to 2^-8 of itself. The floor allows
 /// for the fast tanh, whose error of 2^-11 does not shrink when two terms cancel.
 pub const ROUNDED_ONCE: Tolerance = Tolerance { relative: 1.0 / 256.0, floor: 1.0 / 512.0 };

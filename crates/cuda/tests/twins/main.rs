@@ -10,4 +10,5 @@ mod attention;
 mod fp8;
 mod image;
 mod memory;
+mod quantized_attention;
 mod rows;

@@ -30,6 +30,8 @@ pub(crate) struct Checkpoint {
     vae: Shards,
     /// Present if the DiT is to be in FP8.
     pub fp8: Option<Exemptions>,
+    /// Whether its attention is to be in 8 bits.
+    pub quantize_attention: bool,
 }
 
 impl Checkpoint {
@@ -47,6 +49,7 @@ impl Checkpoint {
                 Quantization::None => None,
                 Quantization::Fp8 { exempt } => Some(Exemptions::new(exempt)?),
             },
+            quantize_attention: false,
         })
     }
 

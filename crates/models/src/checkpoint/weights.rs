@@ -29,6 +29,7 @@ impl<'a, 's, T> Components<'a, 's, T> {
             shards,
             prefix: String::new(),
             topology,
+            quantize_attention: checkpoint.quantize_attention,
             fp8: checkpoint.fp8.as_ref(),
             quantizable: false,
             supply,
@@ -47,6 +48,8 @@ pub(crate) struct Weights<'a, 's, T> {
     prefix: String,
     /// The rank that they are for.
     pub topology: Topology,
+    /// Whether the user asks for attention in 8 bits.
+    pub quantize_attention: bool,
     fp8: Option<&'a Exemptions>,
     quantizable: bool,
     supply: &'s dyn Fn(Weight<'a>) -> T,

@@ -1,0 +1,160 @@
+//! Attention in 8 bits, rounded as Hopper's kernels round it. `kernels/hopper/quantized_attention.cu` gives the reasons.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use omni_backend::{Attention, Error, Partial, QkNormRope, Result, Tensor, fp8};
+
+use crate::attention::{attend_by, qk_norm_rope};
+use crate::matrix::Matrix;
+
+/// The keys that share a scale, and whose weights are taken against their own top score.
+const BLOCK: usize = 128;
+const INT8_MAX: f32 = 127.0;
+/// A weight's FP8 code is the top byte of a fixed-point number, in which doubling adds this much.
+const OCTAVE: f32 = (8 << 24) as f32;
+/// That number for a block's top score, whose weight is two to the power of `TOP_EXPONENT`.
+const TOP: i64 = (120 << 24) + 700_000;
+const TOP_EXPONENT: f32 = 8.0;
+
+pub(crate) fn attend(op: &Attention<'_, Matrix>, rope: Option<&QkNormRope<'_, Matrix>>) -> Result<Partial<Matrix>> {
+    let size = op.head_size;
+    assert!(!op.causal && op.k.cols() == op.q.cols(), "8-bit attention has neither a mask nor grouped keys");
+    if !size.is_power_of_two() {
+        let problem = format!("the model has heads of {size}, which is no power of two: remove --quantize-attention");
+        return Err(Error::Unsupported(problem));
+    }
+    let (q, k) = match rope {
+        Some(rope) => (
+            qk_norm_rope(&op.q, &QkNormRope { kv_heads: 0, ..*rope })?,
+            qk_norm_rope(&op.k, &QkNormRope { heads: 0, ..*rope })?,
+        ),
+        None => (op.q.clone(), op.k.clone()),
+    };
+    let unit = (size as f32).recip().sqrt() * LOG2_E / size as f32 / (INT8_MAX * INT8_MAX);
+    attend_by(&Attention { q, k, v: op.v.clone(), ..*op }, |[q, k, v]| {
+        let ((q, query_reach), (k, key_reach)) = (in_int8(&q, 1)?, in_int8(&k, BLOCK)?);
+        let mut values = v.to_vec();
+        values.chunks_mut(BLOCK * size).for_each(fp8::round);
+        let weigh = move |row: usize, scores: &mut [f32]| softmax(scores, query_reach[row] * unit, &key_reach);
+        Ok(([q, k, Matrix::new(values, size)?], weigh))
+    })
+}
+
+/// The codes of the transformed rows, and the largest magnitude in each run of `rows`.
+fn in_int8(x: &Matrix, rows: usize) -> Result<(Matrix, Vec<f32>)> {
+    let mut values = x.to_vec();
+    values.chunks_exact_mut(x.cols()).for_each(hadamard);
+    let round = |run: &mut [f32]| {
+        let reach = fp8::reach(run);
+        let stretch = f64::from(INT8_MAX / reach);
+        run.iter_mut().for_each(|x| *x = (f64::from(*x) * stretch).round_ties_even() as f32);
+        reach
+    };
+    let reaches = values.chunks_mut(rows * x.cols()).map(round).collect();
+    Ok((Matrix::new(values, x.cols())?, reaches))
+}
+
+/// The Walsh-Hadamard transform, which multiplies dot products by the length.
+fn hadamard(x: &mut [f32]) {
+    for half in (0..x.len().ilog2()).map(|bit| 1 << bit) {
+        for run in x.chunks_exact_mut(2 * half) {
+            let (low, high) = run.split_at_mut(half);
+            low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
+        }
+    }
+}
+
+/// Turns integer scores into weights that add up to one, and returns their log-sum-exp. A score times `query_scale` and
+/// its block's reach is an exponent of two.
+fn softmax(scores: &mut [f32], query_scale: f32, key_reach: &[f32]) -> f32 {
+    let encode = |(block, reach): (&mut [f32], &f32)| {
+        let (top, scale) = (block.iter().copied().fold(f32::MIN, f32::max), query_scale * reach);
+        let slope = (scale * OCTAVE).clamp(1.0, (1 << 23) as f32).round_ties_even() as i64;
+        for score in block {
+            *score = fp8::decode(((TOP - (top - *score) as i64 * slope).max(0) >> 24) as u8);
+        }
+        top.mul_add(scale, -TOP_EXPONENT)
+    };
+    let exponents: Vec<f32> = scores.chunks_mut(BLOCK).zip(key_reach).map(encode).collect();
+    let peak = exponents.iter().copied().fold(f32::MIN, f32::max);
+    for (block, exponent) in scores.chunks_mut(BLOCK).zip(exponents) {
+        let share = (exponent - peak).exp2();
+        block.iter_mut().for_each(|weight| *weight *= share);
+    }
+    let total = scores.iter().copied().map(f64::from).sum::<f64>() as f32;
+    scores.iter_mut().for_each(|weight| *weight /= total);
+    (peak + total.log2()) * LN_2
+}
+
+#[cfg(test)]
+mod tests {
+    use omni_backend::{Backend, Packing};
+    use rand::prelude::*;
+
+    use super::*;
+    use crate::Cpu;
+
+    const SIZE: usize = 128;
+
+    /// With a variance of one, before `shape(row, col, value)`.
+    fn random(seed: u64, rows: usize, shape: impl Fn(usize, usize, f32) -> f32) -> Matrix {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let values = (0..rows * SIZE).map(|at| shape(at / SIZE, at % SIZE, rng.random_range(-1.73..1.73)));
+        Matrix::new(values.collect(), SIZE).unwrap()
+    }
+
+    /// The output's relative error, and the mean one of the log-sum-exp.
+    fn errors([q, k, v]: [Matrix; 3]) -> (f32, f32) {
+        let (queries, keys) = (&Packing::new([q.rows()]), &Packing::new([k.rows()]));
+        let op = Attention { q, k, v, head_size: SIZE, queries, keys, causal: false };
+        let (found, exact) = (attend(&op, None).unwrap(), Cpu.partial_attention(&op).unwrap());
+        let length = |x: &Matrix| x.to_vec().iter().map(|x| x * x).sum::<f32>().sqrt();
+        let less = |a: &Matrix, b| a.zip(b, |a, b| a - b).unwrap();
+        let bias = less(&found.log_sum_exp, &exact.log_sum_exp).to_vec().iter().sum::<f32>() / queries.rows() as f32;
+        (length(&less(&found.output, &exact.output)) / length(&exact.output), bias)
+    }
+
+    #[test]
+    fn it_errs_by_a_few_percent_without_bias_at_any_length() {
+        for keys in [1, 2, 127, 129, 1000, 16416] {
+            let (error, bias) =
+                errors([(0, 64), (1, keys), (2, keys)].map(|(seed, rows)| random(seed, rows, |_, _, x| x)));
+            assert!((0.02..0.05).contains(&error) && bias.abs() < 0.005, "{keys} keys: {error}, {bias}");
+        }
+    }
+
+    /// Without the transform, the other features would be left with a few codes each.
+    #[test]
+    fn an_outlying_feature_costs_little() {
+        let with_outlier = |seed, own| {
+            random(seed, 512, move |_, col, x| {
+                if col == own {
+                    30.0
+                } else if col < 2 {
+                    0.0
+                } else {
+                    x
+                }
+            })
+        };
+        let (error, _) = errors([with_outlier(0, 0), with_outlier(1, 1), random(2, 512, |_, _, x| x)]);
+        assert!(error < 0.07, "{error}");
+    }
+
+    /// Each of the other keys has 2^-19 of the first one's weight, which FP8 cannot hold beside it. Together they have 3%.
+    #[test]
+    fn many_faint_keys_count_beside_a_strong_one() {
+        let q = random(0, 4, |_, col, _| if col == 0 { 12.0 } else { 0.0 });
+        let k = random(1, 16416, |row, col, _| if (row, col) == (0, 0) { 12.4 } else { 0.0 });
+        let (error, _) = errors([q, k, random(2, 16416, |row, _, _| row.min(1) as f32)]);
+        assert!(error < 0.02, "{error}");
+    }
+
+    #[test]
+    fn nan_in_any_operand_reaches_the_output() {
+        for broken in 0..3 {
+            let spoil = |own, row, col, x| if (own, row, col) == (broken, 3, 5) { f32::NAN } else { x };
+            assert!(errors([0, 1, 2].map(|own| random(own, 200, |row, col, x| spoil(own, row, col, x)))).0.is_nan());
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Launching `kernels/hopper/quantize_heads.cu`, and then `quantized_attention.cu`.
+
+use cudarc::driver::sys::CUtensorMap;
+use omni_backend::{Attention, Packing, Precision, QkNormRope, Result, RopePairs, Tensor};
+
+use super::tiles::{QUERIES, SIZE, Work};
+use super::{Hopper, tensor_map};
+use crate::kernels::{Argument, Grid};
+use crate::tensor::{FactorsView, Starts, View};
+use crate::{Cuda, GpuTensor};
+
+/// The tokens, size and alignment of `KeyBlock` in `kernels/hopper/key_block.cuh`.
+const KEYS: usize = 128;
+const BLOCK_BYTES: usize = 34 << 10;
+const BLOCK_ALIGNMENT: usize = 1024;
+
+/// Mirrors `KeyBlocks` there.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct KeyBlocks {
+    data: u64,
+    slots: i32,
+}
+
+/// Mirrors `Input` in `quantize_heads.cu`.
+#[repr(C)]
+struct Input(View, FactorsView);
+
+/// Mirrors `Operands` there.
+#[repr(C)]
+struct QuantizeOperands {
+    inputs: [Input; 3],
+    norm_weights: View,
+    rotations: View,
+    queries: Starts,
+    keys: Starts,
+    query_codes: u64,
+    query_reach: u64,
+    blocks: KeyBlocks,
+    eps: f32,
+}
+
+/// Mirrors `Operands` in `quantized_attention.cu`.
+#[repr(C)]
+struct QuantizedOperands {
+    q: CUtensorMap,
+    query_reach: u64,
+    blocks: KeyBlocks,
+    work: Work,
+}
+
+impl Argument for QuantizeOperands {}
+impl Argument for QuantizedOperands {}
+
+/// Attention's operands in 8 bits. The tensors are only memory: their precisions mean nothing.
+pub(crate) struct QuantizedHeads {
+    query_codes: GpuTensor,
+    query_reach: GpuTensor,
+    blocks: KeyBlocks,
+    _blocks: GpuTensor,
+}
+
+/// The slots up to the last one in use. A sequence's first slot is as `KeyBlocks::first_slot` has it.
+fn slots(packing: &Packing) -> usize {
+    let ends =
+        packing.sequences().enumerate().map(|(index, rows)| rows.start / KEYS + index + rows.len().div_ceil(KEYS));
+    ends.max().unwrap_or(0)
+}
+
+impl Hopper {
+    /// For heads of 128, with a key head for each query head.
+    pub fn quantize_heads(
+        &self,
+        cuda: &Cuda,
+        op: &Attention<'_, GpuTensor>,
+        rope: Option<&QkNormRope<'_, GpuTensor>>,
+    ) -> Result<QuantizedHeads> {
+        let (rows, width, key_slots) = (op.queries.rows(), op.q.cols(), slots(op.keys));
+        let (heads, key_rows) = (width / SIZE, op.keys.rows());
+        if let Some(QkNormRope { rotations, pairs, .. }) = rope {
+            let found = (rotations.rows(), rotations.cols(), rotations.precision, key_rows, *pairs);
+            assert_eq!(found, (rows, SIZE, Precision::Full, rows, RopePairs::Adjacent), "the rotations do not fit");
+        }
+        let memory = |rows, row_bytes: usize| cuda.empty(rows, row_bytes / size_of::<f32>(), Precision::Full);
+        let (query_codes, query_reach) = (memory(rows, width)?, cuda.empty(heads, rows, Precision::Full)?);
+        let room = memory(1, heads * key_slots * BLOCK_BYTES + BLOCK_ALIGNMENT)?;
+        let blocks = KeyBlocks { data: room.address.next_multiple_of(BLOCK_ALIGNMENT as u64), slots: key_slots as i32 };
+        let input = |x: &GpuTensor, rows| x.product(rows, width).map(|(sums, factors)| Input(sums, factors));
+        let operands = QuantizeOperands {
+            inputs: [input(&op.q, rows)?, input(&op.k, key_rows)?, input(&op.v, key_rows)?],
+            norm_weights: View::optional(rope.and_then(|rope| rope.weights), 2, SIZE)?,
+            rotations: rope.map(|rope| rope.rotations.view()).transpose()?.unwrap_or_default(),
+            queries: Starts::new(op.queries, rows),
+            keys: Starts::new(op.keys, key_rows),
+            query_codes: query_codes.address,
+            query_reach: query_reach.address,
+            blocks,
+            eps: rope.map_or(0.0, |rope| rope.eps),
+        };
+        let grid = Grid { blocks: [heads, key_slots.max(slots(op.queries)), 1], ..Grid::new(0, 4 * KEYS).early() };
+        // SAFETY: every shape was checked above.
+        unsafe { cuda.launch("quantize_heads", grid, &[&operands]) }?;
+        Ok(QuantizedHeads { query_codes, query_reach, blocks, _blocks: room })
+    }
+
+    /// For `heads` that were made from `op`, which has some queries.
+    pub fn attend_quantized(
+        &self,
+        cuda: &Cuda,
+        op: &Attention<'_, GpuTensor>,
+        heads: &QuantizedHeads,
+        out: &GpuTensor,
+        sums: &GpuTensor,
+    ) -> Result<()> {
+        let (work, grid) = self.deal(op, out, Some(sums))?;
+        let (q, query_reach) = (tensor_map(&heads.query_codes, QUERIES)?, heads.query_reach.address);
+        let operands = QuantizedOperands { q, query_reach, blocks: heads.blocks, work };
+        // SAFETY: `quantize_heads` checked every shape.
+        unsafe { cuda.kernels()?.launch("hopper_quantized_attention", grid, &[&operands]) }
+    }
+}

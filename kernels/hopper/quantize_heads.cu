@@ -1,0 +1,178 @@
+// Rounds heads of 128 to 8 bits, for `quantized_attention.cu`. On the way it can do all that `qk_norm_rope.cu` does, for
+// adjacent pairs.
+//
+// Queries and keys become INT8, with a scale for each query and for each block of keys. Both are first multiplied by a
+// Hadamard matrix, which keeps their dot products and spreads an outlier over the whole head. Values become FP8, with a
+// scale for each block.
+//
+// The grid is (heads, slots of KEYS tokens), with 32 values of each operand in a thread.
+#include "fp8.cuh"
+#include "key_block.cuh"
+
+constexpr int THREADS = KEYS * SIZE / 32;
+
+// Queries, keys or values, perhaps an FP8 product with its factors to come.
+struct Input {
+    Matrix sums;
+    Factors factors;
+
+    INLINE Eight finish(uint4 own, float row_scale, int col) const {
+        return factors.rows ? factors.of_columns(col).apply(own, row_scale) : unpack(own);
+    }
+};
+
+// Mirrors `QuantizeOperands` in the cuda crate.
+struct Operands {
+    Input q, k, v;
+    // Either may be left out.
+    Matrix norm_weights, rotations;
+    Packing queries, keys;
+    // [rows, heads * SIZE], and each one's largest magnitude as [heads, rows].
+    u8* query_codes;
+    float* query_reach;
+    KeyBlocks blocks;
+    float eps;
+};
+
+// The first and the end of the rows in a slot.
+INLINE int2 rows_in(const Packing& packing, int slot) {
+    int sequence = 0;
+    while (sequence + 1 < packing.count && KeyBlocks::first_slot(packing, sequence + 1) <= slot) ++sequence;
+    const int first = packing.starts[sequence] + (slot - KeyBlocks::first_slot(packing, sequence)) * KEYS;
+    return {first, min(first + KEYS, packing.starts[sequence + 1])};
+}
+
+// A query or a key, in four neighbouring lanes.
+struct Head {
+    Eight pieces[4];
+
+    static INLINE int lane() { return threadIdx.x % 4; }
+    static INLINE int feature(int piece) { return 32 * piece + 8 * lane(); }
+
+    INLINE float& operator[](int i) { return pieces[i / 8][i % 8]; }
+
+    INLINE Head(const Operands& op, bool is_key, int row) {
+        const Input& input = is_key ? op.k : op.q;
+        const int first = blockIdx.x * SIZE;
+        const float row_scale = input.factors.of_row(row);
+        uint4 sums[4];
+#pragma unroll
+        for (int p = 0; p < 4; ++p) sums[p] = input.sums.packed(row, first + feature(p));
+#pragma unroll
+        for (int p = 0; p < 4; ++p) pieces[p] = input.finish(sums[p], row_scale, first + feature(p));
+        if (op.norm_weights.data) normalize(op.norm_weights.bf16(is_key), op.eps);
+        if (op.rotations.data) rotate(op.rotations.f32(row));
+        spread();
+    }
+
+    INLINE void normalize(const u16* weights, float eps) {
+        float squares[2] = {};
+        for (const Eight& x : pieces) EACH(i) squares[i % 2] += x[i] * x[i];
+        const float factor = rsqrtf(fmaf(reduce_lanes(squares[0] + squares[1], Sum{}, 4), 1.0f / SIZE, eps));
+#pragma unroll
+        for (int p = 0; p < 4; ++p) {
+            const Eight weight = unpack(*reinterpret_cast<const uint4*>(weights + feature(p)));
+            EACH(i) pieces[p][i] *= factor * weight[i];
+        }
+    }
+
+    INLINE void rotate(const float* angles) {
+#pragma unroll
+        for (int p = 0; p < 4; ++p) pieces[p] = rotate_pairs(pieces[p], load_f32(angles + feature(p)));
+    }
+
+    // The Walsh-Hadamard transform, by the bits of a feature's index from the lowest up. It multiplies lengths by √SIZE.
+    INLINE void spread() {
+        const auto within = [&](int bit) {
+#pragma unroll
+            for (int i = 0; i < 32; ++i) {
+                if (i & bit) continue;
+                const float a = (*this)[i], b = (*this)[i | bit];
+                (*this)[i] = a + b, (*this)[i | bit] = a - b;
+            }
+        };
+        const auto across = [&](int bit) {
+            const float sign = lane() & bit ? -1 : 1;
+#pragma unroll
+            for (int i = 0; i < 32; ++i) (*this)[i] = fmaf((*this)[i], sign, __shfl_xor_sync(ALL_LANES, (*this)[i], bit));
+        };
+        within(1), within(2), within(4), across(1), across(2), within(8), within(16);
+    }
+
+    INLINE float largest() const {
+        float so_far = LEAST_REACH;
+        for (const Eight& x : pieces) so_far = magnitude(x, so_far);
+        // After the transform, one NaN has spread to every value. The scale takes it to the output.
+        return fmaf(0, pieces[0][0], so_far);
+    }
+
+    // Half of this lane's codes. They end up in another order than the features', but the same for queries and keys.
+    INLINE uint4 encode(int half, float reach) {
+        // Adding this leaves the nearest integer in a float's lowest bits.
+        constexpr float ROUNDER = 0x1.8p23f;
+        const float stretch = 127 / reach;
+        const auto code = [&](int i) { return __float_as_uint(fmaf((*this)[16 * half + i], stretch, ROUNDER)); };
+        const auto four = [&](int i) { return gather_bytes<0>(code(i), code(i + 1), code(i + 2), code(i + 3)); };
+        return {four(0), four(4), four(8), four(12)};
+    }
+};
+
+INLINE void write_queries(const Operands& op, int2 rows) {
+    const int own = rows.x + threadIdx.x / 4, row = min(own, rows.y - 1);
+    Head query(op, false, row);
+    const float reach = reduce_lanes(query.largest(), Max{}, 4);
+    if (own != row) return;
+    op.query_reach[blockIdx.x * op.q.sums.rows + row] = reach;
+    uint4* codes = reinterpret_cast<uint4*>(op.query_codes + i64(row) * op.q.sums.cols + blockIdx.x * SIZE);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) codes[4 * half + Head::lane()] = query.encode(half, reach);
+}
+
+INLINE void write_keys(const Operands& op, int2 rows, KeyBlock& out, BlockReducer& block) {
+    Head key(op, true, min(int(rows.x + threadIdx.x / 4), rows.y - 1));
+    const float reach = block.largest(key.largest());
+    if (threadIdx.x == 0) out.scales.x = reach;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) out.keys.piece(threadIdx.x / 4, 4 * half + Head::lane()) = key.encode(half, reach);
+}
+
+// A thread has eight features of four tokens, and a warp 32 of each.
+INLINE void write_values(const Operands& op, int2 rows, KeyBlock& out, BlockReducer& block) {
+    const int place = threadIdx.x % 128 / 4 * 4, feature = threadIdx.x / 128 * 32 + threadIdx.x % 4 * 8;
+    const int col = blockIdx.x * SIZE + feature;
+    Eight tokens[4];
+    float largest = LEAST_REACH;
+    u32 ones = 0;
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+        const int own = rows.x + KeyBlock::token_at(place + t), row = min(own, rows.y - 1);
+        tokens[t] = op.v.finish(op.v.sums.packed(row, col), op.v.factors.of_row(row), col);
+        largest = magnitude(tokens[t], largest);
+        if (own == row) ones |= FP8_ONE << 8 * t;
+    }
+    largest = block.largest(largest);
+    if (threadIdx.x == 0) out.scales.y = largest * (1 / FP8_MAX);
+
+    const float stretch = FP8_MAX / largest;
+    const u32 counted = ones / FP8_ONE * 0xff;
+    const auto word = [&](int row) -> u32& { return (&out.values.piece(row, place / 16).x)[place / 4 % 4]; };
+    EACH(i) word(feature + i) = encode(tokens[0][i], tokens[1][i], tokens[2][i], tokens[3][i], stretch) & counted;
+    if (feature < 64) word(SIZE + feature / 8) = ones;
+}
+
+KERNEL void __launch_bounds__(THREADS, 2) quantize_heads(BY_VALUE Operands op) {
+    __shared__ BlockReducer::Scratch scratch;
+    BlockReducer block{scratch};
+    const int2 queries = rows_in(op.queries, blockIdx.y), keys = rows_in(op.keys, blockIdx.y);
+    follow_previous_kernel();
+
+    // Each lane of a row asks for a line of its key or its value, which arrive while the query is worked on.
+    if (const int row = keys.x + threadIdx.x / 4; row < keys.y) {
+        prefetch_to_l2((threadIdx.x & 2 ? op.v : op.k).sums.bf16(row, blockIdx.x * SIZE + threadIdx.x % 2 * 64));
+    }
+    if (queries.x < queries.y) write_queries(op, queries);
+    if (keys.x >= keys.y) return;
+    KeyBlock& out = *op.blocks.at(blockIdx.x, blockIdx.y);
+    write_keys(op, keys, out, block);
+    write_values(op, keys, out, block);
+}
