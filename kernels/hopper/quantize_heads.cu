@@ -16,8 +16,16 @@ struct Input {
     Matrix sums;
     Factors factors;
 
-    INLINE Eight finish(uint4 own, float row_scale, int col) const {
-        return factors.rows ? factors.of_columns(col).apply(own, row_scale) : unpack(own);
+    // Gives four pieces their values. The functions say where each is from.
+    template <typename RowScale, typename Col>
+    INLINE void finish(Eight (&pieces)[4], const uint4 (&own)[4], RowScale row_scale, Col col) const {
+        if (factors.rows) {
+#pragma unroll
+            for (int p = 0; p < 4; ++p) pieces[p] = factors.of_columns(col(p)).apply(own[p], row_scale(p));
+        } else {
+#pragma unroll
+            for (int p = 0; p < 4; ++p) pieces[p] = unpack(own[p]);
+        }
     }
 };
 
@@ -58,8 +66,7 @@ struct Head {
         uint4 sums[4];
 #pragma unroll
         for (int p = 0; p < 4; ++p) sums[p] = input.sums.packed(row, first + feature(p));
-#pragma unroll
-        for (int p = 0; p < 4; ++p) pieces[p] = input.finish(sums[p], row_scale, first + feature(p));
+        input.finish(pieces, sums, [&](int) { return row_scale; }, [&](int p) { return first + feature(p); });
         if (op.norm_weights.data) normalize(op.norm_weights.bf16(is_key), op.eps);
         if (op.rotations.data) rotate(op.rotations.f32(row));
         spread();
@@ -143,13 +150,16 @@ INLINE void write_values(const Operands& op, int2 rows, KeyBlock& out, BlockRedu
     Eight tokens[4];
     float largest = LEAST_REACH;
     u32 ones = 0;
+    uint4 sums[4];
+    float row_scales[4];
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
         const int own = rows.x + KeyBlock::token_at(place + t), row = min(own, rows.y - 1);
-        tokens[t] = op.v.finish(op.v.sums.packed(row, col), op.v.factors.of_row(row), col);
-        largest = magnitude(tokens[t], largest);
+        sums[t] = op.v.sums.packed(row, col), row_scales[t] = op.v.factors.of_row(row);
         if (own == row) ones |= FP8_ONE << 8 * t;
     }
+    op.v.finish(tokens, sums, [&](int t) { return row_scales[t]; }, [&](int) { return col; });
+    for (const Eight& token : tokens) largest = magnitude(token, largest);
     largest = block.largest(largest);
     if (threadIdx.x == 0) out.scales.y = largest * (1 / FP8_MAX);
 
@@ -166,10 +176,6 @@ KERNEL void __launch_bounds__(THREADS, 2) quantize_heads(BY_VALUE Operands op) {
     const int2 queries = rows_in(op.queries, blockIdx.y), keys = rows_in(op.keys, blockIdx.y);
     follow_previous_kernel();
 
-    // Each lane of a row asks for a line of its key or its value, which arrive while the query is worked on.
-    if (const int row = keys.x + threadIdx.x / 4; row < keys.y) {
-        prefetch_to_l2((threadIdx.x & 2 ? op.v : op.k).sums.bf16(row, blockIdx.x * SIZE + threadIdx.x % 2 * 64));
-    }
     if (queries.x < queries.y) write_queries(op, queries);
     if (keys.x >= keys.y) return;
     KeyBlock& out = *op.blocks.at(blockIdx.x, blockIdx.y);

@@ -2,8 +2,11 @@
 // Zhang et al., "SageAttention2", 2024. `quantized_attention.rs` in the CPU crate has the same arithmetic, plainly.
 //
 // At twice the tensor cores' rate, exponentials would take as long as the products. So none is computed: the bits of an
-// FP8 number are nearly its logarithm, and one integer multiply-add turns a score into its weight's code. That errs by
-// 3.1%, where exact rounding errs by 2.7%, and the weights are divided by the sum of those same codes.
+// FP8 number are nearly its logarithm, and one multiply-add turns a score into its weight's code. That errs by 3.1%,
+// where exact rounding errs by 2.7%, and the weights are divided by the sum of those same codes.
+//
+// The integer units would be the next limit, so that multiply-add is done in f32, among the subnormal numbers. Their bits
+// are their value as an integer, which saves converting either way, and saturation cuts off what is too faint for FP8.
 //
 // Each block of keys is weighed against its own top score, and mixed from zero, before it is added in f32. FP8's short
 // range, and the tensor cores' short sums, then cost nothing however long the sequence is.
@@ -13,10 +16,14 @@ constexpr int STAGES = 4;
 // Turns a score times its query's and its keys' reach into an exponent of two: 1 / √SIZE, the transform's 1 / SIZE, and
 // the codes' 1 / 127².
 constexpr float SCALE = 0.08838834764831845f * LOG2_E / SIZE / (127 * 127);
-// A weight's code is the top byte of a fixed-point number, in which doubling adds this much.
-constexpr float OCTAVE = 8 << 24;
-// That of the top score, which is 256. With the fraction, cutting off the other codes leaves them unbiased.
-constexpr u32 TOP_CODE = 120 << 24, FRACTION = 700000;
+// Scores start from this, which keeps them positive.
+constexpr int BIAS = 1 << 21;
+// A weight's code is the third byte of a fixed-point number, in which doubling adds this much.
+constexpr float OCTAVE = 8 << 16;
+// That number for the top score, whose weight is 256. Its fraction leaves the other codes unbiased when theirs is cut off.
+constexpr u32 TOP = (120 << 16) + 2750;
+// With scores thousands apart, the slope is held to this, lest its rounding errors take a code out of range.
+constexpr float STEEPEST = 1 << 15;
 constexpr float TOP_EXPONENT = 8;
 // The peak may lag this far behind the true one, so the output is seldom rescaled.
 constexpr float SLACK = 16;
@@ -59,25 +66,22 @@ struct Softmax : Mixture {
         int top[2] = {scores[0], scores[2]};
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i += 2) top[half(i)] = max(top[half(i)], max(scores[i], scores[i + 1]));
-        int lowest[2];
-        u32 slope[2], offset[2];
-        float exponent[2];
+        float slope[2], offset[2], exponent[2];
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
             for (int distance = 1; distance < 4; distance *= 2) top[row] = max(top[row], __shfl_xor_sync(ALL_LANES, top[row], distance));
             const float scale = query_scale[row] * key_reach;
-            // The limits matter only for scores that are all alike, or that lie thousands apart.
-            const float steep = rintf(fminf(fmaxf(scale * OCTAVE, 1), 1 << 23));
-            slope[row] = steep;
-            offset[row] = TOP_CODE + FRACTION - top[row] * slope[row];
-            lowest[row] = top[row] - int(__fdividef(TOP_CODE, steep));
-            exponent[row] = fmaf(top[row], scale, -TOP_EXPONENT);
+            slope[row] = fminf(scale * OCTAVE, STEEPEST);
+            offset[row] = fmaf(__int_as_float(top[row]), -slope[row], __uint_as_float(TOP));
+            exponent[row] = fmaf(top[row] - BIAS, scale, -TOP_EXPONENT);
         }
-        const auto code = [&](int i) { return max(scores[i], lowest[half(i)]) * slope[half(i)] + offset[half(i)]; };
+        const auto code = [&](int i) {
+            return __float_as_uint(__saturatef(fmaf(__int_as_float(scores[i]), slope[half(i)], offset[half(i)])));
+        };
 #pragma unroll
         for (int word = 0; word < KEYS / 8; ++word) {
             const int i = word / 2 * 8 + word % 2 * 2;
-            codes[word] = gather_bytes<3>(code(i), code(i + 1), code(i + 4), code(i + 5));
+            codes[word] = gather_bytes<2>(code(i), code(i + 1), code(i + 4), code(i + 5));
         }
         if (__any_sync(ALL_LANES, fmaxf(exponent[0] - peak[0], exponent[1] - peak[1]) > SLACK)) raise_peaks(exponent);
         return {exp2_fast(exponent[0] - peak[0]), exp2_fast(exponent[1] - peak[1])};
@@ -95,16 +99,19 @@ struct Softmax : Mixture {
         for (int i = 0; i < SIZE / 2; ++i) mixed[i] *= shrink[half(i)];
     }
 
-    // Takes in the block that is `item`. It waits for each product, and leaves it to the other warpgroups to fill the gaps.
+    // Takes in the block that is `item`. There are no registers for two products at once, so it waits for each, and the
+    // other warpgroups fill the gaps. Making them take turns is slower than leaving that to chance.
     INLINE void attend(Shared& shared, const Operand& q, u32 item) {
         const KeyBlock& block = shared.blocks[item % STAGES];
         const Operand k(&block.keys), v(&block.values);
         shared.ring.acquire(item);
 
         int scores[KEYS / 2];
+#pragma unroll
+        for (int& score : scores) asm volatile("mov.b32 %0, %1;" : "=r"(score) : "n"(BIAS));
         begin_mmas();
 #pragma unroll
-        for (int byte = 0; byte < SIZE; byte += MMA_BYTES) mma_int8(scores, q.at(byte), k.at(byte), byte > 0);
+        for (int byte = 0; byte < SIZE; byte += MMA_BYTES) mma_int8(scores, q.at(byte), k.at(byte));
         commit_mmas();
         const float2 scales = block.scales;
         finish_mmas(scores);

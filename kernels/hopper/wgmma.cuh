@@ -79,20 +79,17 @@ INLINE void mma(float (&d)[64], const u32* a, u64 b) {
                  : D64("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
-// The 8-bit forms. Where they do not ADD to d, the compiler is told so, and may use its registers until then.
-#define INT8_MMA(R, ADD)                                                                                            \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" SLOTS64 "}, %64, %65, " #ADD ";" : D64(R, 0) : "l"(a), "l"(b))
-#define FP8_MMA(R, ADD)                                                                                             \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" SLOTS68 "}, {%68, %69, %70, %71}, %72, " #ADD ", 1, 1;" \
-                 : D68(R, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-
-// d = a bᵀ, plus d if `accumulate`, in integers.
-INLINE void mma_int8(int (&d)[64], u64 a, u64 b, bool accumulate) {
-    if (accumulate) INT8_MMA("+r", 1);
-    else INT8_MMA("=r", 0);
+// d += a bᵀ in integers.
+INLINE void mma_int8(int (&d)[64], u64 a, u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" SLOTS64 "}, %64, %65, 1;" : D64("+r", 0) : "l"(a), "l"(b));
 }
 
-// The same in FP8, with `a` in registers. Each has four neighbouring values of a row: rows alternate, as in an accumulator.
+#define FP8_MMA(R, ADD)                                                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" SLOTS68 "}, {%68, %69, %70, %71}, %72, " #ADD \
+                 ", 1, 1;" : D68(R, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+// d = a bᵀ in FP8, plus d if `accumulate`; if not, d's registers are free until then. `a` is in registers, each with four
+// neighbouring values of a row. Rows alternate, as in an accumulator.
 INLINE void mma_fp8(float (&d)[68], const u32* a, u64 b, bool accumulate) {
     if (accumulate) FP8_MMA("+f", 1);
     else FP8_MMA("=f", 0);

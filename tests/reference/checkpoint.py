@@ -77,6 +77,8 @@ TINY_QWEN_IMAGE: dict[str, dict[str, Any]] = {
     },
     "vae": {"base_dim": 8},
 }
+REAL_HEADS = {"dim": 384, "n_heads": 3, "n_kv_heads": 3, "axes_dims": [32, 48, 48]}
+REAL_QWEN_IMAGE_HEADS = {"num_attention_heads": 3, "attention_head_dim": 128, "axes_dims_rope": [16, 56, 56]}
 TINY_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
 
 
@@ -90,6 +92,7 @@ class Recipe:
     layout: str = "published"
     dit_layers: int | None = None
     text_layers: int | None = None
+    real_heads: bool = False  # whether a tiny DiT keeps heads of 128
 
     @property
     def is_qwen_image(self) -> bool:
@@ -135,6 +138,8 @@ def _configs(recipe: Recipe, tokenizer: Tokenizer) -> dict[str, Any]:
         text["vocab_size"] = (tokenizer.get_vocab_size() // 64 + 1) * 64  # the published table has spare rows too
         for part in ("transformer", "vae"):
             configs[part] |= tiny[part]
+        if recipe.real_heads:
+            configs["transformer"] |= REAL_QWEN_IMAGE_HEADS if recipe.is_qwen_image else REAL_HEADS
     if recipe.dit_layers:
         configs["transformer"]["num_layers" if recipe.is_qwen_image else "n_layers"] = recipe.dit_layers
     if recipe.text_layers:

@@ -10,17 +10,25 @@ use crate::matrix::Matrix;
 /// The keys that share a scale, and whose weights are taken against their own top score.
 const BLOCK: usize = 128;
 const INT8_MAX: f32 = 127.0;
-/// A weight's FP8 code is the top byte of a fixed-point number, in which doubling adds this much.
-const OCTAVE: f32 = (8 << 24) as f32;
+/// Scores of larger heads could pass [`BIAS`].
+const LARGEST_HEAD: usize = 128;
+/// Added to scores, to keep them positive.
+const BIAS: f32 = (1 << 21) as f32;
+/// A weight's FP8 code is the third byte of a fixed-point number, in which doubling adds this much.
+const OCTAVE: f32 = (8 << 16) as f32;
+/// The most that one more in a score may add to it.
+const STEEPEST: f32 = (1 << 15) as f32;
 /// That number for a block's top score, whose weight is two to the power of `TOP_EXPONENT`.
-const TOP: i64 = (120 << 24) + 700_000;
+const TOP: u32 = (120 << 16) + 2750;
 const TOP_EXPONENT: f32 = 8.0;
 
 pub(crate) fn attend(op: &Attention<'_, Matrix>, rope: Option<&QkNormRope<'_, Matrix>>) -> Result<Partial<Matrix>> {
     let size = op.head_size;
     assert!(!op.causal && op.k.cols() == op.q.cols(), "8-bit attention has neither a mask nor grouped keys");
-    if !size.is_power_of_two() {
-        let problem = format!("the model has heads of {size}, which is no power of two: remove --quantize-attention");
+    if !size.is_power_of_two() || size > LARGEST_HEAD {
+        let problem = format!(
+            "8-bit attention needs heads of a power of two up to {LARGEST_HEAD}, and the model's are {size}: remove --quantize-attention"
+        );
         return Err(Error::Unsupported(problem));
     }
     let (q, k) = match rope {
@@ -69,9 +77,11 @@ fn hadamard(x: &mut [f32]) {
 fn softmax(scores: &mut [f32], query_scale: f32, key_reach: &[f32]) -> f32 {
     let encode = |(block, reach): (&mut [f32], &f32)| {
         let (top, scale) = (block.iter().copied().fold(f32::MIN, f32::max), query_scale * reach);
-        let slope = (scale * OCTAVE).clamp(1.0, (1 << 23) as f32).round_ties_even() as i64;
+        let (slope, subnormal) = ((scale * OCTAVE).min(STEEPEST), |score: f32| f32::from_bits((score + BIAS) as u32));
+        let offset = subnormal(top).mul_add(-slope, f32::from_bits(TOP));
         for score in block {
-            *score = fp8::decode(((TOP - (top - *score) as i64 * slope).max(0) >> 24) as u8);
+            let number = subnormal(*score).mul_add(slope, offset).to_bits().cast_signed().max(0);
+            *score = fp8::decode((number >> 16) as u8);
         }
         top.mul_add(scale, -TOP_EXPONENT)
     };

@@ -1,0 +1,61 @@
+"""`--quantize-attention` changes the DiT's attention alone, and by little, on every layout.
+
+With OMNI_TEST_DEVICE=cuda the layouts run on a Hopper GPU.
+"""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tests.process import DEVICE, DEVICE_FLAGS
+from tests.reference.checkpoint import Recipe
+from tests.reference.client import Request
+from tests.reference.launcher import Launcher
+from tests.reference.matching import relative_error
+from tests.reference.pipeline import Reference
+from tests.reference.stages import probe
+
+FLAG = "--quantize-attention"
+MODELS = ["z-image-turbo", "qwen-image"]
+GUIDED = Request(width=48, height=80, steps=2, guidance=3.0, true_cfg_scale=3.0, negative_prompt="blurry")
+# The second has fewer tokens than ranks, and the third more than a block of keys.
+REQUESTS = (GUIDED, replace(GUIDED, width=16, height=16), Request(width=192, height=192, steps=1, guidance=0.0))
+
+
+def recipe(model):
+    return Recipe(model, tiny=True, dit_layers=2, real_heads=True)
+
+
+@pytest.fixture(scope="module")
+def pictures(checkpoint_for):
+    """A function from a model and flags to the pixels of all `REQUESTS`."""
+
+    @cache
+    def serve(model, *flags):
+        with Launcher(checkpoint_for(recipe(model)), DEVICE, DEVICE_FLAGS).serve(*flags) as client:
+            return np.concatenate([client.generate(request).pictures[0].pixels().ravel() for request in REQUESTS])
+
+    return serve
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_only_the_dit_leaves_diffusers_and_by_less_than_in_fp8(checkpoint_for, model):
+    folder = checkpoint_for(recipe(model))
+    reference = Reference(folder)
+    inputs = reference.stage_inputs(replace(GUIDED, width=192, height=192))
+    plain, ours, fp8 = (probe(Launcher(folder, flags=flags), inputs) for flags in ([], [FLAG], ["-q", "fp8"]))
+    assert all(np.array_equal(ours[stage], plain[stage]) for stage in ("embedding", "image"))
+    exact = reference.velocity(inputs)
+    errors = [relative_error(stages["velocity"], exact) for stages in (plain, ours, fp8)]
+    assert 10 * errors[0] < errors[1] < errors[2]
+
+
+@pytest.mark.parametrize("layout", ["--usp 2 --ring 2", "-tp 2"])
+@pytest.mark.parametrize("model", MODELS)
+def test_a_layout_stays_near_one_rank(pictures, model, layout):
+    plain, alone, spread = pictures(model), pictures(model, FLAG), pictures(model, FLAG, *layout.split())
+    rounding = relative_error(alone, plain)
+    assert 0 < rounding < 0.02
+    assert 0.5 < relative_error(spread, plain) / rounding < 1.5
