@@ -22,6 +22,21 @@ fn linear() {
     }
 }
 
+/// On a Hopper with 132 multiprocessors, these are not given cuBLASLt's first suggestion.
+#[test]
+#[ignore = "needs a GPU"]
+fn huge_layers_with_chosen_kernels() {
+    let gpu = &gpu();
+    for case @ (rows, inputs, outputs) in [(1056, 3840, 3840), (1088, 3840, 3840), (4096, 3072, 9216)] {
+        for in_fp8 in [false, true] {
+            twins!(gpu, ROUNDED_THRICE, (case, in_fp8), |b, random| {
+                let weight = if in_fp8 { random.fp8_weight(outputs, inputs) } else { random.weight(outputs, inputs) };
+                b.linear(&random.model(rows, inputs), &Linear { weight, bias: None }).unwrap()
+            });
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn activations() {

@@ -3,6 +3,8 @@
 //! FP8's scales are not applied here. cuBLASLt can take a scale for each row only on Hopper, and there its kernels for
 //! that are 10 to 30% slower than those for plain codes.
 
+mod choice;
+
 use std::cell::RefCell;
 use std::num::NonZero;
 
@@ -13,15 +15,19 @@ use cudarc::cublaslt::{result, sys};
 use lru::LruCache;
 use omni_backend::{Precision, Result, Tensor};
 
+use self::choice::Problem;
 use crate::gpu::Gpu;
 use crate::links::EXCHANGE_MULTIPROCESSORS;
-use crate::status::Status;
+use crate::status::{Status, failure};
 use crate::tensor::GpuTensor;
 
 /// The scratch memory that cuBLASLt recommends on Hopper, and more than enough before it.
 pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 /// Each size and prompt length adds a dozen plans, and making one again takes well under a millisecond.
 const PLANS: NonZero<usize> = NonZero::new(1024).unwrap();
+
+/// As many as cuBLASLt makes.
+const SUGGESTIONS: usize = 8;
 
 /// `out = x wᵀ + bias`, or `out = x w`.
 pub(crate) struct Product<'a> {
@@ -73,8 +79,16 @@ impl Blas {
         let spare = self.gpu.multiprocessors.saturating_sub(EXCHANGE_MULTIPROCESSORS);
         let multiprocessors = if self.gpu.is_exchanging() { spare } else { 0 };
         let shape = Shape { operands, transpose_w, bias: bias.is_some(), gelu, multiprocessors };
+        // Only layers that have the whole of a Hopper to themselves have been studied.
+        let problem = (self.gpu.is_hopper() && transpose_w && multiprocessors == 0).then(|| Problem {
+            rows: x.rows(),
+            inputs: inner,
+            outputs: outer,
+            plain: bias.is_none() && !gelu,
+            multiprocessors: self.gpu.multiprocessors,
+        });
         let mut plans = self.plans.borrow_mut();
-        let plan = plans.try_get_or_insert(shape, || Plan::new(self.handle.0, shape))?;
+        let plan = plans.try_get_or_insert(shape, || Plan::new(self.handle.0, shape, problem))?;
         if let Some(bias) = bias {
             set(plan.operation.0, Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.address)?;
         }
@@ -113,7 +127,7 @@ struct Plan {
 
 impl Plan {
     /// cuBLASLt is column-major, so it sees every matrix transposed and computes `outᵀ = w xᵀ`.
-    fn new(handle: sys::cublasLtHandle_t, shape: Shape) -> Result<Self> {
+    fn new(handle: sys::cublasLtHandle_t, shape: Shape, problem: Option<Problem>) -> Result<Self> {
         let doing = &format!("planning a product of {:?}", shape.operands.map(|(rows, cols, ..)| [rows, cols]));
         let operation =
             result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, cudaDataType::CUDA_R_32F);
@@ -155,10 +169,38 @@ impl Plan {
         ] {
             prefer(preference.0, operand, 16u32)?;
         }
-        // SAFETY: every descriptor is live.
-        let best =
-            unsafe { result::get_matmul_algo_heuristic(handle, operation.0, w.0, x.0, out.0, out.0, preference.0) };
-        Ok(Self { operation, layouts: [w, x, out], algorithm: best.or_fail(doing)?.algo })
+        // SAFETY: the results are plain numbers, every descriptor is live, and the list is as long as cuBLASLt is told.
+        let suggested: Vec<_> = unsafe {
+            let (mut list, mut count): ([sys::cublasLtMatmulHeuristicResult_t; SUGGESTIONS], _) =
+                (std::mem::zeroed(), 0);
+            let wanted = if problem.is_some() { SUGGESTIONS as i32 } else { 1 };
+            let (operation, to) = (operation.0, list.as_mut_ptr());
+            sys::cublasLtMatmulAlgoGetHeuristic(
+                handle,
+                operation,
+                w.0,
+                x.0,
+                out.0,
+                out.0,
+                preference.0,
+                wanted,
+                to,
+                &mut count,
+            )
+            .result()
+            .or_fail(doing)?;
+            list[..count as usize].iter().map(|result| result.algo).collect()
+        };
+        let first = *suggested.first().ok_or_else(|| failure("cuBLASLt", doing, "it has no kernel for that"))?;
+        // SAFETY: likewise.
+        let is_valid = |algorithm: &sys::cublasLtMatmulAlgo_t| unsafe {
+            let mut needs = std::mem::zeroed();
+            let status =
+                sys::cublasLtMatmulAlgoCheck(handle, operation.0, w.0, x.0, out.0, out.0, algorithm, &mut needs);
+            status.result().is_ok() && needs.workspaceSize <= WORKSPACE_BYTES
+        };
+        let algorithm = problem.map_or(first, |problem| problem.choose(&suggested, is_valid));
+        Ok(Self { operation, layouts: [w, x, out], algorithm })
     }
 }
 

@@ -1,0 +1,106 @@
+//! Choosing among cuBLASLt's kernels on Hopper.
+//!
+//! Its first suggestion is the quickest of several hundred for most shapes. The two exceptions here come from timing them
+//! all, each for long enough that the power limit sets the clock. Timing them at run time would take seconds for each
+//! shape, and could choose differently from one launch to the next.
+
+use cudarc::cublaslt::sys::{
+    self, cublasLtClusterShape_t as Cluster, cublasLtMatmulAlgo_t as Algorithm,
+    cublasLtMatmulAlgoConfigAttributes_t as Attribute, cublasLtMatmulTile_t as TileId,
+};
+
+/// A block's share of the result: its outputs, and its rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Tile(TileId, usize, usize);
+
+/// What cuBLASLt suggests when none of its favourites divides the rows well.
+const SQUARE: Tile = Tile(TileId::CUBLASLT_MATMUL_TILE_192x192, 192, 192);
+/// It has these too, and never suggests them. A 512x512 image and a short prompt fill four.
+const SNUG: [Tile; 2] =
+    [Tile(TileId::CUBLASLT_MATMUL_TILE_128x264, 128, 264), Tile(TileId::CUBLASLT_MATMUL_TILE_128x272, 128, 272)];
+/// A snug tile must save this share of the work.
+const LEAST_SAVING: f64 = 0.05;
+/// The largest tile whose kernel writes one result while it multiplies the next. That gains about 6% where there are many
+/// short sums, unless a bias is added.
+const OVERLAPPING: TileId = TileId::CUBLASLT_MATMUL_TILE_176x128;
+/// A kernel's variants are numbered, and each tile has only some.
+const VARIANTS: u32 = 8;
+
+/// A product's dimensions, and the multiprocessors that it may use.
+#[derive(Clone, Copy)]
+pub(super) struct Problem {
+    pub rows: usize,
+    pub inputs: usize,
+    pub outputs: usize,
+    /// Whether it has neither a bias nor an activation.
+    pub plain: bool,
+    pub multiprocessors: usize,
+}
+
+impl Problem {
+    /// The best of the `suggested` algorithms, of which there is at least one, or another that `is_valid`.
+    pub fn choose(self, suggested: &[Algorithm], is_valid: impl Fn(&Algorithm) -> bool) -> Algorithm {
+        let first = suggested[0];
+        let overlapping =
+            || suggested.iter().copied().find(|other| has_tile(other, OVERLAPPING) && self.has_many_short_sums());
+        let snug = || {
+            let Tile(id, ..) = self.snug_tile().filter(|_| has_tile(&first, SQUARE.0))?;
+            let shaped = with(first, Attribute::CUBLASLT_ALGO_CONFIG_TILE_ID, id as u32)?;
+            let cluster = Cluster::CUBLASLT_CLUSTER_SHAPE_2x1x1 as u16;
+            let paired = with(shaped, Attribute::CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, cluster)?;
+            let variant = |number| with(paired, Attribute::CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, number);
+            (0..VARIANTS).filter_map(variant).find(is_valid)
+        };
+        overlapping().or_else(snug).unwrap_or(first)
+    }
+
+    fn has_many_short_sums(self) -> bool {
+        self.plain && self.rows >= 4096 && self.inputs <= 4096 && self.outputs >= 2 * self.inputs
+    }
+
+    fn snug_tile(self) -> Option<Tile> {
+        let snug = SNUG.into_iter().min_by_key(|&tile| self.work(tile))?;
+        ((self.work(snug) as f64) < (1.0 - LEAST_SAVING) * self.work(SQUARE) as f64).then_some(snug)
+    }
+
+    /// The results that the busiest multiprocessor computes, wanted or not.
+    fn work(self, Tile(_, outputs, rows): Tile) -> usize {
+        (self.outputs.div_ceil(outputs) * self.rows.div_ceil(rows)).div_ceil(self.multiprocessors) * outputs * rows
+    }
+}
+
+fn has_tile(algorithm: &Algorithm, tile: TileId) -> bool {
+    let (attribute, mut id, mut written) = (Attribute::CUBLASLT_ALGO_CONFIG_TILE_ID, 0u32, 0);
+    // SAFETY: cuBLASLt checks the size against the attribute's.
+    unsafe {
+        sys::cublasLtMatmulAlgoConfigGetAttribute(
+            algorithm,
+            attribute,
+            (&raw mut id).cast(),
+            size_of_val(&id),
+            &mut written,
+        )
+    };
+    id == tile as u32
+}
+
+fn with<T>(mut algorithm: Algorithm, attribute: Attribute, value: T) -> Option<Algorithm> {
+    // SAFETY: cuBLASLt checks the size against the attribute's, and copies the value.
+    let status = unsafe {
+        sys::cublasLtMatmulAlgoConfigSetAttribute(&mut algorithm, attribute, (&raw const value).cast(), size_of::<T>())
+    };
+    status.result().is_ok().then_some(algorithm)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snug_tile_is_taken_only_where_it_saves_work() {
+        let snug =
+            |rows, outputs| Problem { rows, inputs: 3840, outputs, plain: true, multiprocessors: 132 }.snug_tile();
+        assert_eq!([snug(1056, 20480), snug(1088, 3840)], SNUG.map(Some));
+        assert_eq!([snug(1120, 3840), snug(4224, 11520)], [None, None]);
+    }
+}
