@@ -32,7 +32,7 @@ def read_rows(page: Path) -> list[Row]:
     """Return the body of a page's first table."""
     lines = dropwhile(lambda line: not line.startswith("|"), page.read_text(encoding="utf-8").splitlines())
     _heading, _rule, *body = takewhile(lambda line: line.startswith("|"), lines)
-    return [Row(*(cell.strip(" ¹") for cell in line.strip("|").split("|"))) for line in body]
+    return [Row(*(cell.strip() for cell in line.strip("|").split("|"))) for line in body]
 
 
 def draw(rows: list[Row], path: Path) -> None:
