@@ -3,14 +3,15 @@
 With OMNI_TEST_DEVICE=cuda the layouts run on a Hopper GPU.
 """
 
+import json
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 
-from tests.process import DEVICE, DEVICE_FLAGS
-from tests.reference.checkpoint import Recipe
+from tests.process import DEVICE, DEVICE_FLAGS, launch
+from tests.reference.checkpoint import Recipe, write_checkpoint
 from tests.reference.client import Request
 from tests.reference.launcher import Launcher
 from tests.reference.matching import relative_error
@@ -59,3 +60,14 @@ def test_a_layout_stays_near_one_rank(pictures, model, layout):
     rounding = relative_error(alone, plain)
     assert 0 < rounding < 0.02
     assert 0.5 < relative_error(spread, plain) / rounding < 1.5
+
+
+@pytest.mark.parametrize("layout", ["", "--usp 4"])
+def test_other_heads_are_refused_before_the_weights_load(tmp_path, layout):
+    write_checkpoint(tmp_path, recipe("z-image-turbo"), None)
+    config = tmp_path / "transformer" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dim": 288, "axes_dims": [32, 32, 32]}))
+    command = ["generate", "a kettle", "--model", tmp_path, "--load-format", "dummy", "-o", tmp_path / "out.png"]
+    with launch(*command, FLAG, *layout.split()) as process:
+        assert "the model's are 96: remove --quantize-attention" in process.error()
+        assert "ready in" not in process.stderr

@@ -137,6 +137,9 @@ pub trait Backend: 'static {
         rope: Option<&QkNormRope<'_, Self::Tensor>>,
     ) -> Result<Partial<Self::Tensor>>;
 
+    /// Refuses heads of this size, or any, if [`quantized_attention`](Self::quantized_attention) would.
+    fn check_quantized_attention(&self, head_size: usize) -> Result<()>;
+
     /// Attention over the keys of both `a` and `b`, with its output in `precision`.
     fn merge(
         &self,

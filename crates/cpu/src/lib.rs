@@ -160,6 +160,10 @@ impl Backend for Cpu {
         quantized_attention::attend(op, rope)
     }
 
+    fn check_quantized_attention(&self, head_size: usize) -> Result<()> {
+        quantized_attention::check(head_size)
+    }
+
     fn merge(&self, a: &Partial<Matrix>, b: &Partial<Matrix>, _: Precision) -> Result<Partial<Matrix>> {
         attention::merge(a, b)
     }

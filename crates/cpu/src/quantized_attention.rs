@@ -22,15 +22,20 @@ const STEEPEST: f32 = (1 << 15) as f32;
 const TOP: u32 = (120 << 16) + 2750;
 const TOP_EXPONENT: f32 = 8.0;
 
-pub(crate) fn attend(op: &Attention<'_, Matrix>, rope: Option<&QkNormRope<'_, Matrix>>) -> Result<Partial<Matrix>> {
-    let size = op.head_size;
-    assert!(!op.causal && op.k.cols() == op.q.cols(), "8-bit attention has neither a mask nor grouped keys");
+pub(crate) fn check(size: usize) -> Result<()> {
     if !size.is_power_of_two() || size > LARGEST_HEAD {
         let problem = format!(
             "8-bit attention needs heads of a power of two up to {LARGEST_HEAD}, and the model's are {size}: remove --quantize-attention"
         );
         return Err(Error::Unsupported(problem));
     }
+    Ok(())
+}
+
+pub(crate) fn attend(op: &Attention<'_, Matrix>, rope: Option<&QkNormRope<'_, Matrix>>) -> Result<Partial<Matrix>> {
+    let size = op.head_size;
+    assert!(!op.causal && op.k.cols() == op.q.cols(), "8-bit attention has neither a mask nor grouped keys");
+    check(size)?;
     let (q, k) = match rope {
         Some(rope) => (
             qk_norm_rope(&op.q, &QkNormRope { kv_heads: 0, ..*rope })?,

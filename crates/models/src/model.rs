@@ -18,6 +18,9 @@ use crate::text::Tokenizer;
 use crate::z_image::ZImage;
 use crate::{Error, Pipeline, Result};
 
+/// The memory of a token's query, key and value in 8 bits, in values for each of the DiT's features.
+const QUANTIZED_WIDTHS: f64 = 1.6;
+
 /// The registry: runs `task` for the family that `model_index.json` names.
 fn for_family<T: Task>(model_index: &Path, task: T) -> Result<T::Output> {
     match read_config::<ModelIndex>(model_index)?.class.as_str() {
@@ -134,11 +137,16 @@ impl<B: Backend> Task for Load<'_, B> {
     type Output = Box<dyn Pipeline>;
 
     fn run<F: Family>(self) -> Result<Self::Output> {
-        let Self { model: Model { checkpoint, info }, rank, progress } = self;
+        let Self { model: Model { checkpoint, mut info }, rank, progress } = self;
         let family = F::configure(&checkpoint.folder)?;
         let weights = survey(&family, &checkpoint, rank.topology)?;
         let device = rank.backend.device()?;
         checkpoint.check_device(&device)?;
+        if checkpoint.quantize_attention {
+            rank.backend.check_quantized_attention(info.shape.width / info.shape.heads)?;
+            info.shape.step_values_per_pixel +=
+                QUANTIZED_WIDTHS * info.shape.width as f64 / f64::from(info.size_multiple.pow(2));
+        }
         let bytes: usize = weights.iter().map(|weight| weight.bytes(device.value_bytes)).sum();
         let activations = Activations::new(&info.shape, &rank.topology.config).values(info.defaults.size.pixels());
         let needed =

@@ -32,7 +32,7 @@ pub struct Hardware {
     pub memory_bytes: u64,
     /// Sustained, in the DiT's linear layers.
     pub gemm_flops_per_second: f64,
-    /// Sustained, in attention and the VAE, which are never quantized.
+    /// Sustained, in attention and the VAE, which are taken to be in bf16.
     pub flops_per_second: f64,
     /// From one GPU to the others, each way.
     pub link_bytes_per_second: f64,

@@ -103,4 +103,17 @@ mod tests {
         assert_eq!([snug(1056, 20480), snug(1088, 3840)], SNUG.map(Some));
         assert_eq!([snug(1120, 3840), snug(4224, 11520)], [None, None]);
     }
+
+    #[test]
+    fn results_are_overlapped_in_wide_layers_without_a_bias() {
+        let overlaps = |rows, inputs, outputs, plain| {
+            Problem { rows, inputs, outputs, plain, multiprocessors: 132 }.has_many_short_sums()
+        };
+        assert!(overlaps(8192, 3072, 9216, true) && overlaps(4096, 3072, 12288, true));
+        assert!(
+            !overlaps(8192, 3072, 9216, false)
+                && !overlaps(1056, 3840, 20480, true)
+                && !overlaps(8192, 12288, 3072, true)
+        );
+    }
 }

@@ -15,6 +15,7 @@ use super::elementwise::eight_each;
 use super::linear::multiply;
 use crate::blas::Product;
 use crate::cudnn::Graph;
+use crate::hopper::Hopper;
 use crate::kernels::{Argument, Grid};
 use crate::tensor::{Starts, View};
 use crate::{Cuda, GpuTensor};
@@ -79,18 +80,22 @@ pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, sums: Option<&GpuTensor>) -> Resu
     Ok(out)
 }
 
+/// What attends in 8 bits to heads of `size`, if anything does.
+pub(super) fn quantizer(cuda: &Cuda, size: usize) -> Result<&Hopper> {
+    let problem = match (&cuda.hopper, size) {
+        (Some(hopper), 128) => return Ok(hopper),
+        (Some(_), _) => format!("8-bit attention on a GPU needs heads of 128, and the model's are {size}"),
+        (None, _) => format!("8-bit attention needs a Hopper GPU, and {} is none", cuda.gpu.name),
+    };
+    Err(Error::Unsupported(format!("{problem}: remove --quantize-attention")))
+}
+
 pub(super) fn attend_quantized(
     cuda: &Cuda,
     op: &Op<'_>,
     rope: Option<&QkNormRope<'_, GpuTensor>>,
 ) -> Result<Partial<GpuTensor>> {
-    let refuse = |problem| Err(Error::Unsupported(format!("{problem}: remove --quantize-attention")));
-    let Some(hopper) = &cuda.hopper else {
-        return refuse(format!("8-bit attention needs a Hopper GPU, and {} is none", cuda.gpu.name));
-    };
-    if op.head_size != 128 {
-        return refuse(format!("8-bit attention on a GPU needs heads of 128, and the model's are {}", op.head_size));
-    }
+    let hopper = quantizer(cuda, op.head_size)?;
     assert!(!op.causal && op.q.cols().is_multiple_of(128), "8-bit attention has no mask, and takes whole heads");
     assert_eq!(op.queries.sequences().len(), op.keys.sequences().len(), "the sequences do not pair up");
     let (output, log_sum_exp) = (cuda.empty(op.queries.rows(), op.q.cols(), Precision::Model)?, blank_sums(cuda, op)?);

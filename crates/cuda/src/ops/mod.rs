@@ -138,6 +138,10 @@ impl Backend for Cuda {
         attention::attend_quantized(self, op, rope)
     }
 
+    fn check_quantized_attention(&self, head_size: usize) -> Result<()> {
+        attention::quantizer(self, head_size).map(drop)
+    }
+
     fn merge(
         &self,
         a: &Partial<GpuTensor>,

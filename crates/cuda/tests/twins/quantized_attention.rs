@@ -34,6 +34,19 @@ fn any_queries_and_keys() {
     }
 }
 
+/// A member of a ring may have no tokens at all.
+#[test]
+#[ignore = "needs a GPU"]
+fn queries_without_keys_get_nothing() {
+    let (gpu, queries, keys) = (gpu(), &Packing::new([5, 200]), &Packing::new([0, 0]));
+    let q = Inputs::new(&gpu).model(queries.rows(), 2 * SIZE);
+    let (k, v) = (q.slice_rows(0..0), q.slice_rows(0..0));
+    let found =
+        gpu.quantized_attention(&Attention { q, k, v, head_size: SIZE, queries, keys, causal: false }, None).unwrap();
+    assert_eq!(gpu.download(&found.output).unwrap(), [0.0; 205 * 2 * SIZE]);
+    assert_eq!(gpu.download(&found.log_sum_exp).unwrap(), [f32::NEG_INFINITY; 2 * 205]);
+}
+
 fn rotated<B: Backend>(backend: &B, in_fp8: bool, normed: bool) -> Vec<f32> {
     let (random, packing, heads) = (&mut Inputs::new(backend), Packing::new([300, 0, 77]), 3);
     let (rows, width) = (packing.rows(), 3 * heads * SIZE);
