@@ -113,7 +113,9 @@ struct Softmax : Mixture {
 #pragma unroll
         for (int byte = 0; byte < SIZE; byte += MMA_BYTES) mma_int8(scores, q.at(byte), k.at(byte));
         commit_mmas();
-        const float2 scales = block.scales;
+        // Only the lane that will release the block reads it.
+        const float2 read = threadIdx.x % 32 == 0 ? block.scales : float2{};
+        const float2 scales{__shfl_sync(ALL_LANES, read.x, 0), __shfl_sync(ALL_LANES, read.y, 0)};
         finish_mmas(scores);
 
         u32 codes[KEYS / 8];
