@@ -8,6 +8,9 @@ use cudarc::cublaslt::sys::{
     self, cublasLtClusterShape_t as Cluster, cublasLtMatmulAlgo_t as Algorithm,
     cublasLtMatmulAlgoConfigAttributes_t as Attribute, cublasLtMatmulTile_t as TileId,
 };
+use omni_backend::Result;
+
+use super::description::{ALL, Description};
 
 /// A block's share of the result: its outputs, and its rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,20 +41,20 @@ pub(super) struct Problem {
 }
 
 impl Problem {
-    /// The best of the `suggested` algorithms, of which there is at least one, or another that `is_valid`.
-    pub fn choose(self, suggested: &[Algorithm], is_valid: impl Fn(&Algorithm) -> bool) -> Algorithm {
+    pub fn choose(self, description: &Description) -> Result<Algorithm> {
+        // Each further suggestion takes time.
+        let suggested = description.suggestions(if self.has_many_short_sums() { ALL } else { 1 })?;
         let first = suggested[0];
-        let overlapping =
-            || suggested.iter().copied().find(|other| has_tile(other, OVERLAPPING) && self.has_many_short_sums());
+        let overlapping = suggested.into_iter().find(|other| has_tile(other, OVERLAPPING));
         let snug = || {
             let Tile(id, ..) = self.snug_tile().filter(|_| has_tile(&first, SQUARE.0))?;
             let shaped = with(first, Attribute::CUBLASLT_ALGO_CONFIG_TILE_ID, id as u32)?;
             let cluster = Cluster::CUBLASLT_CLUSTER_SHAPE_2x1x1 as u16;
             let paired = with(shaped, Attribute::CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, cluster)?;
             let variant = |number| with(paired, Attribute::CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, number);
-            (0..VARIANTS).filter_map(variant).find(is_valid)
+            (0..VARIANTS).filter_map(variant).find(|variant| description.allows(variant))
         };
-        overlapping().or_else(snug).unwrap_or(first)
+        Ok(overlapping.or_else(snug).unwrap_or(first))
     }
 
     fn has_many_short_sums(self) -> bool {

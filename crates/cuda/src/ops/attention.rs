@@ -67,7 +67,9 @@ pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, sums: Option<&GpuTensor>) -> Resu
         _ if plain && width == size && sums.is_none() => {
             for tokens in cuda.rehearsals.of_wide_head(size) {
                 let qkv = cuda.empty(tokens, 3 * size, Precision::Model)?;
-                attend(cuda, &Attention::over(&qkv, 1, size, &Packing::new([tokens]), false), None)?;
+                let packing = Packing::new([tokens]);
+                cuda.blas()?
+                    .rehearse(|| attend(cuda, &Attention::over(&qkv, 1, size, &packing, false), None).map(drop))?;
             }
             with_gemms(cuda, op, &out)?;
         }

@@ -47,7 +47,8 @@ pub(super) fn product(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, gel
 fn rehearse(cuda: &Cuda, layer: &Linear<GpuTensor>, gelu: bool) -> Result<()> {
     let w = &layer.weight;
     let run = |rows| with_blas(cuda, &cuda.empty(rows, w.cols(), w.precision)?, layer, gelu).map(drop);
-    cuda.rehearsals.of_layer(layer, gelu, cuda.gpu.is_exchanging()).into_iter().try_for_each(run)
+    let due = cuda.rehearsals.of_layer(layer, gelu, cuda.gpu.is_exchanging());
+    cuda.blas()?.rehearse(|| due.into_iter().try_for_each(run))
 }
 
 fn with_blas(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, gelu: bool) -> Result<GpuTensor> {

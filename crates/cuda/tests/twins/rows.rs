@@ -1,9 +1,10 @@
 //! GEMMs and the operations between them.
 
 use omni_backend::{
-    Backend, Branch, Error, Gate, Linear, Modulation, Norm, NormKind, Packing, Precision, QkNormRope, Rescale,
-    RopePairs, Tensor,
+    Attention, Backend, Branch, Error, Gate, Linear, Modulation, Norm, NormKind, Packing, Precision, QkNormRope,
+    Rescale, RopePairs, Tensor,
 };
+use omni_cuda::{Cuda, Options};
 
 use crate::harness::{EXACT, FILLS_HOPPER, FULL, ROUNDED_ONCE, ROUNDED_THRICE, gpu};
 
@@ -34,6 +35,22 @@ fn huge_layers_with_chosen_kernels() {
                 b.linear(&random.model(rows, inputs), &Linear { weight, bias: None }).unwrap()
             });
         }
+    }
+}
+
+/// A rehearsal leaves products out, and later ones may be given its kernels.
+#[test]
+#[ignore = "needs a GPU"]
+fn results_are_right_after_a_rehearsal() {
+    let gpu = &Cuda::new(Options { rehearse: true, ..Options::default() }).unwrap();
+    for rows in [64, 59, 2500, 64] {
+        twins!(gpu, ROUNDED_ONCE, rows, |b, random| {
+            let layer = Linear { weight: random.weight(1536, 512), bias: Some(random.model(1536, 1)) };
+            b.linear(&random.model(rows, 512), &layer).unwrap()
+        });
+        twins!(gpu, ROUNDED_THRICE, ("wide head", rows), |b, random| {
+            b.attention(&Attention::over(&random.model(rows, 1536), 1, 512, &Packing::new([rows]), false)).unwrap()
+        });
     }
 }
 
