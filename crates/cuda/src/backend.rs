@@ -33,7 +33,7 @@ pub struct Options {
     /// Gives every tensor an allocation of its own, filled with NaN, so that compute-sanitizer sees an overrun and a
     /// test sees a value that was never written. Slow.
     pub isolate_tensors: bool,
-    /// Has each layer's first use load cuBLASLt's kernels for other numbers of tokens too, which takes about a second in all.
+    /// Has each layer's first use load cuBLASLt's kernels for other numbers of tokens too, which takes a second or more in all.
     pub rehearse: bool,
     /// Takes the routes of other GPUs on Hopper too, to test them and to compare.
     pub portable: bool,
