@@ -52,7 +52,7 @@ def draw(rows: list[Row], path: Path) -> None:
 
     axes.set_yticks(places, [row.work for row in rows])
     axes.invert_yaxis()
-    axes.set(xlim=(0, 1.12), xlabel="Time for a request on an H200, as a share of diffusers'")
+    axes.set(xlim=(0, 1.12), xlabel="Time for a request on an H200 in a slow host, as a share of diffusers'")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
