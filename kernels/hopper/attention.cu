@@ -30,6 +30,8 @@ struct Shared {
     Dealer dealer;
     Ring<1> q_rings[GROUPS];
     Ring<STAGES> k_ring, v_ring;
+
+    INLINE void init() { k_ring.init(4 * GROUPS), v_ring.init(4 * GROUPS); }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -157,15 +159,5 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
 }
 
 KERNEL void __launch_bounds__(128 * (1 + GROUPS), 1) hopper_attention(BY_VALUE Operands op) {
-    Shared& shared = shared_memory<Shared>();
-    if (threadIdx.x == 0) {
-        shared.dealer.init();
-        for (auto& ring : shared.q_rings) ring.init(4);
-        shared.k_ring.init(4 * GROUPS), shared.v_ring.init(4 * GROUPS);
-    }
-    __syncthreads();
-    specialize<GROUPS>([&](int warp) {
-        if (warp < GROUPS) fetch_queries(op.q, shared.q[warp], shared.q_rings[warp], shared.dealer, warp);
-        else if (is_lead_lane()) fetch_keys_and_values(op, shared);
-    }, [&](int warp) { compute(op, shared, warp); });
+    attend_to_tiles<Shared, fetch_keys_and_values, compute>(op);
 }

@@ -43,6 +43,8 @@ struct Shared {
     Dealer dealer;
     Ring<1> q_rings[GROUPS];
     Ring<STAGES> ring;
+
+    INLINE void init() { ring.init(4 * GROUPS); }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -161,15 +163,5 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
 }
 
 KERNEL void __launch_bounds__(128 * (1 + GROUPS), 1) hopper_quantized_attention(BY_VALUE Operands op) {
-    Shared& shared = shared_memory<Shared>();
-    if (threadIdx.x == 0) {
-        shared.dealer.init();
-        for (auto& ring : shared.q_rings) ring.init(4);
-        shared.ring.init(4 * GROUPS);
-    }
-    __syncthreads();
-    specialize<GROUPS>([&](int warp) {
-        if (warp < GROUPS) fetch_queries(op.q, shared.q[warp], shared.q_rings[warp], shared.dealer, warp);
-        else if (is_lead_lane()) fetch_blocks(op, shared);
-    }, [&](int warp) { compute(op, shared, warp); });
+    attend_to_tiles<Shared, fetch_blocks, compute>(op);
 }

@@ -1,4 +1,4 @@
-// What Hopper's two attention kernels share: dealing out the queries, and writing their results.
+// What Hopper's two attention kernels share: their warps' roles, dealing out the queries, and writing their results.
 //
 // There is a block for each multiprocessor, and it takes tiles of queries off a shared counter, so one that starts late
 // (behind an exchange between GPUs, say) just takes fewer. Its first warpgroup only starts copies. Each of the other three
@@ -95,6 +95,23 @@ INLINE void fetch_queries(const TensorMap<QUERIES>& q, Panel<QUERIES> (&to)[PANE
         }
         ++item;
     });
+}
+
+// A kernel's whole body. Its `Shared` has a `dealer`, `q`, `q_rings`, and an `init` for the barriers of its keys and values,
+// which one thread is to `fetch`.
+template <typename Shared, auto fetch, auto compute, typename Operands>
+INLINE void attend_to_tiles(const Operands& op) {
+    Shared& shared = shared_memory<Shared>();
+    if (threadIdx.x == 0) {
+        shared.dealer.init();
+        for (auto& ring : shared.q_rings) ring.init(4);
+        shared.init();
+    }
+    __syncthreads();
+    specialize<GROUPS>([&](int warp) {
+        if (warp < GROUPS) fetch_queries(op.q, shared.q[warp], shared.q_rings[warp], shared.dealer, warp);
+        else if (is_lead_lane()) fetch(op, shared);
+    }, [&](int warp) { compute(op, shared, warp); });
 }
 
 // The state of an online softmax. A lane has parts of two rows, and value i of an accumulator is in row `half(i)`.
