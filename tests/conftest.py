@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cache
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
 from tests.deploy.tools import unavailable
 from tests.network import two_hosts
+from tests.process import DEVICE, DEVICE_FLAGS
 from tests.reference.checkpoint import TINY, Recipe, write_checkpoint
 from tests.reference.client import Client
 from tests.reference.launcher import Launcher
@@ -39,6 +41,18 @@ def checkpoint_for(tmp_path_factory):
         return folder
 
     return write
+
+
+@pytest.fixture(scope="session")
+def pixels_for(checkpoint_for):
+    """A function from a recipe, requests and flags to the pixels of all their pictures, drawn on the test device."""
+
+    @cache
+    def serve(recipe, requests, *flags):
+        with Launcher(checkpoint_for(recipe), DEVICE, DEVICE_FLAGS).serve(*flags) as client:
+            return np.concatenate([client.generate(request).pictures[0].pixels().ravel() for request in requests])
+
+    return serve
 
 
 @pytest.fixture(scope="session")

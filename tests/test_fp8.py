@@ -6,7 +6,6 @@ With OMNI_TEST_DEVICE=cuda the layouts, the exemption of everything and the demo
 import re
 from dataclasses import replace
 from fnmatch import fnmatch
-from functools import cache
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ import torch
 from PIL import Image
 
 from demo import fp8 as demo
-from tests.process import DEVICE, DEVICE_FLAGS, launch
+from tests.process import DEVICE, launch
 from tests.reference.checkpoint import Recipe
 from tests.reference.client import Request
 from tests.reference.launcher import Launcher
@@ -53,16 +52,9 @@ def imitate_fp8(transformer, layers, left_alone):
 
 
 @pytest.fixture(scope="module")
-def pictures(checkpoint_for):
+def pictures(pixels_for):
     """A function from a model and flags to the pixels of all `REQUESTS`."""
-
-    @cache
-    def serve(model, *flags):
-        launcher = Launcher(checkpoint_for(Recipe(model, tiny=True)), DEVICE, DEVICE_FLAGS)
-        with launcher.serve(*flags) as client:
-            return np.concatenate([client.generate(request).pictures[0].pixels().ravel() for request in REQUESTS])
-
-    return serve
+    return lambda model, *flags: pixels_for(Recipe(model, tiny=True), REQUESTS, *flags)
 
 
 @pytest.mark.parametrize(

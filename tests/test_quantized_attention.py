@@ -5,12 +5,11 @@ With OMNI_TEST_DEVICE=cuda the layouts run on a Hopper GPU.
 
 import json
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
 
-from tests.process import DEVICE, DEVICE_FLAGS, launch
+from tests.process import launch
 from tests.reference.checkpoint import Recipe, write_checkpoint
 from tests.reference.client import Request
 from tests.reference.launcher import Launcher
@@ -30,15 +29,9 @@ def recipe(model):
 
 
 @pytest.fixture(scope="module")
-def pictures(checkpoint_for):
+def pictures(pixels_for):
     """A function from a model and flags to the pixels of all `REQUESTS`."""
-
-    @cache
-    def serve(model, *flags):
-        with Launcher(checkpoint_for(recipe(model)), DEVICE, DEVICE_FLAGS).serve(*flags) as client:
-            return np.concatenate([client.generate(request).pictures[0].pixels().ravel() for request in REQUESTS])
-
-    return serve
+    return lambda model, *flags: pixels_for(recipe(model), REQUESTS, *flags)
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -79,9 +79,14 @@ pub(crate) fn attend_by<Weigh: Fn(usize, &mut [f32]) -> f32 + Sync>(
 fn softmax(scores: &mut [f32], scale: f32) -> f32 {
     let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     scores.iter_mut().for_each(|score| *score = ((*score - max) * scale).exp());
-    let total = scores.iter().copied().map(f64::from).sum::<f64>() as f32;
-    scores.iter_mut().for_each(|score| *score /= total);
-    max * scale + total.ln()
+    max * scale + divide_by_total(scores).ln()
+}
+
+/// Makes `weights` add up to one, and returns what they added up to.
+pub(crate) fn divide_by_total(weights: &mut [f32]) -> f32 {
+    let total = weights.iter().copied().map(f64::from).sum::<f64>() as f32;
+    weights.iter_mut().for_each(|weight| *weight /= total);
+    total
 }
 
 pub(crate) fn merge(a: &Partial<Matrix>, b: &Partial<Matrix>) -> Result<Partial<Matrix>> {

@@ -4,7 +4,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 use omni_backend::{Attention, Error, Partial, QkNormRope, Result, Tensor, fp8};
 
-use crate::attention::{attend_by, qk_norm_rope};
+use crate::attention::{attend_by, divide_by_total, qk_norm_rope};
 use crate::matrix::Matrix;
 
 /// The keys that share a scale, and whose weights are taken against their own top score.
@@ -96,9 +96,7 @@ fn softmax(scores: &mut [f32], query_scale: f32, key_reach: &[f32]) -> f32 {
         let share = (exponent - peak).exp2();
         block.iter_mut().for_each(|weight| *weight *= share);
     }
-    let total = scores.iter().copied().map(f64::from).sum::<f64>() as f32;
-    scores.iter_mut().for_each(|weight| *weight /= total);
-    (peak + total.log2()) * LN_2
+    (peak + divide_by_total(scores).log2()) * LN_2
 }
 
 #[cfg(test)]
