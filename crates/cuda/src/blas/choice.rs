@@ -1,8 +1,8 @@
 //! Choosing among cuBLASLt's kernels on Hopper.
 //!
 //! Its first suggestion is the quickest of several hundred for most shapes. The two exceptions here come from timing them
-//! all, each for long enough that the power limit sets the clock. Timing them at run time would take seconds for each
-//! shape, and could choose differently from one launch to the next.
+//! all briefly, and the best few for long enough that the power limit sets the clock. Timing them at run time would take
+//! seconds for each shape, and could choose differently from one launch to the next.
 
 use cudarc::cublaslt::sys::{
     self, cublasLtClusterShape_t as Cluster, cublasLtMatmulAlgo_t as Algorithm,
