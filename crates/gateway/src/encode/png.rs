@@ -34,7 +34,8 @@ pub fn write(file: &mut Vec<u8>, image: &Image) -> Result<(), png::EncodingError
         let above = if index == 0 { &blank } else { &image.rgb[index * strip_bytes - stride..][..stride] };
         deflate(&filter(above, rows))
     });
-    let strips = strips.collect::<io::Result<Vec<_>>>()?;
+    // Even a lone strip goes to the pool. Deflating leaves megabytes in a thread's heap, and callers' threads have no limit.
+    let strips = rayon::scope(|_| strips.collect::<io::Result<Vec<_>>>())?;
     let adler = strips.iter().fold(1, |adler, strip| adler32_combine(adler, strip.adler, strip.length));
 
     file.reserve(strips.iter().map(|strip| strip.deflated.len() + 12).sum::<usize>() + 128);
