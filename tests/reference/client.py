@@ -37,6 +37,9 @@ class Request:
     cfg_truncation: float | None = None
     cfg_normalization: bool | float | None = None
     true_cfg_scale: float | None = None
+    flow_shift: float | None = None
+    lora: tuple[tuple[str, float], ...] = ()
+    """Each adapter's name and scale."""
 
     def generated_size(self) -> tuple[int, int]:
         """Return the width and height that are drawn, before the crop."""
@@ -58,6 +61,8 @@ class Request:
                 "num_inference_steps": self.steps,
                 "guidance_scale": self.guidance,
                 "true_cfg_scale": self.true_cfg_scale,
+                "flow_shift": self.flow_shift,
+                "lora": [{"name": name, "scale": scale} for name, scale in self.lora] or None,
                 "generator_device": self.generator_device,
                 "extra_params": self.cfg_options() or None,
             }
@@ -79,10 +84,11 @@ class Picture:
 
 @dataclass(frozen=True)
 class Reply:
-    """The pictures, and the seconds that the server says each stage took."""
+    """The pictures, the seconds that the server says each stage took, and its warnings."""
 
     pictures: list[Picture]
     stage_seconds: dict[str, float]
+    warnings: tuple[str, ...] = ()
 
 
 class RequestError(Exception):
@@ -117,7 +123,7 @@ class Client:
             Picture(base64.b64decode(item["b64_json"]), item["seed"], item["prompt_truncated"])
             for item in reply["data"]
         ]
-        return Reply(pictures, reply["metrics"]["stage_durations"])
+        return Reply(pictures, reply["metrics"]["stage_durations"], tuple(reply.get("warnings", ())))
 
     def fetch(self, request: Request) -> Reply:
         """Like `generate` for one picture, but have it sent as a file, so that there is nothing to decode."""

@@ -81,6 +81,8 @@ class Reference:
         options = self._family.options(self.pipe, request, generator)
         if request.steps is None or any(value is None for value in options.values()):
             raise ValueError("state the steps and the guidance: diffusers' defaults are not Omni's")
+        if request.flow_shift is not None or request.lora:
+            raise ValueError("diffusers' pipeline takes no flow_shift or lora: change its scheduler or its weights")
         return self.pipe(
             request.prompt,
             width=width,

@@ -1,0 +1,107 @@
+"""What an adapter does to a DiT, written from the published formulas and applied to diffusers' model by hand.
+
+diffusers' own loader is no oracle: it drops or misreads several forms of adapter without an error.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """LoRA's update, `factor * up @ down`. `down` is [rank, inputs] and `up` is [outputs, rank]."""
+
+    down: Tensor
+    up: Tensor
+    factor: float = 1.0
+
+    def whole(self, device: torch.device) -> Tensor:
+        """Return the update in f32, with the shape of the weight."""
+        return self.factor * self.up.to(device).float() @ self.down.to(device).float()
+
+    def rows(self, rows: slice) -> "LowRank":
+        """Return the update of some of the layer's outputs."""
+        return LowRank(self.down, self.up[rows], self.factor)
+
+
+@dataclass(frozen=True)
+class Kronecker:
+    """LoKr's update, `factor * kron(first, second)`, or the rows `kept` of that."""
+
+    first: Tensor
+    second: Tensor
+    factor: float = 1.0
+    kept: tuple[int | None, int | None] = (None, None)
+
+    def whole(self, device: torch.device) -> Tensor:
+        """Return the update in f32, with the shape of the weight."""
+        product = torch.kron(self.first.to(device).float(), self.second.to(device).float())
+        return self.factor * product[slice(*self.kept)]
+
+    def rows(self, rows: slice) -> "Kronecker":
+        """Return the update of some of the layer's outputs."""
+        return Kronecker(self.first, self.second, self.factor, (rows.start, rows.stop))
+
+
+@dataclass(frozen=True)
+class Delta:
+    """An update that is stored as it is."""
+
+    values: Tensor
+
+    def whole(self, device: torch.device) -> Tensor:
+        """Return the update in f32, with the shape of the weight or bias."""
+        return self.values.to(device).float()
+
+    def rows(self, rows: slice) -> "Delta":
+        """Return the update of some of the layer's outputs."""
+        return Delta(self.values[rows])
+
+
+Update = LowRank | Kronecker | Delta
+Updates = Mapping[str, Update]
+"""One adapter's updates, each under the name that diffusers gives the parameter."""
+
+
+@contextmanager
+def merged(dit: nn.Module, adapters: Sequence[tuple[Updates, float]]) -> Iterator[None]:
+    """Add each adapter's updates, times its scale, to an f32 model. Afterwards the model has its exact weights back."""
+    parameters = dict(dit.named_parameters())
+    originals = {name: parameters[name].detach().to("cpu", copy=True) for updates, _ in adapters for name in updates}
+    try:
+        for updates, scale in adapters:
+            merge(dit, updates, scale)
+        yield
+    finally:
+        for name, values in originals.items():
+            parameters[name].data.copy_(values)
+
+
+def merge(dit: nn.Module, updates: Updates, scale: float = 1.0) -> None:
+    """Add an adapter's updates, times `scale`, to an f32 model for good."""
+    for name, update in updates.items():
+        parameter = dit.get_parameter(name)
+        parameter.data.add_(update.whole(parameter.device), alpha=scale)
+
+
+@contextmanager
+def unmerged(dit: nn.Module, updates: Updates) -> Iterator[None]:
+    """Run a low-rank adapter beside each layer, in the model's own precision, as PEFT does."""
+
+    def add(down: Tensor, up: Tensor, factor: float, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return output + linear(linear(inputs[0], down), up) * factor
+
+    with ExitStack() as hooks:
+        for name, update in updates.items():
+            if not isinstance(update, LowRank):
+                raise TypeError(f"the update of {name} is not a low-rank pair")
+            weight = dit.get_parameter(name)
+            hook = partial(add, update.down.to(weight), update.up.to(weight), update.factor)
+            hooks.enter_context(dit.get_submodule(name.removesuffix(".weight")).register_forward_hook(hook))
+        yield
