@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Size;
 use crate::request::SamplingOptions;
+use crate::{AdapterUse, Size};
 
 /// Names a job among all those of one server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -38,6 +38,8 @@ pub struct Job {
     pub generator: Generator,
     /// The request's fields that only the model reads.
     pub options: SamplingOptions,
+    /// The adapters whose updates are added to the model for this job.
+    pub adapters: Vec<AdapterUse>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,7 +53,17 @@ impl Job {
     /// A job that belongs to no request: unguided, with seed 0.
     pub fn new(prompt: &str, size: Size, steps: u32) -> Self {
         let (prompt, generator, options) = (prompt.into(), Generator::Cpu, SamplingOptions::default());
-        Self { request: Uuid::nil(), prompt, size, steps, guidance: None, seed: 0, generator, options }
+        Self {
+            request: Uuid::nil(),
+            prompt,
+            size,
+            steps,
+            guidance: None,
+            seed: 0,
+            generator,
+            options,
+            adapters: Vec::new(),
+        }
     }
 }
 

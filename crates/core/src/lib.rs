@@ -1,5 +1,6 @@
 //! Plain types that every layer shares. Nothing here does I/O.
 
+mod adapter;
 mod cache;
 mod device;
 mod footprint;
@@ -14,6 +15,7 @@ pub mod request;
 mod round;
 mod work;
 
+pub use adapter::{AdapterId, AdapterUse};
 pub use cache::cache_folder;
 pub use device::Device;
 pub use footprint::{Footprint, SequenceBytes};

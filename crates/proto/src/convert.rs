@@ -138,7 +138,7 @@ fn ids(numbers: Vec<u64>) -> Vec<JobId> {
 
 #[cfg(test)]
 mod tests {
-    use omni_core::{Generator, Guidance};
+    use omni_core::{AdapterId, AdapterUse, Generator, Guidance};
     use uuid::Uuid;
 
     use super::*;
@@ -159,6 +159,7 @@ mod tests {
             seed: u64::MAX,
             generator: Generator::Cuda,
             options: Default::default(),
+            adapters: vec![AdapterUse { id: AdapterId(7), scale: -0.3 }],
         };
         let round = Round {
             drop: vec![JobId(1)],

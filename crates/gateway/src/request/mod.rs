@@ -132,6 +132,7 @@ impl Offer {
             seed: 0,
             generator: self.generator(generator_device, &feedback)?,
             options,
+            adapters: Vec::new(),
         };
         bound_sequence_length(&mut job, &feedback)?;
         // A seed that we pick has 32 bits, so that it survives JavaScript's numbers.
