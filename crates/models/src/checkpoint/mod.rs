@@ -1,5 +1,6 @@
 //! A diffusers folder: its configs, and a source of tensors for each of its components.
 
+mod alias;
 mod config;
 mod dummy;
 mod files;
@@ -12,6 +13,7 @@ mod source;
 
 use omni_core::LoadFormat;
 
+pub(crate) use self::alias::{Alias, Aliases};
 pub(crate) use self::config::{Config, Verdict, require};
 use self::dummy::Dummy;
 pub(crate) use self::files::{read_text, unreadable};

@@ -17,7 +17,7 @@ use omni_backend::{Backend, DryRun, Norm, NormKind, StoredRows, Weight};
 pub(crate) use self::placed::{Listed, Placed, Streamable};
 pub(crate) use self::policy::{Policy, Role};
 use crate::Result;
-use crate::checkpoint::{Checkpoint, Component, Table, TensorSource};
+use crate::checkpoint::{Alias, Aliases, Checkpoint, Component, Table, TensorSource};
 use crate::streaming::UseLog;
 
 type Constructor<B, N> = dyn Fn(&Weights<'_, B>) -> Result<Box<N>> + Send + Sync;
@@ -26,6 +26,7 @@ type Constructor<B, N> = dyn Fn(&Weights<'_, B>) -> Result<Box<N>> + Send + Sync
 pub(crate) struct Part<B: Backend, N: ?Sized> {
     /// Where its weights are.
     pub component: Component,
+    pub aliases: Aliases,
     constructor: Box<Constructor<B, N>>,
 }
 
@@ -35,7 +36,12 @@ impl<B: Backend, N: ?Sized> Part<B, N> {
         component: Component,
         constructor: impl Fn(&Weights<'_, B>) -> Result<Box<N>> + Send + Sync + 'static,
     ) -> Self {
-        Self { component, constructor: Box::new(constructor) }
+        Self { component, aliases: Alias::whole, constructor: Box::new(constructor) }
+    }
+
+    /// For a network whose single files do not use diffusers' names.
+    pub fn with_aliases(self, aliases: Aliases) -> Self {
+        Self { aliases, ..self }
     }
 
     /// Builds the network from `tensors`, which are the weights that [`survey`](Part::survey) listed.

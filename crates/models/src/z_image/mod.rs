@@ -3,6 +3,7 @@
 mod block;
 mod config;
 mod dit;
+mod names;
 mod positions;
 
 use omni_backend::{Backend, Rescale};
@@ -74,7 +75,8 @@ pub(crate) fn configure<B: Backend>(folder: &Folder, index: &mut ModelIndex) -> 
         Part::new(
             Component::TRANSFORMER,
             move |weights| Ok(Box::new(Dit::new(weights, &dit)?) as Box<dyn Denoiser<B>>),
-        );
+        )
+        .with_aliases(names::alias);
     Ok(Family { spec, conditioner: text.into_part(HiddenState::SecondToLast), denoiser, vae: vae.into_part() })
 }
 
