@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use omni_core::{Defaults, LoadFormat, ModelInfo, Quantization};
+use omni_core::{Defaults, LoadFormat, ModelInfo, Parts, Quantization};
 use omni_hub::Query;
 use omni_models::Model;
 
@@ -15,27 +15,44 @@ use crate::terminal;
 /// How much of each end of a file is read. A shard has its tensors' names at one end, and weights at the other.
 const SAMPLE_BYTES: u64 = 1 << 20;
 
+/// A model as the user names it.
+pub struct Wanted<'a> {
+    pub model: &'a str,
+    pub revision: &'a str,
+    /// The files, folders or paths on the hub that replace some of its networks.
+    pub parts: Parts<String>,
+    /// Whether the weights of the other networks are read.
+    pub format: LoadFormat,
+}
+
+/// Refuses a name that cannot be a model's, without asking the hub.
+pub fn check_name(model: &str) -> Result<()> {
+    Ok(omni_hub::check_name(model)?)
+}
+
 /// A checkpoint on this machine whose configs and tensors are in order.
 pub struct Checkpoint {
     pub folder: PathBuf,
+    pub replacements: Parts<PathBuf>,
     pub model: Model,
 }
 
 impl Checkpoint {
-    /// Finds `model`, which blocks for as long as any download takes.
-    pub fn find(model: &str, revision: &str, format: LoadFormat, quantization: &Quantization) -> Result<Self> {
-        Self::find_if(model, revision, format, quantization, |_| Ok(()))
+    /// Finds the model, which blocks for as long as any download takes.
+    pub fn find(wanted: &Wanted<'_>, quantization: &Quantization) -> Result<Self> {
+        Self::find_if(wanted, quantization, |_| Ok(()))
     }
 
     /// Like [`find`](Self::find), but downloads weights only if the model that the configs describe is `usable`.
     pub fn find_if(
-        model: &str,
-        revision: &str,
-        format: LoadFormat,
+        wanted: &Wanted<'_>,
         quantization: &Quantization,
         usable: impl Fn(&Model) -> Result<()>,
     ) -> Result<Self> {
-        let check_configs = |folder: &Path| usable(&Model::open(folder, LoadFormat::Dummy, quantization)?);
+        let &Wanted { model, revision, format, .. } = wanted;
+        let replacements = wanted.parts.iter().map(|(part, given)| (part.clone(), given.into())).collect();
+        let check_configs =
+            |folder: &Path| usable(&Model::open(folder, &replacements, LoadFormat::Dummy, quantization)?);
         let bar = terminal::bytes_bar("Downloading");
         let folder = omni_hub::resolve(&Query {
             model,
@@ -45,9 +62,9 @@ impl Checkpoint {
             check_configs: &|folder| check_configs(folder).map_err(|error| format!("{error:#}")),
             progress: &|done, total| terminal::advance(&bar, done, total),
         })?;
-        let model = Model::open(&folder, format, quantization)?;
+        let model = Model::open(&folder, &replacements, format, quantization)?;
         model.findings().warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        Ok(Self { model, folder })
+        Ok(Self { model, folder, replacements })
     }
 
     /// Logs the model's defaults, where they come from, and how to change them.

@@ -9,32 +9,39 @@
 
 mod device;
 mod dry_run;
+mod dtype;
 mod error;
 pub mod fp8;
 pub mod int8;
 mod operands;
 mod operation;
+mod packed;
 mod packing;
 mod precision;
+mod stored;
 mod streaming;
 mod tensor;
 mod transport;
 mod weight;
 
+pub use candle_core::quantized::GgmlDType;
 pub use device::{DeviceInfo, Fence, OpTime, free_host_bytes};
 pub use dry_run::{Cost, DryRun, DryTensor};
+pub use dtype::Dtype;
 pub use error::{Error, Result};
 pub use operands::{
     Activation, Attention, Conv, Epilogue, Fade, FeatureMap, Gate, GroupNorm, Linear, Modulation, Norm, NormKind,
     Partial, Patches, QkNormRope, Rescale, Residual, RopePairs,
 };
 pub use operation::{AttentionShape, LinearShape, Operation, WIDE_HEAD_SCORES};
+pub use packed::{Packed, PackedRun, RowFormat};
 pub use packing::Packing;
 pub use precision::Precision;
+pub use stored::{Element, StoredRows, StoredScales};
 pub use streaming::{BUFFER_ALIGNMENT, HostWeight, WeightBuffer};
 pub use tensor::{Tensor, Unscaled};
 pub use transport::{Message, Transport};
-pub use weight::{Dtype, Element, StoredRows, Weight};
+pub use weight::Weight;
 
 /// A device, and the operations that it runs.
 pub trait Backend: 'static {
@@ -64,6 +71,9 @@ pub trait Backend: 'static {
 
     /// Sets aside so many `bytes` of the device's memory, for `weights` to be streamed through.
     fn weight_buffer(&self, weights: Vec<HostWeight>, bytes: usize) -> Result<Box<dyn WeightBuffer<Self::Tensor>>>;
+
+    /// The weight that `words` hold in `packed` form. It is meant for one operation, and then to be dropped.
+    fn unpack(&self, words: &Self::Tensor, packed: &Packed) -> Result<Self::Tensor>;
 
     /// Copies a row-major matrix with `cols` columns to the device.
     fn upload(&self, values: &[f32], cols: usize, precision: Precision) -> Result<Self::Tensor>;

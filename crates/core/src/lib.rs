@@ -22,7 +22,7 @@ pub use footprint::{Footprint, SequenceBytes};
 pub use image::{Image, Size};
 pub use job::{Generator, Guidance, Job, JobId};
 pub use memory::{Fit, GIB, MemorySettings, Streamed};
-pub use model::{Defaults, GuidanceKind, LoadFormat, ModelInfo};
+pub use model::{Defaults, GuidanceKind, LoadFormat, ModelInfo, Parts};
 pub use parallel::DiffusionParallelConfig;
 pub use quantization::{Quantization, QuantizationMethod};
 pub use rank::RankId;

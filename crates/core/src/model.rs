@@ -1,5 +1,7 @@
 //! What the front end needs to know about a model.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{ModelShape, Size};
@@ -12,6 +14,9 @@ pub enum LoadFormat {
     /// Random values, of the shapes that its configs imply.
     Dummy,
 }
+
+/// What replaces some of a model's parts, by the name of each part's folder, such as `text_encoder`.
+pub type Parts<T> = BTreeMap<String, T>;
 
 /// A checkpoint's limits and recommended settings.
 #[derive(Clone, Debug, PartialEq)]

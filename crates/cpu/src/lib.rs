@@ -10,11 +10,12 @@ mod messages;
 mod quantized_attention;
 mod rows;
 mod weight_buffer;
+mod weights;
 
 use omni_backend::{
     Activation, Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence,
-    GroupNorm, HostWeight, Linear, Modulation, Norm, NormKind, OpTime, Operation, Packing, Partial, Patches, Precision,
-    QkNormRope, Rescale, Residual, Result, Tensor, Unscaled, Weight, WeightBuffer, free_host_bytes,
+    GroupNorm, HostWeight, Linear, Modulation, Norm, NormKind, OpTime, Operation, Packed, Packing, Partial, Patches,
+    Precision, QkNormRope, Rescale, Residual, Result, Tensor, Unscaled, Weight, WeightBuffer, free_host_bytes,
 };
 use rayon::prelude::*;
 
@@ -53,21 +54,19 @@ impl Backend for Cpu {
     }
 
     fn load(&self, weights: &[Weight<'_>], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<Matrix>> {
-        let load = |weight: &Weight<'_>| {
-            let mut values = vec![0.0; weight.values()];
-            weight.read(0..weight.rows(), &mut values);
-            progress(values.len());
-            Matrix::new(values, weight.cols())?.rounded(weight.precision)
-        };
-        weights.par_iter().map(load).collect()
+        weights.par_iter().map(|weight| weights::load(weight).inspect(|_| progress(weight.values()))).collect()
     }
 
     fn convert(weight: &Weight<'_>, out: &mut [u8]) {
-        weight.read::<f32>(0..weight.rows(), bytemuck::cast_slice_mut(out));
+        weights::convert(weight, bytemuck::cast_slice_mut(out));
     }
 
     fn weight_buffer(&self, weights: Vec<HostWeight>, bytes: usize) -> Result<Box<dyn WeightBuffer<Matrix>>> {
         Ok(Box::new(weight_buffer::Buffer::new(weights, bytes)?))
+    }
+
+    fn unpack(&self, words: &Matrix, packed: &Packed) -> Result<Matrix> {
+        weights::unpack(words, packed)
     }
 
     fn upload(&self, values: &[f32], cols: usize, _: Precision) -> Result<Matrix> {

@@ -64,6 +64,11 @@ impl Matrix {
         Ok(Self(rounded.0, precision))
     }
 
+    /// Marks values that have been rounded to `precision`, so that they are not rounded again.
+    pub(crate) fn already_in(self, precision: Precision) -> Self {
+        if precision.is_8_bit() { Self(self.0, precision) } else { self }
+    }
+
     pub(crate) fn to_vec(&self) -> Vec<f32> {
         let mut values = Vec::with_capacity(self.rows() * self.cols());
         self.view().iter().for_each(|row| values.extend_from_slice(row));

@@ -26,7 +26,8 @@ impl WeightBuffer<Matrix> for Buffer {
 
     fn get(&self, weight: usize, offset: usize) -> Result<Matrix> {
         let HostWeight { shape: [rows, cols], precision, .. } = self.weights[weight];
-        Matrix::new(self.values.borrow()[offset / size_of::<f32>()..][..rows * cols].to_vec(), cols)?.rounded(precision)
+        let values = self.values.borrow()[offset / size_of::<f32>()..][..rows * cols].to_vec();
+        Ok(Matrix::new(values, cols)?.already_in(precision))
     }
 
     fn bytes_per_second(&self) -> Option<f64> {

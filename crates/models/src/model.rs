@@ -1,12 +1,14 @@
 //! From a folder to a pipeline: checking the checkpoint, predicting what it needs of a device, and loading it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use omni_backend::{Backend, DryRun};
-use omni_core::{Device, DiffusionParallelConfig, Footprint, LoadFormat, MemorySettings, ModelInfo, Quantization};
+use omni_core::{
+    Device, DiffusionParallelConfig, Footprint, LoadFormat, MemorySettings, ModelInfo, Parts, Quantization,
+};
 use omni_parallel::{Rank, Topology};
 
 use crate::checkpoint::{Checkpoint, Findings, Folder};
@@ -29,14 +31,21 @@ pub struct Model {
 
 impl Model {
     /// Checks the configs, the shards, and the name and shape of every tensor in use. Reads only the files' headers.
-    pub fn open(folder: &Path, format: LoadFormat, quantization: &Quantization) -> Result<Self> {
-        let folder = Folder::open(folder)?;
+    /// The networks that have `replacements` are read from those, whatever the `format`.
+    pub fn open(
+        folder: &Path,
+        replacements: &Parts<PathBuf>,
+        format: LoadFormat,
+        quantization: &Quantization,
+    ) -> Result<Self> {
+        let folder = Folder::open(folder, replacements)?;
         let family = registry::configure::<DryRun>(&folder)?;
-        let components = [family.conditioner.component, family.denoiser.component, family.vae.component];
+        let components = [family.conditioner.naming(), family.denoiser.naming(), family.vae.naming()];
         let checkpoint = Checkpoint::open(folder, &components, format)?;
         let policy = Policy::new(Topology::SINGLE, quantization)?;
         let shape = Survey::run(&family, &checkpoint, &policy, Device::Cuda)?.shape;
         policy.check_exemptions()?;
+        checkpoint.check_unused()?;
         Ok(Self { checkpoint, info: family.spec.info(shape), family, quantization: quantization.clone() })
     }
 

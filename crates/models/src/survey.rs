@@ -63,9 +63,10 @@ impl<'a> Survey<'a> {
         let job = SampleJob::run(&mut networks, &family.spec, &log)?;
 
         let peers = if device == Device::Cuda { (topology.config.replica_ranks() - 1).min(NVLINK_PEERS) } else { 0 };
+        let buffers = peers as u64 * NCCL_BYTES_PER_PEER + dry.unpacked_bytes() as u64;
         let footprint = Footprint {
             weights: load.kept_bytes as u64,
-            overhead: device.runtime_bytes() + peers as u64 * NCCL_BYTES_PER_PEER + job.cache_bytes(&family.spec),
+            overhead: device.runtime_bytes() + buffers + job.cache_bytes(&family.spec),
             branches: if topology.config.cfg_parallel_size == 1 { 2 } else { 1 },
             ..job.activations(&family.spec)
         };

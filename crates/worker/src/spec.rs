@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use omni_backend::{Backend, Transport};
-use omni_core::{Device, DiffusionParallelConfig, LoadFormat, MemorySettings, Quantization, RankId};
+use omni_core::{Device, DiffusionParallelConfig, LoadFormat, MemorySettings, Parts, Quantization, RankId};
 use omni_cpu::Cpu;
 use omni_cuda::{Cuda, EmulatedLinks, Generation, Options};
 use omni_models::{Model, Pipeline};
@@ -39,7 +39,9 @@ pub struct WorkerSpec {
 pub struct ModelSpec {
     /// A diffusers folder.
     pub folder: PathBuf,
-    /// Whether its weights are read, or made up.
+    /// The files or folders that some of its networks come from instead.
+    pub replacements: Parts<PathBuf>,
+    /// Whether its own weights are read, or made up.
     pub load_format: LoadFormat,
     /// What runs in 8 bits.
     pub quantization: Quantization,
@@ -77,6 +79,7 @@ impl ModelSpec {
         let parallel = DiffusionParallelConfig::SINGLE;
         Self {
             folder,
+            replacements: Parts::new(),
             load_format,
             quantization,
             device,
@@ -126,7 +129,7 @@ impl ModelSpec {
     }
 
     fn open(&self) -> Result<Model, Error> {
-        Ok(Model::open(&self.folder, self.load_format, &self.quantization)?)
+        Ok(Model::open(&self.folder, &self.replacements, self.load_format, &self.quantization)?)
     }
 
     fn load_on<B: Backend>(&self, model: Model, rank: Rank<B>, progress: Progress) -> Result<Box<dyn Pipeline>, Error> {

@@ -10,6 +10,7 @@ use omni_gateway::RequestFields;
 
 use super::cluster::{Nodes, Parallel};
 use super::memory::Memory;
+use super::parts::Replacing;
 use super::quantization::Quantizing;
 
 /// A server for text-to-image diffusion transformers.
@@ -78,6 +79,8 @@ pub struct Engine {
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long, default_value = "main", value_parser = NonEmptyStringValueParser::new())]
     pub revision: String,
+    #[command(flatten)]
+    pub replacing: Replacing,
     /// `dummy` makes random weights from the configs, for benchmarks
     #[arg(long, alias = "diffusion-load-format", value_name = "FORMAT", default_value = "auto")]
     #[arg(value_parser = load_format)]
@@ -215,6 +218,8 @@ pub struct PlanArgs {
     #[arg(long, default_value = "main", value_parser = NonEmptyStringValueParser::new())]
     pub revision: String,
     #[command(flatten)]
+    pub replacing: Replacing,
+    #[command(flatten)]
     pub quantizing: Quantizing,
     /// WIDTHxHEIGHT [default: the model's]
     #[arg(long, value_parser = size)]
@@ -273,6 +278,8 @@ pub struct Probe {
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long, default_value = "main")]
     pub revision: String,
+    #[command(flatten)]
+    pub replacing: Replacing,
     /// Where to run the model
     #[arg(long, value_enum, default_value_t)]
     pub device: DeviceChoice,

@@ -9,6 +9,7 @@ mod file;
 mod layers;
 mod memory;
 mod mistakes;
+mod parts;
 mod peer;
 mod quantization;
 mod secret;

@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::{layout, master};
 use crate::cli::{DeviceChoice, Engine, Nodes};
 use crate::device;
-use crate::model::Checkpoint;
+use crate::model::{Checkpoint, Wanted};
 
 /// A model that is ready to be loaded, as one node sees it.
 #[derive(Clone)]
@@ -71,8 +71,10 @@ impl Launch {
             }
             Ok(parallel)
         };
+        let (model, revision, parts) = (&args.model, &args.revision, args.replacing.parts());
+        let wanted = Wanted { model, revision, parts, format: args.load_format };
         // This check comes before a download. With none ahead, the worker's own refusal comes soon enough.
-        let checkpoint = Checkpoint::find_if(&args.model, &args.revision, args.load_format, &quantization, |model| {
+        let checkpoint = Checkpoint::find_if(&wanted, &quantization, |model| {
             let parallel = arrange(model)?;
             let Some(path) = &library_path else { return Ok(()) };
             let mut gpus = if must_ask { gpus.clone() } else { device::gpus(path)? };
@@ -114,6 +116,7 @@ impl Launch {
         }
         let (profile, emulate_links) = (args.profile.clone(), args.emulate_links);
         let model = ModelSpec {
+            replacements: checkpoint.replacements,
             routes,
             profile,
             parallel,

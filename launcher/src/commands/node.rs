@@ -21,7 +21,7 @@ pub async fn run(args: Serve) -> Result<()> {
     args.nodes.check()?;
     let mut signals = Signals::listen()?;
     let listener = port::bind(&args.host, args.port, "--port").await?;
-    omni_hub::check_name(&args.engine.model)?;
+    crate::model::check_name(&args.engine.model)?;
     writeln!(io::stdout(), "Listening on http://{}", listener.local_addr()?).ok();
     let (ready, leave) = (watch::Sender::new(false), watch::Sender::new(false));
     let probes = Router::new().route("/live", get(())).route("/health", get(health)).with_state(ready.subscribe());

@@ -9,7 +9,7 @@ use omni_parallel::{Estimate, Hardware};
 
 use crate::cli::PlanArgs;
 use crate::cluster::layout;
-use crate::model::Checkpoint;
+use crate::model::{Checkpoint, Wanted};
 
 const GB: f64 = 1e9;
 
@@ -18,7 +18,8 @@ pub fn run(args: &PlanArgs) -> Result<()> {
         crate::device::restart_with(&omni_cuda::Libraries::locate().search_path()?)?;
     }
     let quantization = args.quantizing.resolve()?;
-    let model = Checkpoint::find(&args.model, &args.revision, LoadFormat::Dummy, &quantization)?.model;
+    let (model, revision, parts) = (&args.model, &args.revision, args.replacing.parts());
+    let model = Checkpoint::find(&Wanted { model, revision, parts, format: LoadFormat::Dummy }, &quantization)?.model;
     let settings = args.memory.settings();
     let settings = &MemorySettings { reserve: args.size.or(settings.reserve), ..settings };
     let size = settings.reserve.unwrap_or(model.info().defaults.size);

@@ -5,7 +5,7 @@ use omni_core::LoadFormat;
 use omni_worker::ModelSpec;
 
 use crate::cli::Probe;
-use crate::model::Checkpoint;
+use crate::model::{Checkpoint, Wanted};
 use crate::{device, terminal};
 
 pub fn run(args: &Probe) -> Result<()> {
@@ -14,10 +14,11 @@ pub fn run(args: &Probe) -> Result<()> {
         device::restart_with(&path)?;
     }
     let (format, quantization) = (LoadFormat::Safetensors, args.quantizing.resolve()?);
-    let Checkpoint { folder, .. } = Checkpoint::find(&args.model, &args.revision, format, &quantization)?;
+    let wanted = Wanted { model: &args.model, revision: &args.revision, parts: args.replacing.parts(), format };
+    let Checkpoint { folder, replacements, .. } = Checkpoint::find(&wanted, &quantization)?;
     let bar = terminal::bytes_bar("Loading");
     let spec = ModelSpec::new(folder, format, quantization, device, device::host_weights_file()?);
-    let spec = ModelSpec { routes: args.quantizing.routes(), ..spec };
+    let spec = ModelSpec { routes: args.quantizing.routes(), replacements, ..spec };
     let mut pipeline = spec.load(&|done, total| terminal::advance(&bar, done, total))?;
     drop(bar);
     Ok(omni_models::probe(pipeline.as_mut(), &args.input, &args.output)?)

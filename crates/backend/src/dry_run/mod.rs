@@ -10,7 +10,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 pub use self::tensor::DryTensor;
-use crate::{Message, Operation, Precision, Result, Tensor, Transport};
+use crate::{Message, Operation, Packed, Precision, Result, Tensor, Transport};
 
 /// The backend, and also a [`Transport`] that sends nothing. Clones share their counts.
 #[derive(Clone)]
@@ -21,6 +21,8 @@ struct Ledger {
     /// Whether memory is counted as on a GPU. The CPU stores every precision in f32.
     on_gpu: bool,
     held_bytes: Cell<usize>,
+    /// See [`DryRun::unpacked_bytes`].
+    unpacked_bytes: Cell<usize>,
     /// Since the last call of [`DryRun::measure`]. Its `peak_bytes` includes what was held before.
     cost: RefCell<Cost>,
     /// Like a real transport, this one holds an exchange's tensors until it is waited for.
@@ -70,6 +72,18 @@ impl DryRun {
     /// A matrix whose memory is counted until its last view is dropped.
     pub fn tensor(&self, rows: usize, cols: usize, precision: Precision) -> DryTensor {
         DryTensor::new(self.0.clone(), self.bytes(rows, cols, precision), [rows, cols], precision)
+    }
+
+    /// The memory of the largest weight that has been unpacked. Only one exists at a time. No [`Cost`] includes it, since
+    /// it does not grow with the tokens as the rest of a cost does.
+    pub fn unpacked_bytes(&self) -> usize {
+        self.0.unpacked_bytes.get()
+    }
+
+    fn unpacked(&self, packed: &Packed) -> DryTensor {
+        let bytes = self.bytes(packed.rows(), packed.cols, packed.precision);
+        self.0.unpacked_bytes.update(|largest| largest.max(bytes));
+        DryTensor::new(self.0.clone(), 0, [packed.rows(), packed.cols], packed.precision)
     }
 
     fn record(&self, operation: Operation) {

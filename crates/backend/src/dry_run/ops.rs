@@ -3,7 +3,7 @@
 use super::{DryRun, DryTensor};
 use crate::{
     Activation, Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence,
-    GroupNorm, HostWeight, Linear, LinearShape, Modulation, Norm, OpTime, Operation, Packing, Partial, Patches,
+    GroupNorm, HostWeight, Linear, LinearShape, Modulation, Norm, OpTime, Operation, Packed, Packing, Partial, Patches,
     Precision, QkNormRope, Rescale, Residual, Result, Tensor, Unscaled, WIDE_HEAD_SCORES, Weight, WeightBuffer,
 };
 
@@ -54,6 +54,10 @@ impl Backend for DryRun {
 
     fn weight_buffer(&self, _: Vec<HostWeight>, _: usize) -> Result<Box<dyn WeightBuffer<DryTensor>>> {
         Err(Error::Unsupported("a dry run has no values to stream".into()))
+    }
+
+    fn unpack(&self, _: &DryTensor, packed: &Packed) -> Result<DryTensor> {
+        Ok(self.unpacked(packed))
     }
 
     fn upload(&self, values: &[f32], cols: usize, precision: Precision) -> Result<DryTensor> {

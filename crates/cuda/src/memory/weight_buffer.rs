@@ -14,11 +14,14 @@ use crate::tensor::{GpuTensor, value_bytes};
 
 const DOING: &str = "streaming weights";
 
-/// Writes a weight's values in its precision, followed by the scale of each row if it is in 8 bits.
+/// Writes a weight's values in its precision, followed by the scale of each row if it is in 8 bits. A packed weight's
+/// values are its words.
 pub(crate) fn convert(weight: &Weight<'_>, out: &mut [u8]) {
     let (rows, (values, scales)) =
         (0..weight.rows(), out.split_at_mut(weight.values() * value_bytes(weight.precision)));
-    if scales.is_empty() {
+    if weight.is_packed() {
+        weight.read_words(rows, values);
+    } else if scales.is_empty() {
         weight.read::<half::bf16>(rows, bytemuck::cast_slice_mut(values));
     } else {
         weight.read_quantized(rows, values, bytemuck::cast_slice_mut(scales));

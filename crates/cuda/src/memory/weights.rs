@@ -30,6 +30,11 @@ struct Piece<'a> {
 impl Piece<'_> {
     fn send(&self, staging: &mut Staging) -> Result<()> {
         let (Self { weight, rows, address, .. }, values) = (self, self.rows.len() * self.weight.cols());
+        if weight.is_packed() {
+            let bytes = values * value_bytes(weight.precision);
+            // SAFETY: the rows lie within the weight's tensor.
+            return unsafe { staging.send(*address, bytes, |out| weight.read_words(rows.clone(), out)) };
+        }
         let Some(scales_address) = self.scales else {
             // SAFETY: the rows lie within the weight's tensor.
             return unsafe { staging.send::<bf16>(*address, values, |out| weight.read(rows.clone(), out)) };

@@ -7,12 +7,13 @@ mod int8;
 mod linear;
 mod norm;
 mod transfer;
+mod unpack;
 mod wide_head;
 
 use omni_backend::{
     Attention, Backend, Conv, DeviceInfo, Epilogue, Fade, FeatureMap, Fence, GroupNorm, HostWeight, Linear, Modulation,
-    Norm, OpTime, Operation, Packing, Partial, Patches, Precision, QkNormRope, Rescale, Residual, Result, Tensor,
-    Unscaled, Weight, WeightBuffer,
+    Norm, OpTime, Operation, Packed, Packing, Partial, Patches, Precision, QkNormRope, Rescale, Residual, Result,
+    Tensor, Unscaled, Weight, WeightBuffer,
 };
 
 pub(crate) use self::wide_head::WideHeadTile;
@@ -59,6 +60,10 @@ impl Backend for Cuda {
         let buffer = weight_buffer::Buffer::new(&self.gpu, weights, bytes, self.emulated_host_link)?;
         self.weight_bytes.update(|held| held + buffer.bytes());
         Ok(Box::new(buffer))
+    }
+
+    fn unpack(&self, words: &GpuTensor, packed: &Packed) -> Result<GpuTensor> {
+        unpack::unpack(self, words, packed)
     }
 
     fn upload(&self, values: &[f32], cols: usize, precision: Precision) -> Result<GpuTensor> {

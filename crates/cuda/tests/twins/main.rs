@@ -13,3 +13,4 @@ mod int8;
 mod memory;
 mod quantized_attention;
 mod rows;
+mod unpack;

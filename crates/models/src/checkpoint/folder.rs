@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use omni_core::Parts;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -24,15 +25,21 @@ pub struct Findings {
 
 pub(crate) struct Folder {
     pub path: PathBuf,
+    replacements: Parts<PathBuf>,
     findings: Mutex<Findings>,
 }
 
 impl Folder {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, replacements: &Parts<PathBuf>) -> Result<Self> {
         if !path.join(MODEL_INDEX).exists() {
             return Err(Error::file(path, explain_missing_index(path)));
         }
-        Ok(Self { path: path.to_owned(), findings: Mutex::default() })
+        Ok(Self { path: path.to_owned(), replacements: replacements.clone(), findings: Mutex::default() })
+    }
+
+    /// The file or folder that the user gave for a component's weights, if any.
+    pub fn replacement(&self, component: Component) -> Option<&Path> {
+        self.replacements.get(component.folder).map(PathBuf::as_path)
     }
 
     pub fn findings(&self) -> MutexGuard<'_, Findings> {

@@ -67,22 +67,27 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn open(folder: Folder, components: &[Component], format: LoadFormat) -> Result<Self> {
-        let open = |&component: &Component| {
-            let source: Box<dyn TensorSource> = match format {
-                LoadFormat::Safetensors => {
-                    let path = folder.path.join(component.folder);
-                    let source = Safetensors::open(&folder, &path, select(&folder, component)?)?;
+    pub fn open(folder: Folder, components: &[(Component, Aliases)], format: LoadFormat) -> Result<Self> {
+        let open = |&(component, _): &(Component, Aliases)| {
+            let source: Box<dyn TensorSource> = match (folder.replacement(component), format) {
+                (None, LoadFormat::Dummy) => Box::new(Dummy::new()),
+                (replacement, _) => {
+                    let path = replacement.map_or_else(|| folder.path.join(component.folder), Into::into);
+                    let source = Safetensors::open(&folder, &path, select(&folder, &path, component.library)?)?;
                     warn_of_unused(&folder, &path);
                     Box::new(source)
                 }
-                LoadFormat::Dummy => Box::new(Dummy::new()),
             };
             Ok((component, source))
         };
         let sources = components.iter().map(open).collect::<Result<_>>()?;
         warn_of_unused(&folder, &folder.path);
         Ok(Self { folder, sources })
+    }
+
+    /// Once every network has been built, accounts for the tensors that none has asked for.
+    pub fn check_unused(&self) -> Result<()> {
+        self.sources.iter().try_for_each(|(_, source)| source.check_unused(&self.folder))
     }
 
     /// The tensors of one of the components that the checkpoint was opened with.

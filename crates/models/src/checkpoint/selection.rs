@@ -9,7 +9,7 @@ use glob::Pattern;
 use serde::Deserialize;
 
 use super::files::{is_weights, names_in};
-use super::{Component, FETCH_AGAIN, Folder, Library};
+use super::{FETCH_AGAIN, Folder, Library};
 use crate::{Error, Result};
 
 /// One network's weight files.
@@ -27,15 +27,14 @@ struct Index {
 
 /// Where there are both a single file and an index of shards, transformers takes the first and diffusers the second.
 /// Neither looks at a variant, such as `model.fp16.safetensors`, unless it is asked to.
-pub(super) fn select(checkpoint: &Folder, component: Component) -> Result<Selection> {
-    let (folder, library) = (checkpoint.path.join(component.folder), component.library);
+pub(super) fn select(checkpoint: &Folder, folder: &Path, library: Library) -> Result<Selection> {
     let single = format!("{}.safetensors", library.stem());
     let (index, has_single) = (folder.join(format!("{single}.index.json")), folder.join(&single).is_file());
     if has_single && (library == Library::Transformers || !index.is_file()) {
         return Ok(Selection { files: vec![folder.join(single)], listed: BTreeMap::new() });
     }
     if !index.is_file() {
-        return Err(Error::file(&folder, explain_missing_weights(&folder, library)));
+        return Err(Error::file(folder, explain_missing_weights(folder, library)));
     }
     let mut listed = checkpoint.json::<Index>(&index)?.weight_map;
     listed.values_mut().for_each(|shard| *shard = folder.join(&shard));

@@ -2,6 +2,7 @@
 
 use omni_backend::StoredRows;
 
+use super::Folder;
 use crate::Result;
 
 /// The tensors of one network, under the names that diffusers or transformers gives them.
@@ -13,6 +14,11 @@ pub(crate) trait TensorSource: Send + Sync {
 
     /// The matrix `name`, which must have `shape`, as a table that outlives this source.
     fn table(&self, name: &str, shape: [usize; 2]) -> Result<Box<dyn Table>>;
+
+    /// Refuses, or warns of, the tensors that have not been asked for.
+    fn check_unused(&self, _checkpoint: &Folder) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A matrix that stays on the host, and is read a row at a time, such as a text encoder's token embeddings.

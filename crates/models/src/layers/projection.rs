@@ -116,8 +116,8 @@ impl<B: Backend> Projection<B> {
     }
 
     /// The layer on the device, for an operation that is about to be enqueued.
-    fn linear(&self) -> omni_backend::Result<Linear<B::Tensor>> {
-        Ok(Linear { weight: self.weight.get()?, bias: self.bias.clone() })
+    fn linear(&self, backend: &B) -> omni_backend::Result<Linear<B::Tensor>> {
+        Ok(Linear { weight: self.weight.get(backend)?, bias: self.bias.clone() })
     }
 
     /// The precision that the operation before this layer should round its result to.
@@ -138,7 +138,7 @@ impl<B: Backend> Projection<B> {
         activation: Activation,
         precision: Precision,
     ) -> Result<B::Tensor> {
-        Ok(backend_for(cx, x).linear(x, &self.linear()?, Epilogue { activation, precision })?)
+        Ok(backend_for(cx, x).linear(x, &self.linear(cx.backend())?, Epilogue { activation, precision })?)
     }
 
     /// Some of the outputs, for an operation that applies FP8's scales itself.
@@ -148,7 +148,8 @@ impl<B: Backend> Projection<B> {
         x: &B::Tensor,
         outputs: Range<usize>,
     ) -> omni_backend::Result<Unscaled<B::Tensor>> {
-        backend_for(cx, x).linear_unscaled(x, &self.linear()?.outputs(outputs))
+        let bias = self.bias.as_ref().map(|bias| bias.slice_rows(outputs.clone()));
+        backend_for(cx, x).linear_unscaled(x, &Linear { weight: self.weight.get_rows(cx.backend(), outputs)?, bias })
     }
 
     /// A sublayer's output, `width` wide: the sum over the tensor-parallel ranks of each one's

@@ -99,9 +99,10 @@ fn read_entries(file: &File) -> io::Result<(HashMap<Header, u64>, u64)> {
 /// Tells a weight from all others on the host. A row of each of its tensors tells it from the same weight of a checkpoint
 /// that has been overwritten since.
 fn key(weight: &Weight<'_>, streamable: &Streamable) -> u64 {
-    let (mut hasher, mut row) = (DefaultHasher::new(), vec![0f32; weight.cols()]);
+    let mut hasher = DefaultHasher::new();
     (streamable, weight.precision).hash(&mut hasher);
     for part in weight.parts() {
+        let mut row = vec![0f32; part.cols()];
         part.read_row(0, &mut row);
         hasher.write(bytemuck::cast_slice(&row));
     }

@@ -26,6 +26,7 @@ type Constructor<B, N> = dyn Fn(&Weights<'_, B>) -> Result<Box<N>> + Send + Sync
 pub(crate) struct Part<B: Backend, N: ?Sized> {
     /// Where its weights are.
     pub component: Component,
+    /// What single files call its modules and tensors.
     pub aliases: Aliases,
     constructor: Box<Constructor<B, N>>,
 }
@@ -42,6 +43,11 @@ impl<B: Backend, N: ?Sized> Part<B, N> {
     /// For a network whose single files do not use diffusers' names.
     pub fn with_aliases(self, aliases: Aliases) -> Self {
         Self { aliases, ..self }
+    }
+
+    /// Where its weights are, and what single files call them.
+    pub fn naming(&self) -> (Component, Aliases) {
+        (self.component, self.aliases)
     }
 
     /// Builds the network from `tensors`, which are the weights that [`survey`](Part::survey) listed.
@@ -160,9 +166,13 @@ impl<'a, B: Backend> Weights<'a, B> {
         tensor
     }
 
-    /// Like [`load`](Self::load), for a weight that may be streamed. `origin` says what it is made of.
+    /// Like [`load`](Self::load), for a weight that may be streamed, or stay packed. `origin` says what it is made of.
     pub fn place(&self, weight: Weight<'a>, origin: impl Hash) -> Placed<B::Tensor> {
-        (self.supply)(weight, Some(BuildHasherDefault::<DefaultHasher>::new().hash_one(origin)))
+        let origin = Some(BuildHasherDefault::<DefaultHasher>::new().hash_one(origin));
+        match weight.pack() {
+            Some((words, packed)) => Placed::Packed(packed, Box::new((self.supply)(words, origin))),
+            None => (self.supply)(weight, origin),
+        }
     }
 
     /// One tensor on the device, made of all the rows of `parts`.

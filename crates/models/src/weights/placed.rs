@@ -1,6 +1,8 @@
 //! A weight before it is loaded, and after.
 
-use omni_backend::{Precision, Result, Tensor, Weight};
+use std::ops::Range;
+
+use omni_backend::{Backend, Packed, Precision, Result, Tensor, Weight};
 
 /// A weight that a network's constructor has asked for.
 pub(crate) struct Listed<'a> {
@@ -25,6 +27,8 @@ pub(crate) enum Placed<T> {
     Resident(T),
     /// The function gives a tensor that is good for the next operation only.
     OnDemand(Precision, Box<dyn Fn() -> Result<T>>),
+    /// A quantised file's blocks, which are themselves resident or streamed, and are unpacked for each use.
+    Packed(Packed, Box<Self>),
 }
 
 impl<T: Tensor> Placed<T> {
@@ -32,14 +36,24 @@ impl<T: Tensor> Placed<T> {
         match self {
             Self::Resident(tensor) => tensor.precision(),
             Self::OnDemand(precision, _) => *precision,
+            Self::Packed(packed, _) => packed.precision,
         }
     }
 
     /// The weight on the device, for an operation that is about to be enqueued.
-    pub fn get(&self) -> Result<T> {
+    pub fn get(&self, backend: &impl Backend<Tensor = T>) -> Result<T> {
         match self {
             Self::Resident(tensor) => Ok(tensor.clone()),
             Self::OnDemand(_, get) => get(),
+            Self::Packed(packed, words) => backend.unpack(&words.get(backend)?, packed),
+        }
+    }
+
+    /// Some rows of what [`get`](Self::get) gives. Only those are unpacked.
+    pub fn get_rows(&self, backend: &impl Backend<Tensor = T>, rows: Range<usize>) -> Result<T> {
+        match self {
+            Self::Packed(packed, words) => backend.unpack(&words.get(backend)?, &packed.slice_rows(rows)),
+            _ => Ok(self.get(backend)?.slice_rows(rows)),
         }
     }
 }
