@@ -6,6 +6,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -14,7 +15,19 @@ from tests.reference.client import Request
 from tests.reference.matching import relative_error
 from tests.reference.stages import STAGES, StageInputs, Tensor, to_picture
 
+if TYPE_CHECKING:
+    from tests.reference.updates import Updates
+
 SAMPLE_BYTES = 1 << 16
+ADAPTER_RANK = 32
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """An adapter's file, for Omni, and its updates, for diffusers."""
+
+    path: Path
+    updates: "Updates"
 
 
 @dataclass(frozen=True)
@@ -26,13 +39,25 @@ class Baseline:
     bf16_errors: dict[str, float]
     fp8_error: float | None
     """Diffusers' error for one DiT pass in FP8, if that was asked for."""
+    adapter_effect: float | None
+    """With an adapter, the error of the f32 picture that is drawn without it."""
 
 
-def obtain_baseline(model: str, request: Request, device: str, cache: Path | None, *, fp8: bool = False) -> Baseline:
+def write_random_adapter(path: Path, model: str) -> Adapter:
+    """Write a low-rank adapter in bf16 for every linear layer. The same model always gets the same one."""
+    _allow_parallel_loading()
+    from tests.reference.adapters import AdapterRecipe, write_adapter  # noqa: PLC0415
+
+    return Adapter(path, write_adapter(path, model, AdapterRecipe(rank=ADAPTER_RANK, dtype="bf16")))
+
+
+def obtain_baseline(  # noqa: PLR0913
+    model: str, request: Request, device: str, cache: Path | None, *, fp8: bool = False, adapter: Adapter | None = None
+) -> Baseline:
     """Read the baseline from `cache` if it is for this model, request and device. Otherwise compute and cache it."""
     if cache is None:
-        return _compute(model, request, device, fp8=fp8)
-    key = json.dumps([_fingerprint(model), request.body(), device])
+        return _compute(model, request, device, adapter, fp8=fp8)
+    key = json.dumps([_fingerprint(model), request.body(), device, *([_digest(adapter.path)] if adapter else [])])
     if cache.exists():
         with safe_open(cache, "numpy") as file:
             metadata = file.metadata() or {}
@@ -44,42 +69,63 @@ def obtain_baseline(model: str, request: Request, device: str, cache: Path | Non
             sigma = float(metadata["sigma"])
             inputs = StageInputs(request.prompt, tensors["embedding"], tensors["noisy"], tensors["clean"], sigma)
             exact = {name: tensors[name] for name in STAGES}
-            return Baseline(inputs, exact, json.loads(metadata["bf16_errors"]), fp8_error)
-    baseline = _compute(model, request, device, fp8=fp8)
+            effect = json.loads(metadata.get("adapter_effect", "null"))
+            return Baseline(inputs, exact, json.loads(metadata["bf16_errors"]), fp8_error, effect)
+    baseline = _compute(model, request, device, adapter, fp8=fp8)
     metadata = {
         "comparison": key,
         "sigma": str(baseline.inputs.sigma),
         "bf16_errors": json.dumps(baseline.bf16_errors),
         "fp8_error": json.dumps(baseline.fp8_error),
+        "adapter_effect": json.dumps(baseline.adapter_effect),
     }
     save_file(baseline.inputs.tensors() | baseline.exact, cache, metadata=metadata)
     return baseline
 
 
-def _compute(model: str, request: Request, device: str, *, fp8: bool) -> Baseline:
-    # torch and diffusers are imported late: that takes seconds, which a cached comparison need not spend, and diffusers
-    # reads this variable on import.
+def _allow_parallel_loading() -> None:
+    """Set a variable that diffusers reads on import.
+
+    This module imports torch and diffusers late: that takes seconds, which a cached comparison need not spend.
+    """
     os.environ.setdefault("HF_ENABLE_PARALLEL_LOADING", "yes")
+
+
+def _compute(model: str, request: Request, device: str, adapter: Adapter | None, *, fp8: bool) -> Baseline:
+    _allow_parallel_loading()
     import torch  # noqa: PLC0415
 
     from tests.reference.pipeline import Reference  # noqa: PLC0415
+    from tests.reference.updates import merge, unmerged  # noqa: PLC0415
 
-    reference = Reference(model, device)
+    reference, updates = Reference(model, device), adapter.updates if adapter else {}
+    merge(reference.pipe.transformer, updates)
     inputs = reference.stage_inputs(request)
     exact = reference.stages(inputs)
+    picture = to_picture(exact["image"], request)
+    # Subtracting restores the weights to within f32's rounding, and needs no second copy of them.
+    merge(reference.pipe.transformer, updates, -1.0)
+    effect = relative_error(reference.pictures(request)[0], picture) if adapter else None
     errors, fp8_error = {}, None
     if device == "cuda" or fp8:
         reference.convert_to_bf16()
+    # Merging into bf16 would round much of an update away, and so give diffusers an error that excuses any of ours.
     if device == "cuda":
-        errors = {name: relative_error(values, exact[name]) for name, values in reference.stages(inputs).items()}
-        errors["picture"] = relative_error(reference.pictures(request)[0], to_picture(exact["image"], request))
+        with unmerged(reference.pipe.transformer, updates):
+            errors = {name: relative_error(values, exact[name]) for name, values in reference.stages(inputs).items()}
+            errors["picture"] = relative_error(reference.pictures(request)[0], picture)
     if fp8:
         reference.convert_to_fp8()
         fp8_error = relative_error(reference.velocity(inputs), exact["velocity"])
     del reference
     gc.collect()
     torch.cuda.empty_cache()
-    return Baseline(inputs, exact, errors, fp8_error)
+    return Baseline(inputs, exact, errors, fp8_error, effect)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _fingerprint(model: str) -> str:

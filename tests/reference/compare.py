@@ -12,6 +12,9 @@ cuda  For each stage and for the served picture, our error against diffusers in 
 --fp8 adds one DiT pass with `--quantization fp8`. Its error is at most 1.2 times that of diffusers in bf16 with the
 row-scaled FP8 layers of bench/peer.py.
 
+--adapter compares final images with a random rank-32 adapter on every linear layer, which Omni gets by --lora-path.
+diffusers has it added to the weights in f32, and unmerged in bf16. A picture that ignores it must break the rule.
+
 On a GPU, full-size Z-Image needs about 70 GiB, or 48 GiB with --serial. Qwen-Image's weights alone take 107 GiB
 in f32, so it needs --serial and an H200, or a checkpoint with fewer layers.
 """
@@ -20,38 +23,49 @@ import argparse
 import json
 import shlex
 import sys
+import tempfile
 import traceback
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tests.reference.baseline import Baseline, obtain_baseline
+from tests.reference.baseline import Adapter, Baseline, obtain_baseline, write_random_adapter
 from tests.reference.client import Pixels, Request, RequestError
 from tests.reference.launcher import Launcher, LaunchError, parse_with_launcher_flags
-from tests.reference.matching import Check, bf16_check, fp8_check, pixel_checks, relative_error
+from tests.reference.matching import MAX_BF16_ERROR_RATIO, Check, bf16_check, fp8_check, pixel_checks, relative_error
 from tests.reference.stages import STAGES, probe, to_picture
 
 DEFAULT_SIZES = {"cpu": (128, 128), "cuda": (1024, 1024)}
 FP8_PASS = "one DiT pass in FP8"
+ADAPTER_EFFECT = "adapter's effect"
 OUR_FAILURES = (LaunchError, RequestError, OSError, ValueError)
 
 
 def compare(  # noqa: PLR0913
-    launcher: Launcher, request: Request, cache: Path | None, *, serial: bool, fp8: bool, layouts: Sequence[str] = ()
+    launcher: Launcher,
+    request: Request,
+    cache: Path | None,
+    *,
+    serial: bool,
+    fp8: bool,
+    layouts: Sequence[str] = (),
+    adapter: Adapter | None = None,
 ) -> list[Check]:
     """Run Omni and diffusers. A failure of `omni-launch` counts as one failed check, and the other checks still run."""
+    if adapter:
+        launcher = replace(launcher, flags=[*launcher.flags, "--lora-path", str(adapter.path)])
     with ThreadPoolExecutor(1) as background:
         pictures = {layout: background.submit(_serve_picture, launcher, layout, request) for layout in ["", *layouts]}
         if serial:
             wait(pictures.values())
-        baseline = obtain_baseline(str(launcher.model), request, launcher.device, cache, fp8=fp8)
+        baseline = obtain_baseline(str(launcher.model), request, launcher.device, cache, fp8=fp8, adapter=adapter)
         quantized = background.submit(_fp8_checks, launcher, baseline) if fp8 else None
         if serial and quantized:
             wait([quantized])
         checks = []
         try:
-            checks += _stage_checks(launcher, baseline)
+            checks += [_effect_check(baseline)] if adapter else _stage_checks(launcher, baseline)
         except OUR_FAILURES as error:
             checks.append(_failure("single stages", error))
         for layout, picture in pictures.items():
@@ -74,6 +88,16 @@ def _stage_checks(launcher: Launcher, baseline: Baseline) -> list[Check]:
     if baseline.bf16_errors:
         return [bf16_check(STAGES[name], error, baseline.bf16_errors[name]) for name, error in errors.items()]
     return [Check(STAGES[name], error, detail="relative error") for name, error in errors.items()]
+
+
+def _effect_check(baseline: Baseline) -> Check:
+    """Check that the bf16 rule would notice an ignored adapter. On the CPU the effect is only shown."""
+    assert baseline.adapter_effect is not None
+    if not baseline.bf16_errors:
+        return Check(ADAPTER_EFFECT, baseline.adapter_effect, detail="relative error of the picture without it")
+    allowed = MAX_BF16_ERROR_RATIO * baseline.bf16_errors["picture"]
+    detail = f"error: allowed {allowed:.3e}, without the adapter {baseline.adapter_effect:.3e}"
+    return Check(f"allowed error over {ADAPTER_EFFECT}", allowed / baseline.adapter_effect, 1, detail)
 
 
 def _picture_checks(ours: Pixels, request: Request, baseline: Baseline) -> list[Check]:
@@ -130,6 +154,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--layout", action="append", default=[], metavar="FLAGS", help="also check the picture that these flags serve"
     )
     parser.add_argument("--fp8", action="store_true", help="also check one DiT pass in FP8")
+    parser.add_argument("--adapter", action="store_true", help="compare final images with a random adapter")
     parser.add_argument("--cache", type=Path, help="cache diffusers' results in this file, or in one for each size")
     parser.add_argument("--serial", action="store_true", help="never hold Omni and diffusers in memory together")
     parser.add_argument("--json", type=Path, help="also write the results here")
@@ -138,6 +163,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--generator-device cuda needs --device cuda")
     if args.fp8 and args.device != "cuda":
         parser.error("--fp8 needs --device cuda: torch has no row-scaled FP8 on the CPU")
+    if args.fp8 and args.adapter:
+        parser.error("--fp8 checks one DiT pass and --adapter only final images: give one of them")
     if not args.binary.is_file():
         parser.error(f"{args.binary} is missing: run `cargo build --release`, or give --binary")
     return args
@@ -146,6 +173,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     args = _parse(argv)
+    with tempfile.TemporaryDirectory(prefix="omni-compare-") as folder:
+        adapter = write_random_adapter(Path(folder, "random.safetensors"), args.model) if args.adapter else None
+        return _compare_sizes(args, adapter)
+
+
+def _compare_sizes(args: argparse.Namespace, adapter: Adapter | None) -> int:
     launcher = Launcher(args.model, args.device, args.flags, args.binary, args.timeout)
     sizes = args.size or [DEFAULT_SIZES[args.device]]
     requests, rows = [], []
@@ -163,7 +196,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         size = f"{width}x{height}"
         cache = args.cache.with_stem(f"{args.cache.stem}-{size}") if args.cache and len(sizes) > 1 else args.cache
-        checks = compare(launcher, request, cache, serial=args.serial, fp8=args.fp8, layouts=args.layout)
+        checks = compare(
+            launcher, request, cache, serial=args.serial, fp8=args.fp8, layouts=args.layout, adapter=adapter
+        )
         _print_table(size, checks)
         requests.append(request.body())
         rows += [asdict(check) | {"size": size, "passed": check.passed} for check in checks]
