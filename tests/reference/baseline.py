@@ -111,7 +111,7 @@ def _compute(model: str, request: Request, device: str, adapter: Adapter | None,
         reference.convert_to_bf16()
     # Merging into bf16 would round much of an update away, and so give diffusers an error that excuses any of ours.
     if device == "cuda":
-        with unmerged(reference.pipe.transformer, updates):
+        with unmerged(reference.pipe.transformer, [(updates, 1.0)]):
             errors = {name: relative_error(values, exact[name]) for name, values in reference.stages(inputs).items()}
             errors["picture"] = relative_error(reference.pictures(request)[0], picture)
     if fp8:

@@ -6,7 +6,7 @@ diffusers' own loader is no oracle: it drops or misreads several forms of adapte
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +71,7 @@ Updates = Mapping[str, Update]
 
 @contextmanager
 def merged(dit: nn.Module, adapters: Sequence[tuple[Updates, float]]) -> Iterator[None]:
-    """Add each adapter's updates, times its scale, to an f32 model. Afterwards the model has its exact weights back."""
+    """Add each adapter's updates, times its scale, to the weights. Afterwards the model has its exact weights back."""
     parameters = dict(dit.named_parameters())
     originals = {name: parameters[name].detach().to("cpu", copy=True) for updates, _ in adapters for name in updates}
     try:
@@ -84,24 +84,32 @@ def merged(dit: nn.Module, adapters: Sequence[tuple[Updates, float]]) -> Iterato
 
 
 def merge(dit: nn.Module, updates: Updates, scale: float = 1.0) -> None:
-    """Add an adapter's updates, times `scale`, to an f32 model for good."""
+    """Add an adapter's updates, times `scale`, to the weights for good."""
     for name, update in updates.items():
         parameter = dit.get_parameter(name)
         parameter.data.add_(update.whole(parameter.device), alpha=scale)
 
 
 @contextmanager
-def unmerged(dit: nn.Module, updates: Updates) -> Iterator[None]:
-    """Run a low-rank adapter beside each layer, in the model's own precision, as PEFT does."""
+def unmerged(dit: nn.Module, adapters: Sequence[tuple[Updates, float]]) -> Iterator[None]:
+    """Run each update beside its linear layer, in the model's own precision, as PEFT does.
 
-    def add(down: Tensor, up: Tensor, factor: float, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        return output + linear(linear(inputs[0], down), up) * factor
+    Updates of norms and biases have no such form, and are added.
+    """
 
-    with ExitStack() as hooks:
-        for name, update in updates.items():
-            if not isinstance(update, LowRank):
-                raise TypeError(f"the update of {name} is not a low-rank pair")
-            weight = dit.get_parameter(name)
-            hook = partial(add, update.down.to(weight), update.up.to(weight), update.factor)
-            hooks.enter_context(dit.get_submodule(name.removesuffix(".weight")).register_forward_hook(hook))
+    def add(matrices: list[Tensor], factor: float, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return output + reduce(linear, matrices, inputs[0]) * factor
+
+    with ExitStack() as changes:
+        for updates, scale in adapters:
+            for name, update in updates.items():
+                weight = dit.get_parameter(name)
+                if weight.dim() == 1:
+                    changes.enter_context(merged(dit, [({name: update}, scale)]))
+                    continue
+                if isinstance(update, LowRank):
+                    hook = partial(add, [update.down.to(weight), update.up.to(weight)], scale * update.factor)
+                else:
+                    hook = partial(add, [update.whole(weight.device).to(weight)], scale)
+                changes.enter_context(dit.get_submodule(name.removesuffix(".weight")).register_forward_hook(hook))
         yield
