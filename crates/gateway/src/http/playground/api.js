@@ -19,6 +19,7 @@ import { ONE_PNG, toJson } from "./request.js";
  * @property {string} state `ready`, or what the server is doing instead.
  * @property {string} name The first served name.
  * @property {string} root The model as the command line named it.
+ * @property {string[]} adapters The names that `lora` takes.
  * @property {Model | null} model
  * @property {number} waiting
  * @property {number} running
@@ -65,8 +66,10 @@ export class ApiError extends Error {
 export async function getStatus(key) {
   const signal = AbortSignal.timeout(STATUS_TIMEOUT_MS);
   const status = await (await call(STATUS_URL, key, { signal })).json();
-  const [{ id, root }] = (await (await call(MODELS_URL, key, { signal })).json()).data;
-  return { ...status, name: id, root };
+  /** @type {{id: string, root: string, parent?: string | null}[]} */
+  const models = (await (await call(MODELS_URL, key, { signal })).json()).data;
+  const adapters = models.filter(({ parent }) => parent).map(({ id }) => id);
+  return { ...status, name: models[0].id, root: models[0].root, adapters };
 }
 
 /**

@@ -1,7 +1,9 @@
 /** @file The form: from its fields to a request, and back. Its text outlasts a reload. */
 
+import * as adapters from "./adapters.js";
 import { find, setText } from "./dom.js";
 import * as numbers from "./numbers.js";
+import { adaptersOf } from "./request.js";
 import { loadForm, saveForm } from "./storage.js";
 
 /** @import { Model } from "./api.js" */
@@ -73,6 +75,10 @@ export function showDefaults({ defaults }) {
  * @throws {FieldError}
  */
 export function read() {
+  const lora = adapters.inUse().map(({ name, strength }) => ({
+    name,
+    scale: Number(numberIn(strength, numbers.strength)),
+  }));
   return {
     prompt: prompt.value,
     negative_prompt: (isGuided() && negative.value) || undefined,
@@ -80,6 +86,7 @@ export function read() {
     num_inference_steps: numberIn(steps, numbers.count),
     [guidanceField]: numberIn(guidance, numbers.scale),
     seed: numberIn(seed, numbers.seed),
+    lora: lora.length ? lora : undefined,
   };
 }
 
@@ -91,6 +98,7 @@ export function fill(request) {
   steps.value = text("num_inference_steps");
   guidance.value = text(guidanceField);
   seed.value = text("seed");
+  adapters.choose(adaptersOf(request).map(({ name, scale }) => [name, String(scale)]));
   setPrompt(text("prompt"));
 }
 
@@ -107,6 +115,7 @@ export function setPrompt(text) {
  * @returns {{label: string, controls: (HTMLInputElement | HTMLTextAreaElement)[]} | undefined}
  */
 export function fieldFor(name) {
+  const strengths = adapters.inUse().map(({ strength }) => strength);
   return {
     prompt: { label: "Prompt", controls: [prompt] },
     negative_prompt: { label: "Negative prompt", controls: [negative] },
@@ -114,6 +123,7 @@ export function fieldFor(name) {
     num_inference_steps: { label: "Steps", controls: [steps] },
     [guidanceField]: { label: "Guidance", controls: [guidance] },
     seed: { label: "Seed", controls: [seed] },
+    lora: strengths.length ? { label: "The choice of adapters", controls: strengths } : undefined,
   }[name];
 }
 
@@ -173,12 +183,17 @@ function restore() {
   const stored = loadForm();
   for (const control of controls) control.value = String(stored[control.id] ?? "");
   if (stored.guidanceField === "true_cfg_scale") guidanceField = stored.guidanceField;
+  if (Array.isArray(stored.adapters)) adapters.choose(stored.adapters);
   guidance.disabled = !guidance.value;
   negativeRow.hidden = !isGuided();
 }
 
 function save() {
-  saveForm({ guidanceField, ...Object.fromEntries(controls.map(({ id, value }) => [id, value])) });
+  saveForm({
+    guidanceField,
+    adapters: adapters.inUse().map(({ name, strength }) => [name, strength.value]),
+    ...Object.fromEntries(controls.map(({ id, value }) => [id, value])),
+  });
 }
 
 /**

@@ -1,5 +1,6 @@
 /** @file Connects the parts of the page to the server. One request runs at a time. */
 
+import * as adapters from "./adapters.js";
 import { ApiError, draw, getStatus } from "./api.js";
 import * as curl from "./curl.js";
 import * as examples from "./examples.js";
@@ -58,6 +59,7 @@ async function refresh() {
   key.accept();
   server.show(status);
   examples.show(status.root, form.setPrompt);
+  adapters.offer(status.adapters);
   if (status.model) form.showDefaults(status.model);
   showCommand();
 }

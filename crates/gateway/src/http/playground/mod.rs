@@ -26,6 +26,7 @@ const FILES: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     asset!("icon.svg", "image/svg+xml"),
     asset!("style.css", "text/css; charset=utf-8"),
+    asset!("adapters.js", SCRIPT),
     asset!("api.js", SCRIPT),
     asset!("curl.js", SCRIPT),
     asset!("dom.js", SCRIPT),

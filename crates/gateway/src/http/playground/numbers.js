@@ -23,6 +23,13 @@ export function scale(text) {
 }
 
 /** @type {Reader} */
+export function strength(text) {
+  const magnitude = scale(text.replace(/^-/, ""));
+  if (typeof magnitude !== "number") return "must be a number, such as 0.8 or -1";
+  return text.startsWith("-") ? -magnitude : magnitude;
+}
+
+/** @type {Reader} */
 export function seed(text) {
   return /^-?\d+$/.test(text) ? BigInt(text) : "must be a whole number, or empty for a random one";
 }

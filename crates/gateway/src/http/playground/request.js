@@ -1,12 +1,19 @@
 /** @file A request for an image, and its JSON. */
 
+/** @typedef {{name: string, scale: number}} Adapter */
+
 /**
  * The fields have their names in the API. One that is undefined takes the server's default.
- * @typedef {Record<string, string | number | bigint | boolean | undefined>} ImageRequest
+ * @typedef {Record<string, string | number | bigint | boolean | Adapter[] | undefined>} ImageRequest
  */
 
 /** The reply that the page and its curl command rely on, whatever the server's `--default-sampling-params` say. */
 export const ONE_PNG = { n: 1, output_format: "png", stream: false };
+
+/** @param {ImageRequest} request */
+export function adaptersOf({ lora }) {
+  return Array.isArray(lora) ? lora : [];
+}
 
 /**
  * Writes one field a line. Seeds have 64 bits, so they are bigints, which `JSON.stringify` refuses.

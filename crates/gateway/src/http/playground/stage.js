@@ -2,6 +2,7 @@
 
 import { find, make, setTerms, setText } from "./dom.js";
 import { seconds, totalTime } from "./gallery.js";
+import { adaptersOf } from "./request.js";
 
 /** @import { Entry } from "./gallery.js" */
 
@@ -48,6 +49,7 @@ export function show(entry) {
   const { request, size, stages } = picture;
   const [width, height] = size.split("x").map(Number);
   const guidance = request.guidance_scale ?? request.true_cfg_scale;
+  const adapters = adaptersOf(request).map(({ name, scale }) => `${name} × ${scale}`);
   place(url, String(request.prompt), width / height);
   setText(prompt, String(request.prompt));
   truncated.hidden = !picture.truncated;
@@ -57,6 +59,7 @@ export function show(entry) {
     Size: `${width} × ${height}`,
     Steps: String(picture.steps),
     ...(guidance === undefined ? {} : { Guidance: String(guidance) }),
+    ...(adapters.length ? { Adapters: adapters.join(", ") } : {}),
     Time: `${totalTime(picture)} (${seconds(stages.denoise)} denoising)`,
   });
   const time = new Date(picture.created).toISOString().replace(/[-:.]/g, "");

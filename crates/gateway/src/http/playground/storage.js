@@ -26,7 +26,7 @@ export function loadForm() {
   }
 }
 
-/** @param {Record<string, string>} fields */
+/** @param {Record<string, unknown>} fields */
 export function saveForm(fields) {
   try {
     localStorage.setItem(FORM_KEY, JSON.stringify({ version: FORM_VERSION, fields }));
