@@ -7,6 +7,7 @@
 //! view called `out` to write into. An operation that feeds a linear layer takes the `precision` of that layer's weight,
 //! and rounds its result to it. On a GPU, operations only enqueue work; the few that wait for the device say so.
 
+mod adapter;
 mod device;
 mod dry_run;
 mod dtype;
@@ -24,6 +25,7 @@ mod tensor;
 mod transport;
 mod weight;
 
+pub use adapter::{Down, RANK_ALIGNMENT, Shrink, Update};
 pub use candle_core::quantized::GgmlDType;
 pub use device::{DeviceInfo, Fence, OpTime, free_host_bytes};
 pub use dry_run::{Cost, DryRun, DryTensor};
@@ -110,6 +112,18 @@ pub trait Backend: 'static {
     fn linear_unscaled(&self, x: &Self::Tensor, layer: &Linear<Self::Tensor>) -> Result<Unscaled<Self::Tensor>> {
         self.linear(x, layer, Epilogue::NONE).map(Unscaled::from)
     }
+
+    /// The result of each of `shrinks` on `x`, which is a layer's input as the layer is given it.
+    fn shrink(&self, x: &Self::Tensor, shrinks: &[Shrink<Self::Tensor>]) -> Result<Vec<Self::Tensor>>;
+
+    /// [`linear`](Self::linear), with `updates` added before the activation. They are never rounded to 8 bits.
+    fn updated_linear(
+        &self,
+        x: &Self::Tensor,
+        layer: &Linear<Self::Tensor>,
+        updates: &[Update<Self::Tensor>],
+        epilogue: Epilogue,
+    ) -> Result<Self::Tensor>;
 
     /// `x * sigmoid(x)`.
     fn silu(&self, x: &Self::Tensor) -> Result<Self::Tensor>;

@@ -5,6 +5,7 @@
 
 mod attention;
 mod image;
+mod linear;
 mod matrix;
 mod messages;
 mod quantized_attention;
@@ -13,9 +14,9 @@ mod weight_buffer;
 mod weights;
 
 use omni_backend::{
-    Activation, Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence,
-    GroupNorm, HostWeight, Linear, Modulation, Norm, NormKind, OpTime, Operation, Packed, Packing, Partial, Patches,
-    Precision, QkNormRope, Rescale, Residual, Result, Tensor, Unscaled, Weight, WeightBuffer, free_host_bytes,
+    Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm,
+    HostWeight, Linear, Modulation, Norm, NormKind, OpTime, Operation, Packed, Packing, Partial, Patches, Precision,
+    QkNormRope, Rescale, Residual, Result, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer, free_host_bytes,
 };
 use rayon::prelude::*;
 
@@ -100,19 +101,21 @@ impl Backend for Cpu {
     }
 
     fn linear(&self, x: &Matrix, layer: &Linear<Matrix>, epilogue: Epilogue) -> Result<Matrix> {
-        let mut y = x.rounded(layer.weight.precision())?.times_transposed(&layer.weight)?;
-        if let Some(bias) = &layer.bias {
-            y = rows::add_bias(&y, bias, None)?;
-        }
-        let activated = match epilogue.activation {
-            Activation::None => y,
-            Activation::Gelu => y.map(rows::gelu)?,
-            Activation::Swiglu => {
-                let (gate, up) = (y.slice_cols(0..y.cols() / 2), y.slice_cols(y.cols() / 2..y.cols()));
-                gate.zip(&up, |gate, up| rows::silu(gate) * up)?
-            }
-        };
-        activated.rounded(epilogue.precision)
+        linear::linear(x, layer, &[], epilogue)
+    }
+
+    fn shrink(&self, x: &Matrix, shrinks: &[Shrink<Matrix>]) -> Result<Vec<Matrix>> {
+        shrinks.iter().map(|shrink| linear::shrink(x, shrink)).collect()
+    }
+
+    fn updated_linear(
+        &self,
+        x: &Matrix,
+        layer: &Linear<Matrix>,
+        updates: &[Update<Matrix>],
+        epilogue: Epilogue,
+    ) -> Result<Matrix> {
+        linear::linear(x, layer, updates, epilogue)
     }
 
     fn silu(&self, x: &Matrix) -> Result<Matrix> {

@@ -123,7 +123,7 @@ impl GpuTensor {
 
 impl Scales {
     pub fn view(&self) -> ScalesView {
-        ScalesView([Some(&self.rows), self.cols.as_ref(), self.bias.as_ref()].map(|x| x.map_or(0, |x| x.address)))
+        ScalesView::of([Some(&self.rows), self.cols.as_ref(), self.bias.as_ref()])
     }
 
     fn slice(&self, rows: Range<usize>, cols: Range<usize>) -> Rc<Self> {
@@ -202,6 +202,13 @@ pub(crate) struct CodesView {
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub(crate) struct ScalesView([u64; 3]);
+
+impl ScalesView {
+    /// From the fields of [`Scales`], any of which may be left out.
+    pub fn of(vectors: [Option<&GpuTensor>; 3]) -> Self {
+        Self(vectors.map(|vector| vector.map_or(0, |vector| vector.address)))
+    }
+}
 
 /// Mirrors `Packing` in `kernels/matrix.cuh`.
 #[derive(Clone, Copy, Debug)]

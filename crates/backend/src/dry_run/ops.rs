@@ -4,7 +4,8 @@ use super::{DryRun, DryTensor};
 use crate::{
     Activation, Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence,
     GroupNorm, HostWeight, Linear, LinearShape, Modulation, Norm, OpTime, Operation, Packed, Packing, Partial, Patches,
-    Precision, QkNormRope, Rescale, Residual, Result, Tensor, Unscaled, WIDE_HEAD_SCORES, Weight, WeightBuffer,
+    Precision, QkNormRope, Rescale, Residual, Result, Shrink, Tensor, Unscaled, Update, WIDE_HEAD_SCORES, Weight,
+    WeightBuffer,
 };
 
 type Map = FeatureMap<DryTensor>;
@@ -92,6 +93,20 @@ impl Backend for DryRun {
             return Ok(product);
         }
         self.empty(x.rows(), epilogue.activation.width(shape.outputs), epilogue.precision)
+    }
+
+    fn shrink(&self, _: &DryTensor, shrinks: &[Shrink<DryTensor>]) -> Result<Vec<DryTensor>> {
+        shrinks.iter().map(|shrink| self.empty(shrink.rows.len(), shrink.down.width(), Precision::Model)).collect()
+    }
+
+    fn updated_linear(
+        &self,
+        x: &DryTensor,
+        layer: &Linear<DryTensor>,
+        _: &[Update<DryTensor>],
+        epilogue: Epilogue,
+    ) -> Result<DryTensor> {
+        self.linear(x, layer, epilogue)
     }
 
     fn silu(&self, x: &DryTensor) -> Result<DryTensor> {

@@ -3,14 +3,14 @@
 
 mod attention;
 mod conv;
+mod linear;
 mod quantized_attention;
-mod swiglu;
 mod tiles;
 
 use cudarc::driver::{result, sys};
 use omni_backend::{Result, Tensor};
 
-pub(crate) use self::swiglu::swiglu_fills;
+pub(crate) use self::linear::{MOST_UPDATES, linear_use};
 use crate::GpuTensor;
 use crate::gpu::Gpu;
 use crate::kernels::Grid;

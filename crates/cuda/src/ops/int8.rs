@@ -81,12 +81,7 @@ pub(super) fn multiply(
         w: codes(&layer.weight, inputs)?,
         bias: layer.bias.as_ref().map_or(0, |bias| bias.address),
         inputs: inputs as i32,
-        // As `Activation` in `kernels/matrix.cuh` numbers them.
-        activation: match activation {
-            Activation::None => 0,
-            Activation::Gelu => 1,
-            Activation::Swiglu => 2,
-        },
+        activation: super::linear::number_of(activation),
     };
     let tile = Tile::choose(rows, outputs, cuda.gpu.multiprocessors);
     cuda.timed(format_args!("int8 gemm {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {

@@ -1,14 +1,16 @@
 //! Linear layers and their activations.
 //!
 //! cuBLASLt does the product, and in bf16 also the bias and GELU. Whatever remains is one pass of `kernels/activate.cu`.
-//! A SwiGLU that fills a Hopper has a GEMM of its own, and so has INT8 on every GPU.
+//! Adapters' updates are one pass of `kernels/expand.cu` instead. A layer with SwiGLU or updates that fills a Hopper has a
+//! GEMM of its own, and so has INT8 on every GPU.
 
-use omni_backend::{Activation, Backend, Epilogue, Linear, LinearShape, Precision, Result, Tensor};
+use omni_backend::{Activation, Backend, Epilogue, Linear, LinearShape, Precision, Result, Tensor, Update};
 
+use super::expand::expand;
 use super::int8;
 use crate::blas::Gemm;
 use crate::kernels::Grid;
-use crate::routes::LinearRoute;
+use crate::routes::{LinearRoute, UpdateRoute};
 use crate::tensor::Scales;
 use crate::{Cuda, GpuTensor};
 
@@ -25,10 +27,40 @@ pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, epil
             int8::quantize(cuda, &linear(cuda, x, layer, Epilogue { activation, ..Epilogue::NONE })?)
         }
         LinearRoute::BlasThenActivate => activate(cuda, &with_blas(cuda, x, layer, false)?, epilogue),
-        LinearRoute::HopperSwiglu => {
-            let x = rounded(cuda, x, layer.weight.precision)?;
-            rounded(cuda, &cuda.hopper().swiglu(cuda, &x, &layer.weight, scales(&x, layer))?, precision)
-        }
+        LinearRoute::HopperSwiglu => rounded(cuda, &on_hopper(cuda, x, layer, &[], activation)?, precision),
+    }
+}
+
+pub(super) fn updated(
+    cuda: &Cuda,
+    x: &GpuTensor,
+    layer: &Linear<GpuTensor>,
+    updates: &[Update<GpuTensor>],
+    epilogue: Epilogue,
+) -> Result<GpuTensor> {
+    let activated = match cuda.gpu.routes.updated_linear(&LinearShape::of(layer, epilogue), x.rows(), updates.len()) {
+        UpdateRoute::Hopper => on_hopper(cuda, x, layer, updates, epilogue.activation)?,
+        UpdateRoute::Expand => expand(cuda, &unscaled(cuda, x, layer)?, updates, epilogue.activation)?,
+    };
+    rounded(cuda, &activated, epilogue.precision)
+}
+
+fn on_hopper(
+    cuda: &Cuda,
+    x: &GpuTensor,
+    layer: &Linear<GpuTensor>,
+    updates: &[Update<GpuTensor>],
+    activation: Activation,
+) -> Result<GpuTensor> {
+    cuda.hopper().linear(cuda, &rounded(cuda, x, layer.weight.precision)?, layer, updates, activation)
+}
+
+/// The activation as `Activation` in `kernels/matrix.cuh` numbers it.
+pub(super) fn number_of(activation: Activation) -> i32 {
+    match activation {
+        Activation::None => 0,
+        Activation::Gelu => 1,
+        Activation::Swiglu => 2,
     }
 }
 

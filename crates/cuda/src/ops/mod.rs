@@ -2,10 +2,12 @@
 
 mod attention;
 mod elementwise;
+mod expand;
 mod image;
 mod int8;
 mod linear;
 mod norm;
+mod shrink;
 mod transfer;
 mod unpack;
 mod wide_head;
@@ -13,7 +15,7 @@ mod wide_head;
 use omni_backend::{
     Attention, Backend, Conv, DeviceInfo, Epilogue, Fade, FeatureMap, Fence, GroupNorm, HostWeight, Linear, Modulation,
     Norm, OpTime, Operation, Packed, Packing, Partial, Patches, Precision, QkNormRope, Rescale, Residual, Result,
-    Tensor, Unscaled, Weight, WeightBuffer,
+    Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
 };
 
 pub(crate) use self::wide_head::WideHeadTile;
@@ -92,6 +94,20 @@ impl Backend for Cuda {
 
     fn linear_unscaled(&self, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<Unscaled<GpuTensor>> {
         linear::unscaled(self, x, layer).map(Unscaled::from)
+    }
+
+    fn shrink(&self, x: &GpuTensor, shrinks: &[Shrink<GpuTensor>]) -> Result<Vec<GpuTensor>> {
+        shrink::shrink(self, x, shrinks)
+    }
+
+    fn updated_linear(
+        &self,
+        x: &GpuTensor,
+        layer: &Linear<GpuTensor>,
+        updates: &[Update<GpuTensor>],
+        epilogue: Epilogue,
+    ) -> Result<GpuTensor> {
+        linear::updated(self, x, layer, updates, epilogue)
     }
 
     fn silu(&self, x: &GpuTensor) -> Result<GpuTensor> {

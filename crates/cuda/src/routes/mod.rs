@@ -6,7 +6,8 @@
 //! |---|---|---|---|
 //! | A linear layer | cuBLASLt, with our own choice among its kernels | cuBLASLt | The same |
 //! | The same in INT8, with any activation | `int8_gemm.cu` | The same | The same |
-//! | SwiGLU | `hopper/swiglu.cu`, if its tiles fill the GPU | cuBLASLt, then `activate.cu` | The same |
+//! | SwiGLU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt, then `activate.cu` | The same |
+//! | A layer with adapters, after `shrink.cu` or `mix.cu` | `hopper/linear.cu`, likewise | The layer, then `expand.cu` | The same |
 //! | Unmasked attention with heads of 128 | `hopper/attention.cu` | `attention.cu` | cuDNN beyond 512 keys |
 //! | The same in 8 bits | `hopper/quantized_attention.cu` | Refused | Refused |
 //! | Other attention with heads of 32, 64 or 128 | `attention.cu` | The same | The same |
@@ -24,6 +25,10 @@ use crate::hopper;
 pub(crate) const VECTOR: usize = 8;
 /// Up to this many keys, one launch for the whole batch beats cuDNN's call for each sequence. Every prompt is this short.
 const FEW_KEYS: usize = 512;
+/// Below these shares of useful work in `hopper/linear.cu`, cuBLASLt and a further pass over the product are quicker. The
+/// first is for SwiGLU alone, and the second for a layer with adapters.
+const LEAST_USE: f64 = 0.92;
+const LEAST_UPDATED_USE: f64 = 0.85;
 /// The widest rows that one block of threads can hold: in `activate.cu` and `quantize_int8.cu`, in `add_norm.cu`, and in
 /// `group_norm.cu`.
 const WIDEST_ACTIVATION: usize = 32_768;
@@ -97,6 +102,15 @@ pub(crate) enum LinearRoute {
     HopperSwiglu,
     /// `int8_gemm.cu`, which applies the scales, the bias and the activation itself.
     Int8,
+}
+
+/// The routes of a linear layer that adapters update.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum UpdateRoute {
+    /// `hopper/linear.cu`, which adds the updates as it multiplies.
+    Hopper,
+    /// The layer's own route without its activation, and then `expand.cu`.
+    Expand,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -187,8 +201,16 @@ impl Routes {
         }
         check_width(width, WIDEST_ACTIVATION)?;
         let fused = activation == Activation::Swiglu && !bias && self.uses_hopper_kernels();
-        let fills_gpu = fused && hopper::swiglu_fills(rows, width, self.multiprocessors);
+        let fills_gpu = fused && hopper::linear_use(rows, outputs, self.multiprocessors) > LEAST_USE;
         Ok(if fills_gpu { LinearRoute::HopperSwiglu } else { LinearRoute::BlasThenActivate })
+    }
+
+    pub(crate) fn updated_linear(&self, shape: &LinearShape, rows: usize, updates: usize) -> UpdateRoute {
+        let gated_with_bias = shape.epilogue.activation == Activation::Swiglu && shape.bias;
+        let suits =
+            shape.precision != Precision::Int8 && !gated_with_bias && (1..=hopper::MOST_UPDATES).contains(&updates);
+        let fills_gpu = || hopper::linear_use(rows, shape.outputs, self.multiprocessors) > LEAST_UPDATED_USE;
+        if suits && self.uses_hopper_kernels() && fills_gpu() { UpdateRoute::Hopper } else { UpdateRoute::Expand }
     }
 
     /// `keys` runs from the fewest keys of a sequence to the most, among the sequences that have queries.

@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 
+mod adapters;
 mod attention;
 mod fp8;
 mod image;

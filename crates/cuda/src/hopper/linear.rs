@@ -1,0 +1,119 @@
+//! Launching `kernels/hopper/linear.cu`.
+
+use cudarc::driver::sys::CUtensorMap;
+use omni_backend::{Activation, Backend, Linear, Precision, Result, Tensor, Update};
+
+use super::{Hopper, PANEL_BYTES, grid, tensor_map};
+use crate::kernels::Argument;
+use crate::tensor::{ScalesView, View, value_bytes};
+use crate::{Cuda, GpuTensor};
+
+/// The most updates that one launch takes.
+pub(crate) const MOST_UPDATES: usize = 12;
+const TILE: usize = 128;
+const GROUPS: usize = 2;
+/// The thread blocks of a cluster.
+const BLOCKS: usize = 2;
+/// How much of the input is expected to stay in L2. The kernel works through the rows in bands of this size.
+const BAND_BYTES: usize = 17 << 20;
+
+/// Mirrors `Maps` in the kernel.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Maps {
+    x: CUtensorMap,
+    w: CUtensorMap,
+}
+
+impl Maps {
+    fn new(x: &GpuTensor, w: &GpuTensor) -> Result<Self> {
+        [x, w].into_iter().try_for_each(|operand| operand.bf16_or_codes(operand.rows(), x.cols()).map(drop))?;
+        Ok(Self { x: tensor_map(x, TILE / GROUPS)?, w: tensor_map(w, TILE)? })
+    }
+}
+
+/// Mirrors `Operands` in the kernel.
+#[repr(C, align(128))]
+struct LinearOperands {
+    maps: Maps,
+    out: View,
+    scales: ScalesView,
+    steps: i32,
+    band: i32,
+}
+
+/// Mirrors `Updates` in the kernel.
+#[repr(C, align(128))]
+struct Updates {
+    maps: [Maps; MOST_UPDATES],
+    rectangles: [[i32; 5]; MOST_UPDATES],
+    count: i32,
+}
+
+impl Argument for LinearOperands {}
+impl Argument for Updates {}
+
+impl Updates {
+    fn new(updates: &[Update<GpuTensor>]) -> Result<Self> {
+        let unused = CUtensorMap { opaque: [0; 16] };
+        let (mut maps, mut rectangles) = ([Maps { x: unused, w: unused }; MOST_UPDATES], [[0; 5]; MOST_UPDATES]);
+        for (index, update) in updates.iter().enumerate() {
+            let (rows, outputs, bytes) = (update.rows(), update.outputs(), update.up.cols() * size_of::<u16>());
+            maps[index] = Maps::new(&update.shrunk, &update.up)?;
+            rectangles[index] = [rows.start, rows.end, outputs.start, outputs.end, bytes].map(|number| number as i32);
+        }
+        Ok(Self { maps, rectangles, count: updates.len() as i32 })
+    }
+}
+
+/// The share of the kernel's work that is useful, for a layer with so many `rows` and `outputs`. The kernel has one shape of
+/// tile, so its last wave may leave many multiprocessors idle. It is zero for a layer that the kernel cannot run.
+pub(crate) fn linear_use(rows: usize, outputs: usize, multiprocessors: usize) -> f64 {
+    let (clusters, width) = (multiprocessors / BLOCKS, 2 * TILE);
+    if rows == 0 || !outputs.is_multiple_of(width) {
+        return 0.0;
+    }
+    let waves = (rows.div_ceil(TILE) * outputs.div_ceil(BLOCKS * width)).div_ceil(clusters);
+    (rows * outputs) as f64 / (waves * clusters * BLOCKS * TILE * width) as f64
+}
+
+impl Hopper {
+    /// `activation(x Wᵀ + b + updates)` in bf16, from `x` and W both in bf16 or both in FP8. A layer with SwiGLU must have
+    /// no bias, and any other must have updates.
+    pub fn linear(
+        &self,
+        cuda: &Cuda,
+        x: &GpuTensor,
+        layer: &Linear<GpuTensor>,
+        updates: &[Update<GpuTensor>],
+        activation: Activation,
+    ) -> Result<GpuTensor> {
+        let (rows, inputs, outputs) = (x.rows(), x.cols(), layer.weight.rows());
+        let (out, row_bytes) =
+            (cuda.empty(rows, activation.width(outputs), Precision::Model)?, inputs * value_bytes(x.precision));
+        let bands = (rows * row_bytes).div_ceil(BAND_BYTES);
+        let operands = LinearOperands {
+            maps: Maps::new(x, &layer.weight)?,
+            out: out.view()?,
+            scales: ScalesView::of([x.row_scales(), layer.weight.row_scales(), layer.bias.as_ref()]),
+            steps: row_bytes.div_ceil(PANEL_BYTES) as i32,
+            band: rows.div_ceil(TILE).div_ceil(bands) as i32,
+        };
+        let updates = (!updates.is_empty()).then(|| Updates::new(updates)).transpose()?;
+        let mut arguments: Vec<&dyn Argument> = vec![&operands];
+        arguments.extend(updates.iter().map(|updates| updates as &dyn Argument));
+        let name = match (activation, updates.is_some()) {
+            (Activation::Swiglu, false) => "swiglu",
+            (Activation::Swiglu, true) => "updated_swiglu",
+            (Activation::Gelu, _) => "updated_gelu",
+            (Activation::None, _) => "updated_none",
+        };
+        let kernel = format!("hopper_{name}{}", if x.precision == Precision::Fp8 { "_fp8" } else { "" });
+        let grid = grid(self.multiprocessors / BLOCKS * BLOCKS, GROUPS);
+        cuda.timed(format_args!("{name} {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
+            // SAFETY: every shape was checked above.
+            unsafe { cuda.kernels()?.launch(&kernel, grid, &arguments) }
+        })?;
+        Ok(out)
+    }
+}
