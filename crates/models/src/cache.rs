@@ -37,6 +37,12 @@ impl<B: Backend, K: Key<B>> Cache<B, K> {
         Self(LruCache::unbounded())
     }
 
+    /// Drops the entries whose keys are `unwanted`.
+    pub fn forget(&mut self, unwanted: impl Fn(&K) -> bool) {
+        let keys: Vec<_> = self.0.iter().map(|(key, _)| key).filter(|key| unwanted(key)).cloned().collect();
+        keys.iter().for_each(|key| drop(self.0.pop(key)));
+    }
+
     /// Makes room before it computes a missing value, so the cache never exceeds its capacity even briefly.
     pub fn get(&mut self, key: K, network: &K::Network, rank: &Rank<B>) -> Result<&K::Value> {
         let size = |entries: &LruCache<K, _>| entries.iter().map(|(key, _)| key.size()).sum::<usize>();

@@ -8,11 +8,13 @@
 //! | `z_image`, `qwen_image` | One [family](family) each: its configs, weight names and forward passes. |
 //! | `layers`, `text`, `vae` | What families are built from. Parallelism and precision are hidden in these. |
 //! | `checkpoint`, `weights` | Where tensors come from, and the shard and precision in which a rank loads them. |
+//! | `adapters` | LoRA and its kin, from their files to the rows of a batch. |
 //! | `denoising` | The driver that packs sequences into a batch and runs a DiT's blocks on it. |
 //! | `runner`, `sampling` | The jobs in flight, and their noise, schedule and Euler steps. |
 //! | `survey` | The dry run that lists a model's weights, and measures its memory and arithmetic. |
 //! | `budget`, `streaming` | Which weights do not fit on the device, and their way there from host memory. |
 
+mod adapters;
 mod budget;
 mod cache;
 mod checkpoint;
@@ -35,6 +37,7 @@ mod vae;
 mod weights;
 mod z_image;
 
+pub use adapters::{AdapterFiles, AdapterInfo, AdapterReader, BadAdapter, HostAdapter};
 pub use checkpoint::Findings;
 pub use error::{Casualty, Error, Result};
 pub use model::Model;

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
@@ -11,7 +12,9 @@ use omni_core::{
 };
 use omni_parallel::{Rank, Topology};
 
+use crate::adapters::Modules;
 use crate::checkpoint::{Checkpoint, Findings, Folder};
+use crate::denoising::Driver;
 use crate::family::Family;
 use crate::networks::Networks;
 use crate::runner::Runner;
@@ -19,7 +22,7 @@ use crate::streaming::Streamer;
 use crate::survey::{Needs, Survey};
 use crate::text::Tokenizer;
 use crate::weights::{Listed, Placed, Policy};
-use crate::{Pipeline, Result, registry};
+use crate::{AdapterReader, Pipeline, Result, registry};
 
 /// A checkpoint that is known to be whole and supported, with its weights still on disk.
 pub struct Model {
@@ -27,6 +30,10 @@ pub struct Model {
     family: Family<DryRun>,
     pub(crate) quantization: Quantization,
     info: ModelInfo,
+    /// What an adapter may name.
+    modules: Arc<Modules>,
+    /// The memory that each rank keeps for adapters.
+    adapter_bytes: u64,
 }
 
 impl Model {
@@ -43,10 +50,40 @@ impl Model {
         let components = [family.conditioner.naming(), family.denoiser.naming(), family.vae.naming()];
         let checkpoint = Checkpoint::open(folder, &components, format)?;
         let policy = Policy::new(Topology::SINGLE, quantization)?;
-        let shape = Survey::run(&family, &checkpoint, &policy, Device::Cuda)?.shape;
+        let Survey { shape, targets, .. } = Survey::run(&family, &checkpoint, &policy, Device::Cuda)?;
         policy.check_exemptions()?;
         checkpoint.check_unused()?;
-        Ok(Self { checkpoint, info: family.spec.info(shape), family, quantization: quantization.clone() })
+        let (info, modules) =
+            (family.spec.info(shape), Modules::new(family.spec.name, &targets, family.denoiser.aliases));
+        Ok(Self {
+            checkpoint,
+            info,
+            family,
+            quantization: quantization.clone(),
+            modules: Arc::new(modules),
+            adapter_bytes: 0,
+        })
+    }
+
+    /// The same model, with so many `bytes` of each rank's memory kept for adapters.
+    pub fn reserving_for_adapters(self, bytes: u64) -> Self {
+        Self { adapter_bytes: bytes, ..self }
+    }
+
+    /// A reader that [inspects](AdapterReader::inspect) adapters for all the ranks of `layout`.
+    pub fn adapter_reader(&self, layout: DiffusionParallelConfig, device: Device) -> Result<AdapterReader> {
+        // The first ranks have one of each tensor-parallel share.
+        let targets = |index| {
+            Ok(self.survey(&Policy::new(Topology { config: layout, index }, &self.quantization)?, device)?.targets)
+        };
+        let ranks = (0..layout.tensor_parallel_size).map(targets).collect::<Result<_>>()?;
+        Ok(AdapterReader::new(self.modules.clone(), ranks, device))
+    }
+
+    fn survey(&self, policy: &Rc<Policy>, device: Device) -> Result<Survey<'_>> {
+        let mut survey = Survey::run(&self.family, &self.checkpoint, policy, device)?;
+        survey.needs.footprint.overhead += self.adapter_bytes;
+        Ok(survey)
     }
 
     /// The model's limits and recommended settings.
@@ -77,7 +114,7 @@ impl Model {
     ) -> Result<Needs> {
         // Rank 0 has the longest share of everything that is split, and gathers the picture.
         let policy = Policy::new(Topology { config, index: 0 }, with)?;
-        Ok(Survey::run(&self.family, &self.checkpoint, &policy, device)?.needs)
+        Ok(self.survey(&policy, device)?.needs)
     }
 
     /// Puts the rank's share of the weights on its device, and those that do not fit into the file `host_weights`, which
@@ -92,7 +129,7 @@ impl Model {
     ) -> Result<Box<dyn Pipeline>> {
         let (backend, checkpoint) = (&rank.backend, &self.checkpoint);
         let policy = Policy::new(rank.topology, &self.quantization)?;
-        let Survey { weights, mut needs, .. } = Survey::run(&self.family, checkpoint, &policy, device)?;
+        let Survey { weights, mut needs, .. } = self.survey(&policy, device)?;
         // The orchestrator admits jobs by the busiest rank's footprint, so every rank keeps room for its activations.
         let busiest = match rank.topology.index {
             0 => needs.footprint,
@@ -127,7 +164,10 @@ impl Model {
         let limit = available.min(settings.cap(found.total_bytes)).max(fit.bytes);
         let memory = (limit - held).saturating_add(busiest.weights);
 
-        let runner = Runner::new(Networks::new(rank, conditioner, denoiser, vae), family.spec, tokenizer, memory)?;
+        let driver = Driver::new(denoiser.network, denoiser.vectors);
+        let networks = Networks::new(rank, conditioner.network, driver, vae.network);
+        let adapter_reader = AdapterReader::new(self.modules.clone(), vec![denoiser.targets], device);
+        let runner = Runner::new(networks, family.spec, tokenizer, adapter_reader, memory)?;
         // Unmapping tens of gigabytes takes long enough to delay the first image.
         thread::spawn(move || drop(self));
         Ok(Box::new(runner))

@@ -4,9 +4,10 @@ use omni_backend::{Backend, FeatureMap, Patches, Tensor};
 use omni_parallel::Rank;
 
 use crate::Result;
+use crate::adapters::Adapters;
 use crate::cache::Cache;
 use crate::denoising::{Driver, Sequence, Step};
-use crate::family::{Conditioner, Denoiser};
+use crate::family::Conditioner;
 use crate::text::PromptInput;
 use crate::vae::Vae;
 
@@ -20,13 +21,8 @@ pub(crate) struct Networks<B: Backend> {
 }
 
 impl<B: Backend> Networks<B> {
-    pub fn new(
-        rank: Rank<B>,
-        conditioner: Box<dyn Conditioner<B>>,
-        denoiser: Box<dyn Denoiser<B>>,
-        vae: Box<Vae<B>>,
-    ) -> Self {
-        Self { embeddings: Cache::new(), conditioner, driver: Driver::new(denoiser), vae, rank }
+    pub fn new(rank: Rank<B>, conditioner: Box<dyn Conditioner<B>>, driver: Driver<B>, vae: Box<Vae<B>>) -> Self {
+        Self { embeddings: Cache::new(), conditioner, driver, vae, rank }
     }
 
     /// Refuses a prompt that the conditioner or the denoiser cannot take.
@@ -42,8 +38,13 @@ impl<B: Backend> Networks<B> {
     }
 
     /// See [`Driver::start`].
-    pub fn start(&self, embedding: &B::Tensor, patches: Patches) -> Result<Sequence<B::Tensor>> {
-        self.driver.start(&self.rank, embedding, patches)
+    pub fn start(
+        &self,
+        embedding: &B::Tensor,
+        patches: Patches,
+        adapters: &Adapters<B::Tensor>,
+    ) -> Result<Sequence<B::Tensor>> {
+        self.driver.start(&self.rank, embedding, patches, adapters)
     }
 
     /// See [`Driver::predict`].

@@ -1,14 +1,14 @@
 //! What a worker can ask of a loaded model.
 
 use omni_backend::{Fence, OpTime};
-use omni_core::{Image, Job, JobId};
+use omni_core::{AdapterId, Image, Job, JobId};
 
-use crate::{ProbeInput, ProbeOutput, Result};
+use crate::{AdapterReader, HostAdapter, ProbeInput, ProbeOutput, Result};
 
 /// One rank of a model. Every rank of a replica must get the same calls in the same order. On a GPU, calls only enqueue
 /// their work unless they say that they wait.
 pub trait Pipeline {
-    /// Starts a job: encodes its prompts and draws its noise.
+    /// Starts a job: encodes its prompts and draws its noise. Its adapters must be [loaded](Self::load_adapter).
     fn encode(&mut self, id: JobId, job: &Job) -> Result<Encoded>;
 
     /// Takes the next step of each job, all in one packed pass. Jobs may differ in every respect.
@@ -22,6 +22,15 @@ pub trait Pipeline {
 
     /// Frees a job, if it is running.
     fn forget(&mut self, id: JobId);
+
+    /// Reads adapters for this rank, on any thread.
+    fn adapter_reader(&self) -> AdapterReader;
+
+    /// Copies an adapter to the device. It involves no other rank, so each rank may call it when it is ready.
+    fn load_adapter(&mut self, id: AdapterId, adapter: HostAdapter) -> Result<()>;
+
+    /// Frees an adapter, if it is loaded, as soon as no running job uses it.
+    fn unload_adapter(&mut self, id: AdapterId);
 
     /// Marks the work enqueued so far.
     fn fence(&self) -> Result<Fence>;

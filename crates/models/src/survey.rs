@@ -8,14 +8,15 @@ use omni_core::{Device, Footprint, ModelShape, SequenceBytes, Size};
 use omni_parallel::Rank;
 
 use crate::Result;
+use crate::adapters::Adapters;
 use crate::cache::Key;
 use crate::checkpoint::Checkpoint;
-use crate::denoising::{Step, Timesteps};
+use crate::denoising::{Driver, ModulationKey, Step, Timesteps};
 use crate::family::{Family, FamilySpec};
 use crate::networks::Networks;
 use crate::streaming::{Order, UseLog};
 use crate::text::PromptInput;
-use crate::weights::{Listed, Policy};
+use crate::weights::{Listed, Policy, Targets};
 
 /// The text tokens of the sample job.
 const TEXT_TOKENS: usize = 32;
@@ -41,6 +42,8 @@ pub(crate) struct Survey<'a> {
     /// The weights of the conditioner, the denoiser and the VAE, each in the order that its constructor asks for them.
     pub weights: [Vec<Listed<'a>>; 3],
     pub needs: Needs,
+    /// What adapters can change in this rank's share of the denoiser.
+    pub targets: Targets,
     /// The dimensions of this rank's share. They are the model's own if the rank is alone.
     pub shape: ModelShape,
 }
@@ -53,12 +56,14 @@ impl<'a> Survey<'a> {
         device: Device,
     ) -> Result<Self> {
         let (dry, log, topology) = (DryRun::new(device == Device::Cuda), UseLog::default(), policy.topology);
-        let ((mut networks, weights), load) = dry.measure(|| -> Result<_> {
+        let ((mut networks, weights, targets), load) = dry.measure(|| -> Result<_> {
             let (conditioner, conditioner_weights) = family.conditioner.survey(checkpoint, policy, &dry, &log)?;
             let (denoiser, denoiser_weights) = family.denoiser.survey(checkpoint, policy, &dry, &log)?;
             let (vae, vae_weights) = family.vae.survey(checkpoint, policy, &dry, &log)?;
             let rank = Rank::new(dry.clone(), Box::new(dry.clone()), topology.config, topology.index);
-            Ok((Networks::new(rank, conditioner, denoiser, vae), [conditioner_weights, denoiser_weights, vae_weights]))
+            let driver = Driver::new(denoiser.network, denoiser.vectors);
+            let networks = Networks::new(rank, conditioner.network, driver, vae.network);
+            Ok((networks, [conditioner_weights, denoiser_weights, vae_weights], denoiser.targets))
         })?;
         let job = SampleJob::run(&mut networks, &family.spec, &log)?;
 
@@ -71,7 +76,7 @@ impl<'a> Survey<'a> {
             ..job.activations(&family.spec)
         };
         let shape = job.shape(&family.spec, networks.driver.denoiser().blocks());
-        Ok(Self { weights, needs: Needs { footprint, operations: job.operations(), order: job.order }, shape })
+        Ok(Self { weights, needs: Needs { footprint, operations: job.operations(), order: job.order }, targets, shape })
     }
 }
 
@@ -103,12 +108,12 @@ impl SampleJob {
         let input = PromptInput::sample(&spec.prompts, TEXT_TOKENS);
         networks.check(&input)?;
         let (embedding, encode) = dry.measure(|| networks.embed(input))?;
-        let (sequence, start) = dry.measure(|| networks.start(&embedding, patches))?;
+        let (sequence, start) = dry.measure(|| networks.start(&embedding, patches, &Adapters::NONE))?;
         let mut order = Order { prompt: log.take_groups(), ..Order::default() };
         let sigmas = &[1.0; Timesteps::AT_ONCE];
-        let (_, modulate) = dry.measure(|| networks.driver.modulation(&networks.rank, sigmas, 0))?;
-        order.modulation = log.take_groups();
         let step = Step { sequence: &sequence, latents: &latents(patches), sigmas, index: 0 };
+        let (_, modulate) = dry.measure(|| networks.driver.modulation(&networks.rank, &step))?;
+        order.modulation = log.take_groups();
         let (_, pass) = dry.measure(|| networks.predict(&[step]))?;
         order.pass = log.take_groups();
 
@@ -147,7 +152,8 @@ impl SampleJob {
     /// The memory of both caches when they are full.
     fn cache_bytes(&self, spec: &FamilySpec) -> u64 {
         let embedding = self.encode.kept_bytes as f64 * Self::longest_prompt(spec);
-        let (embeddings, timesteps) = (<PromptInput as Key<DryRun>>::CAPACITY, <Timesteps as Key<DryRun>>::CAPACITY);
+        let (embeddings, timesteps) =
+            (<PromptInput as Key<DryRun>>::CAPACITY, <ModulationKey<DryTensor> as Key<DryRun>>::CAPACITY);
         (embeddings as f64 * embedding + timesteps as f64 * self.modulation_bytes()) as u64
     }
 

@@ -5,7 +5,7 @@ use omni_parallel::{Rank, Tokens};
 
 use super::Sequence;
 use crate::Result;
-use crate::layers::ResidualStream;
+use crate::layers::{Context, ResidualStream};
 
 /// Image and text tokens start in streams of their own. A block asks for the form that it works on, and the first
 /// single-stream block joins the two for good.
@@ -93,6 +93,7 @@ impl<'a, B: Backend> Packer<'a, B> {
         let tokens = Tokens::spread(self.rank.topology, sequences().map(lengths));
         let rotations = backend.concat(&sequences().map(rotations).collect::<Vec<_>>(), Precision::Full)?;
         let x = backend.concat(parts, Precision::Model)?;
-        Ok(ResidualStream::packed(self.rank, x, tokens, rotations, self.modulation.clone()))
+        let cx = Context::new(self.rank, tokens.packing.clone(), sequences().map(|own| &own.adapters));
+        Ok(ResidualStream::packed(cx, x, tokens, rotations, self.modulation.clone()))
     }
 }

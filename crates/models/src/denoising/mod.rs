@@ -7,18 +7,23 @@ mod batch;
 mod sequence;
 mod timesteps;
 
+use std::rc::Rc;
+
 use omni_backend::{Backend, Packing, Patches, Precision, Tensor};
+use omni_core::AdapterId;
 use omni_parallel::{Rank, Share};
 
 pub(crate) use self::batch::Batch;
 pub(crate) use self::sequence::Sequence;
-pub(crate) use self::timesteps::Timesteps;
+pub(crate) use self::timesteps::{ModulationKey, Timesteps};
 use crate::Result;
+use crate::adapters::Adapters;
 use crate::cache::Cache;
 use crate::family::Denoiser;
 use crate::layers::Context;
 
 /// One sequence's part in a pass.
+#[derive(Clone)]
 pub(crate) struct Step<'a, T> {
     pub sequence: &'a Sequence<T>,
     /// `[patches, patch values]` in f32, whole.
@@ -30,13 +35,15 @@ pub(crate) struct Step<'a, T> {
 }
 
 pub(crate) struct Driver<B: Backend> {
-    modulations: Cache<B, Timesteps>,
+    modulations: Cache<B, ModulationKey<B::Tensor>>,
     denoiser: Box<dyn Denoiser<B>>,
+    /// The denoiser's biases and norm weights, for the adapters that change them.
+    vectors: Rc<[B::Tensor]>,
 }
 
 impl<B: Backend> Driver<B> {
-    pub fn new(denoiser: Box<dyn Denoiser<B>>) -> Self {
-        Self { modulations: Cache::new(), denoiser }
+    pub fn new(denoiser: Box<dyn Denoiser<B>>, vectors: Vec<B::Tensor>) -> Self {
+        Self { modulations: Cache::new(), denoiser, vectors: vectors.into() }
     }
 
     pub fn denoiser(&self) -> &dyn Denoiser<B> {
@@ -44,23 +51,43 @@ impl<B: Backend> Driver<B> {
     }
 
     /// Does the work on a prompt's `embedding` that is the same at every step.
-    pub fn start(&self, rank: &Rank<B>, embedding: &B::Tensor, patches: Patches) -> Result<Sequence<B::Tensor>> {
-        Sequence::new(rank, self.denoiser(), embedding, patches)
+    pub fn start(
+        &self,
+        rank: &Rank<B>,
+        embedding: &B::Tensor,
+        patches: Patches,
+        adapters: &Adapters<B::Tensor>,
+    ) -> Result<Sequence<B::Tensor>> {
+        let start = || Sequence::new(rank, self.denoiser(), embedding, patches, adapters.clone());
+        adapters.with_vectors(&rank.backend, &self.vectors, start)
     }
 
-    /// The row of modulation for step `index` of a schedule.
-    pub fn modulation(&mut self, rank: &Rank<B>, sigmas: &[f32], index: usize) -> Result<B::Tensor> {
-        let (timesteps, row) = Timesteps::around(sigmas, index);
-        Ok(self.modulations.get(timesteps, &*self.denoiser, rank)?[row].clone())
+    /// Drops all that was computed with an adapter, so that its memory can be freed.
+    pub fn forget_adapter(&mut self, id: AdapterId) {
+        self.modulations.forget(|(_, adapters)| adapters.contains(id));
+    }
+
+    /// The row of modulation for one step.
+    pub fn modulation(&mut self, rank: &Rank<B>, step: &Step<'_, B::Tensor>) -> Result<B::Tensor> {
+        let (timesteps, row) = Timesteps::around(step.sigmas, step.index);
+        let key = (timesteps, step.sequence.adapters.clone());
+        Ok(self.modulations.get(key, &*self.denoiser, rank)?[row].clone())
     }
 
     /// The denoiser's output for each of `steps`, shaped like its latents and whole on every rank.
     pub fn predict(&mut self, rank: &Rank<B>, steps: &[Step<'_, B::Tensor>]) -> Result<Vec<B::Tensor>> {
-        let mut outputs = Vec::with_capacity(steps.len());
-        for steps in steps.chunks(Packing::MAX_SEQUENCES) {
-            outputs.extend(self.pass(rank, steps)?);
+        let (none, vectors) = (Adapters::NONE, self.vectors.clone());
+        // All steps share a pass, except that those whose adapters change vectors need the same adapters.
+        let exclusive = |index: &usize| Some(&steps[*index].sequence.adapters).filter(|own| own.change_vectors());
+        let (mut left, mut outputs): (Vec<_>, _) = ((0..steps.len()).collect(), vec![None; steps.len()]);
+        while let Some(adapters) = left.first().map(exclusive) {
+            let sharing = left.extract_if(.., |index| exclusive(index) == adapters);
+            let indices: Vec<_> = sharing.take(Packing::MAX_SEQUENCES).collect();
+            let own: Vec<_> = indices.iter().map(|&index| steps[index].clone()).collect();
+            let results = adapters.unwrap_or(&none).with_vectors(&rank.backend, &vectors, || self.pass(rank, &own))?;
+            indices.into_iter().zip(results).for_each(|(index, output)| outputs[index] = Some(output));
         }
-        Ok(outputs)
+        Ok(outputs.into_iter().flatten().collect())
     }
 
     fn pass(&mut self, rank: &Rank<B>, steps: &[Step<'_, B::Tensor>]) -> Result<Vec<B::Tensor>> {
@@ -85,10 +112,10 @@ impl<B: Backend> Driver<B> {
 
     /// A row of modulation for each of `steps`. Each is copied at once, so that no pass holds what the cache has evicted.
     fn pack_modulation(&mut self, rank: &Rank<B>, steps: &[Step<'_, B::Tensor>]) -> Result<B::Tensor> {
-        let width = self.modulation(rank, steps[0].sigmas, steps[0].index)?.cols();
+        let width = self.modulation(rank, &steps[0])?.cols();
         let packed = rank.backend.empty(steps.len(), width, Precision::Model)?;
         for (row, step) in steps.iter().enumerate() {
-            let modulation = self.modulation(rank, step.sigmas, step.index)?;
+            let modulation = self.modulation(rank, step)?;
             rank.backend.copy(&[(packed.slice_rows(row..row + 1), modulation)])?;
         }
         Ok(packed)
@@ -103,7 +130,8 @@ impl<B: Backend> Driver<B> {
         let patches: Vec<_> = steps.iter().map(own_patches).collect();
         let packing = Packing::new(patches.iter().map(Tensor::rows));
         let patches = rank.backend.concat(&patches, Precision::Model)?;
-        let embedded = self.denoiser.embed_image(&Context::new(rank, packing.clone()), &patches)?;
+        let cx = Context::new(rank, packing.clone(), steps.iter().map(|step| &step.sequence.adapters));
+        let embedded = self.denoiser.embed_image(&cx, &patches)?;
         let Some(padding) = self.denoiser.image_padding() else { return Ok(embedded) };
         let padded = packing.sequences().zip(steps).flat_map(|(rows, step)| {
             let pad_tokens = padding.tokens(step.sequence.image.own.len() - rows.len());

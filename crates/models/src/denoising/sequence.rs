@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use omni_backend::{Backend, Patches, Precision, Tensor};
+use omni_backend::{Backend, Packing, Patches, Precision, Tensor};
 use omni_parallel::Rank;
 
 use crate::Result;
+use crate::adapters::Adapters;
 use crate::family::{Denoiser, Positions};
 use crate::layers::Context;
 
@@ -17,6 +18,7 @@ pub(crate) struct Sequence<T> {
     text_tokens: T,
     /// The rotary table of this rank's image tokens, followed by that of its text tokens.
     pub(super) rotations: T,
+    pub(super) adapters: Adapters<T>,
 }
 
 /// The image or the text of a sequence. Sequence parallelism splits each segment on its own.
@@ -33,9 +35,11 @@ impl<T: Tensor> Sequence<T> {
         denoiser: &dyn Denoiser<B>,
         embedding: &T,
         patches: Patches,
+        adapters: Adapters<T>,
     ) -> Result<Self> {
         denoiser.check_text(embedding.rows())?;
-        let text_tokens = denoiser.embed_text(&Context::single(rank, embedding.rows()), embedding)?;
+        let cx = Context::new(rank, Packing::new([embedding.rows()]), [&adapters]);
+        let text_tokens = denoiser.embed_text(&cx, embedding)?;
         let image_length = denoiser.image_padding().map_or(patches.count(), |pad| pad.padded_length(patches.count()));
         let [image, text] = [image_length, text_tokens.rows()]
             .map(|length| Segment { length, own: rank.topology.sequence().share(length) });
@@ -43,7 +47,7 @@ impl<T: Tensor> Sequence<T> {
             Positions { patches, text_length: text.length, image: image.own.clone(), text: text.own.clone() };
         let rotations = denoiser.rotations(&positions);
         let rotations = rank.backend.upload(&rotations.values, rotations.head_size, Precision::Full)?;
-        Ok(Self { text_tokens: text_tokens.slice_rows(text.own.clone()), image, text, rotations })
+        Ok(Self { text_tokens: text_tokens.slice_rows(text.own.clone()), image, text, rotations, adapters })
     }
 
     /// This rank's text tokens, as they enter the first block.

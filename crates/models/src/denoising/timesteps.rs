@@ -1,12 +1,13 @@
-//! The input of a denoiser's modulation, which is also the key that the modulation is cached by.
+//! The input of a denoiser's modulation, and the key that the modulation is cached by.
 //!
 //! A job's noise levels are known from its start, so many steps are computed together as the rows of one matrix. The
-//! result serves both branches of guidance, and every job with the same schedule.
+//! result serves both branches of guidance, and every job with the same schedule and adapters.
 
-use omni_backend::{Backend, Precision};
+use omni_backend::{Backend, Packing, Precision};
 use omni_parallel::Rank;
 
 use crate::Result;
+use crate::adapters::Adapters;
 use crate::cache::Key;
 use crate::family::Denoiser;
 use crate::layers::Context;
@@ -42,7 +43,10 @@ impl Timesteps {
     }
 }
 
-impl<B: Backend> Key<B> for Timesteps {
+/// All that a denoiser's modulation depends on.
+pub(crate) type ModulationKey<T> = (Timesteps, Adapters<T>);
+
+impl<B: Backend> Key<B> for ModulationKey<B::Tensor> {
     type Network = dyn Denoiser<B>;
     /// A row of modulation for each step.
     type Value = Vec<B::Tensor>;
@@ -51,11 +55,12 @@ impl<B: Backend> Key<B> for Timesteps {
     const CAPACITY: usize = 200;
 
     fn size(&self) -> usize {
-        self.sigmas.len()
+        self.0.sigmas.len()
     }
 
     fn compute(&self, denoiser: &Self::Network, rank: &Rank<B>) -> Result<Self::Value> {
-        denoiser.modulate(&Context::single(rank, self.sigmas.len()), self)
+        let (timesteps, adapters) = self;
+        denoiser.modulate(&Context::new(rank, Packing::new([timesteps.sigmas.len()]), [adapters]), timesteps)
     }
 }
 

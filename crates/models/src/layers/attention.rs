@@ -3,10 +3,9 @@
 use omni_backend::{Backend, Precision, RopePairs, Tensor, Unscaled};
 use omni_parallel::{AttentionInput, HeadLayout, Heads, attend};
 
-use super::projection::Origin;
 use super::{Normed, Projection};
 use crate::Result;
-use crate::weights::Weights;
+use crate::weights::{Origin, Weights};
 
 /// An attention sublayer's dimensions, and the names of its layers in the checkpoint.
 pub(crate) struct AttentionSpec<'a> {
@@ -52,9 +51,9 @@ impl<B: Backend> SelfAttention<B> {
         }
         let outputs = [spec.heads, spec.kv_heads, spec.kv_heads].map(|heads| heads * head_size);
         let slices = heads.weight_rows().flat_map(|rows| spec.qkv.into_iter().zip(outputs).zip(rows));
-        let origins = slices.map(|((name, outputs), rows)| Origin { rows, ..Origin::whole(weights, name, outputs) });
+        let origins = slices.map(|((name, outputs), rows)| Origin { rows, ..weights.origin(name, outputs) });
         let qkv = Projection::stacked(weights, &origins.collect::<Vec<_>>(), width, spec.qkv_bias)?;
-        let norms = spec.norms.map(|names| head_norms(weights, names, head_size)).transpose()?;
+        let norms = spec.norms.map(|names| weights.norm_weights(&names, head_size)).transpose()?;
         let out = |name| Projection::input_share(weights, name, [width, outputs[0]], heads.features(), spec.out_bias);
         let out = spec.out.map(out).transpose()?;
         let layout =
@@ -71,7 +70,8 @@ impl<B: Backend> SelfAttention<B> {
     pub fn jointly<const N: usize>(streams: [(&Self, Normed<'_, '_, B>); N]) -> Result<Vec<Unscaled<B::Tensor>>> {
         let mut read = Vec::with_capacity(N);
         for (layer, input) in streams {
-            let precision = layer.share.as_ref().map_or(Precision::Model, |share| share.qkv.input_precision());
+            let precision =
+                layer.share.as_ref().map_or(Precision::Model, |share| share.qkv.input_precision(input.context()));
             let (x, stream) = input.read(precision)?;
             read.push((layer, x, stream));
         }
@@ -92,10 +92,4 @@ impl<B: Backend> SelfAttention<B> {
         });
         outputs.collect()
     }
-}
-
-/// The weights of the queries' norm and the keys' norm, as the two rows of one tensor.
-fn head_norms<B: Backend>(weights: &Weights<'_, B>, names: [&str; 2], head_size: usize) -> Result<B::Tensor> {
-    let [q, k] = names.map(|name| weights.at(name).stored("weight", &[head_size]));
-    Ok(weights.stack([q?, k?]))
 }

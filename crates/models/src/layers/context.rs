@@ -4,24 +4,36 @@ use omni_backend::{Backend, Norm, Packing, Precision};
 use omni_parallel::Rank;
 
 use crate::Result;
+use crate::adapters::{AdaptedRows, Adapters};
 
-/// The rank that a layer runs on, and the sequence that each row of its input belongs to.
+/// The rank that a layer runs on, and the sequence and the adapters of each row of its input.
 ///
 /// Families get their contexts from the shared code and only pass them on, so anything that a projection must know about a
 /// sequence can be added here without changing a family.
 pub(crate) struct Context<'a, B: Backend> {
     pub(super) rank: &'a Rank<B>,
     pub(super) packing: Packing,
+    pub(super) adapted: AdaptedRows<B::Tensor>,
 }
 
 impl<'a, B: Backend> Context<'a, B> {
-    pub fn new(rank: &'a Rank<B>, packing: Packing) -> Self {
-        Self { rank, packing }
+    /// `adapters` are those of each sequence of `packing`.
+    pub fn new<'s>(
+        rank: &'a Rank<B>,
+        packing: Packing,
+        adapters: impl IntoIterator<Item = &'s Adapters<B::Tensor>>,
+    ) -> Self {
+        Self { rank, adapted: AdaptedRows::new(&packing, adapters), packing }
     }
 
-    /// One sequence of `rows` rows.
+    /// One sequence of `rows` rows, without adapters.
     pub fn single(rank: &'a Rank<B>, rows: usize) -> Self {
-        Self::new(rank, Packing::new([rows]))
+        Self::new(rank, Packing::new([rows]), [])
+    }
+
+    /// For a context of one sequence: the same sequence, with so many `rows`.
+    pub(super) fn resized(&self, rows: usize) -> Self {
+        Self { rank: self.rank, packing: Packing::new([rows]), adapted: self.adapted.resized(rows) }
     }
 
     pub fn backend(&self) -> &'a B {

@@ -2,10 +2,9 @@
 
 use omni_backend::{Activation, Backend, Precision, Tensor, Unscaled};
 
-use super::projection::Origin;
 use super::{Normed, Projection};
 use crate::Result;
-use crate::weights::Weights;
+use crate::weights::{Origin, Weights};
 
 pub(crate) struct FeedForward<B: Backend> {
     activation: Activation,
@@ -35,7 +34,7 @@ impl<B: Backend> FeedForward<B> {
         if own.is_empty() {
             return Ok(Self { activation, share: None });
         }
-        let origins = ups.iter().map(|name| Origin { rows: own.clone(), ..Origin::whole(weights, name, hidden) });
+        let origins = ups.iter().map(|name| Origin { rows: own.clone(), ..weights.origin(name, hidden) });
         let up = Projection::stacked(weights, &origins.collect::<Vec<_>>(), width, bias)?;
         let down = Projection::input_share(weights, down, [width, hidden], own, bias)?;
         Ok(Self { activation, share: Some([up, down]) })
@@ -46,8 +45,9 @@ impl<B: Backend> FeedForward<B> {
             let (x, stream) = input.read(Precision::Model)?;
             return Projection::summed(stream.context(), None, x.cols());
         };
-        let (x, stream) = input.read(up.input_precision())?;
-        let hidden = up.activated(stream.context(), &x, self.activation, down.input_precision())?;
+        let precision = up.input_precision(input.context());
+        let (x, stream) = input.read(precision)?;
+        let hidden = up.activated(stream.context(), &x, self.activation, down.input_precision(stream.context()))?;
         Projection::summed(stream.context(), Some((down, &hidden)), x.cols())
     }
 }

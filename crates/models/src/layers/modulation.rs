@@ -7,10 +7,9 @@
 use omni_backend::{Backend, Precision, Tensor};
 use omni_parallel::Share;
 
-use super::projection::Origin;
 use super::{Context, Projection};
 use crate::Result;
-use crate::weights::Weights;
+use crate::weights::{Origin, Weights};
 
 /// Enough to fill a GPU, in a matrix that is small enough to be streamed.
 const VECTORS_PER_PROJECTION: usize = 12;
@@ -54,7 +53,7 @@ impl ModulationLayers {
 
     /// Adds the layer `name`, which has a bias.
     pub fn add<B: Backend>(&mut self, weights: &Weights<'_, B>, name: &str, spec: ModulationSpec) -> Slot {
-        let (layer, width) = (Origin::whole(weights, name, spec.vectors * self.width), self.width);
+        let (layer, width) = (weights.origin(name, spec.vectors * self.width), self.width);
         let slot = Slot { first: self.vectors.len(), count: spec.used };
         let vector = |index| (Origin { rows: index * width..(index + 1) * width, ..layer.clone() }, spec.silu);
         self.vectors.extend((0..spec.used).map(vector));

@@ -9,35 +9,13 @@ use omni_backend::{Activation, Backend, Epilogue, Linear, Precision, StoredRows,
 
 use super::Context;
 use crate::Result;
-use crate::weights::{Placed, Weights};
-
-/// Some rows of one linear layer of the checkpoint.
-#[derive(Clone, Hash)]
-pub(super) struct Origin {
-    /// The layer's full name.
-    pub layer: String,
-    /// All of the layer's rows.
-    pub outputs: usize,
-    pub rows: Range<usize>,
-}
-
-/// How the columns of a projection's origins are read.
-#[derive(Hash)]
-enum Columns {
-    All,
-    /// A tensor-parallel rank's share.
-    Share(Range<usize>),
-    /// Stored as `[channels, pixels]`, and read as `[pixels, channels]`.
-    Patch {
-        pixels: usize,
-    },
-    /// Stored as the kernel of a 1x1 convolution.
-    Conv,
-}
+use crate::weights::{Columns, Origin, Placed, ProjectionTarget, VectorTarget, Weights};
 
 pub(crate) struct Projection<B: Backend> {
     weight: Placed<B::Tensor>,
     bias: Option<B::Tensor>,
+    /// Its index among the [targets](crate::weights::Targets::projections) of its network's adapters.
+    target: usize,
 }
 
 impl<B: Backend> Projection<B> {
@@ -48,24 +26,24 @@ impl<B: Backend> Projection<B> {
 
     /// Several layers of one shape that read the same input, with their outputs side by side.
     pub fn merged(weights: &Weights<'_, B>, names: &[&str], [outputs, inputs]: [usize; 2], bias: bool) -> Result<Self> {
-        let origins: Vec<_> = names.iter().map(|name| Origin::whole(weights, name, outputs)).collect();
+        let origins: Vec<_> = names.iter().map(|name| weights.origin(name, outputs)).collect();
         Self::stacked(weights, &origins, inputs, bias)
     }
 
     /// A 1x1 convolution with a bias.
     pub fn from_conv(weights: &Weights<'_, B>, name: &str, [outputs, inputs]: [usize; 2]) -> Result<Self> {
-        Self::load(weights, &[Origin::whole(weights, name, outputs)], inputs, &Columns::Conv, true)
+        Self::load(weights, &[weights.origin(name, outputs)], inputs, &Columns::Conv, true)
     }
 
     /// A layer with a bias that reads patches of so many `pixels`, in a checkpoint whose patches have the channel slowest.
     /// Ours have it fastest, so the inputs are reordered.
     pub fn from_patches(weights: &Weights<'_, B>, name: &str, shape: [usize; 2], pixels: usize) -> Result<Self> {
-        Self::load(weights, &[Origin::whole(weights, name, shape[0])], shape[1], &Columns::Patch { pixels }, true)
+        Self::load(weights, &[weights.origin(name, shape[0])], shape[1], &Columns::Patch { pixels }, true)
     }
 
     /// The counterpart of [`from_patches`](Self::from_patches): a layer that writes patches, with its outputs reordered.
     pub fn to_patches(weights: &Weights<'_, B>, name: &str, shape: [usize; 2], pixels: usize) -> Result<Self> {
-        let whole = Origin::whole(weights, name, shape[0]);
+        let whole = weights.origin(name, shape[0]);
         let rows = (0..pixels).flat_map(|pixel| (pixel..shape[0]).step_by(pixels));
         let origins: Vec<_> = rows.map(|row| Origin { rows: row..row + 1, ..whole.clone() }).collect();
         Self::stacked(weights, &origins, shape[1], true)
@@ -84,7 +62,7 @@ impl<B: Backend> Projection<B> {
         share: Range<usize>,
         bias: bool,
     ) -> Result<Self> {
-        let (origin, bias) = (Origin::whole(weights, name, outputs), bias && share.start == 0);
+        let (origin, bias) = (weights.origin(name, outputs), bias && share.start == 0);
         Self::load(weights, &[origin], inputs, &Columns::Share(share), bias)
     }
 
@@ -112,7 +90,14 @@ impl<B: Backend> Projection<B> {
         let layers = origins.iter().map(|origin| origin.layer.as_str());
         weight.precision = weights.policy.precision(weights.role, layers, weight.cols());
         let bias = bias.then(|| origins.iter().map(bias_rows).collect::<Result<Vec<_>>>()).transpose()?;
-        Ok(Self { weight: weights.place(weight, (origins, columns)), bias: bias.map(|rows| weights.stack(rows)) })
+        let (weight, origins) = (weights.place(weight, (origins, columns)), origins.to_vec());
+        let vector = || VectorTarget { origins: origins.clone(), parameter: "bias" };
+        let bias = bias.map(|rows| weights.note_vector(vector(), weights.stack(rows)));
+        Ok(Self {
+            weight,
+            bias,
+            target: weights.note_projection(ProjectionTarget { origins, inputs, columns: columns.clone() }),
+        })
     }
 
     /// The layer on the device, for an operation that is about to be enqueued.
@@ -121,8 +106,9 @@ impl<B: Backend> Projection<B> {
     }
 
     /// The precision that the operation before this layer should round its result to.
-    pub(super) fn input_precision(&self) -> Precision {
-        self.weight.precision()
+    pub(super) fn input_precision(&self, cx: &Context<'_, B>) -> Precision {
+        let precision = self.weight.precision();
+        if cx.adapted.can_read(self.target, precision) { precision } else { Precision::Model }
     }
 
     /// `x Wᵀ + b`.
@@ -138,7 +124,13 @@ impl<B: Backend> Projection<B> {
         activation: Activation,
         precision: Precision,
     ) -> Result<B::Tensor> {
-        Ok(backend_for(cx, x).linear(x, &self.linear(cx.backend())?, Epilogue { activation, precision })?)
+        let (backend, epilogue) = (backend_for(cx, x), Epilogue { activation, precision });
+        let layer = self.linear(backend)?;
+        let updates = cx.adapted.updates(backend, self.target, x, &(0..layer.weight.rows()))?;
+        if updates.is_empty() {
+            return Ok(backend.linear(x, &layer, epilogue)?);
+        }
+        Ok(backend.updated_linear(x, &layer, &updates, epilogue)?)
     }
 
     /// Some of the outputs, for an operation that applies FP8's scales itself.
@@ -148,8 +140,13 @@ impl<B: Backend> Projection<B> {
         x: &B::Tensor,
         outputs: Range<usize>,
     ) -> omni_backend::Result<Unscaled<B::Tensor>> {
-        let bias = self.bias.as_ref().map(|bias| bias.slice_rows(outputs.clone()));
-        backend_for(cx, x).linear_unscaled(x, &Linear { weight: self.weight.get_rows(cx.backend(), outputs)?, bias })
+        let (backend, bias) = (backend_for(cx, x), self.bias.as_ref().map(|bias| bias.slice_rows(outputs.clone())));
+        let updates = cx.adapted.updates(backend, self.target, x, &outputs)?;
+        let layer = Linear { weight: self.weight.get_rows(backend, outputs)?, bias };
+        if updates.is_empty() {
+            return backend.linear_unscaled(x, &layer);
+        }
+        backend.updated_linear(x, &layer, &updates, Epilogue::NONE).map(Unscaled::from)
     }
 
     /// A sublayer's output, `width` wide: the sum over the tensor-parallel ranks of each one's
@@ -166,12 +163,6 @@ impl<B: Backend> Projection<B> {
             None => cx.backend().upload(&vec![0.0; cx.packing.rows() * width], width, Precision::Model)?,
         };
         Ok(cx.rank.all_reduce(group, term)?.into())
-    }
-}
-
-impl Origin {
-    pub fn whole<B: Backend>(weights: &Weights<'_, B>, name: &str, outputs: usize) -> Self {
-        Self { layer: weights.path(name), outputs, rows: 0..outputs }
     }
 }
 

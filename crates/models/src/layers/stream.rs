@@ -1,7 +1,7 @@
 //! A transformer's residual stream.
 
 use omni_backend::{Backend, Modulation, Norm, NormKind, Precision, Residual, Tensor};
-use omni_parallel::{Rank, Tokens};
+use omni_parallel::Tokens;
 
 use super::{Context, Projection, Slot};
 use crate::Result;
@@ -27,20 +27,19 @@ pub(crate) struct ResidualStream<'a, B: Backend> {
 impl<'a, B: Backend> ResidualStream<'a, B> {
     /// This rank's tokens `x` of a pass of the denoiser.
     pub fn packed(
-        rank: &'a Rank<B>,
+        cx: Context<'a, B>,
         x: B::Tensor,
         tokens: Tokens,
         rotations: B::Tensor,
         modulation: B::Tensor,
     ) -> Self {
-        let cx = Context::new(rank, tokens.packing.clone());
         Self { cx, tokens, rotations, causal: false, modulation: Some(modulation), x, pending: None }
     }
 
     /// One sequence that every rank has whole, such as a prompt.
     pub fn whole(cx: &Context<'a, B>, x: B::Tensor, rotations: &Rotations, causal: bool) -> Result<Self> {
         let rotations = cx.backend().upload(&rotations.values, rotations.head_size, Precision::Full)?;
-        let (cx, tokens) = (Context::single(cx.rank, x.rows()), Tokens::whole(x.rows()));
+        let (cx, tokens) = (cx.resized(x.rows()), Tokens::whole(x.rows()));
         Ok(Self { cx, tokens, rotations, causal, modulation: None, x, pending: None })
     }
 
@@ -85,6 +84,10 @@ pub(crate) struct Normed<'s, 'a, B: Backend> {
 }
 
 impl<'s, 'a, B: Backend> Normed<'s, 'a, B> {
+    pub(super) fn context(&self) -> &Context<'a, B> {
+        &self.stream.cx
+    }
+
     pub(super) fn read(self, precision: Precision) -> Result<(B::Tensor, &'s ResidualStream<'a, B>)> {
         let Self { stream, norm, modulation } = self;
         let (backend, packing, modulation) = (stream.cx.backend(), &stream.cx.packing, modulation.as_ref());
@@ -103,7 +106,8 @@ impl<'s, 'a, B: Backend> Normed<'s, 'a, B> {
 
     /// The normed tokens, through `projection`.
     pub fn project(self, projection: &Projection<B>) -> Result<B::Tensor> {
-        let (x, stream) = self.read(projection.input_precision())?;
+        let precision = projection.input_precision(self.context());
+        let (x, stream) = self.read(precision)?;
         projection.forward(&stream.cx, &x)
     }
 }

@@ -103,6 +103,10 @@ impl<B: Backend> StreamLayers<B> {
             out: goes_on.then_some(names.out),
             out_bias: true,
         };
+        if !goes_on {
+            weights.at("attn").skip(names.out);
+            weights.skip(names.mlp);
+        }
         let modulation = ModulationSpec { vectors: 6, used: if goes_on { 6 } else { 2 }, silu: true };
         let mlp = || FeedForward::gelu(&weights.at(names.mlp), ["net.0.proj", "net.2"], width, MLP_RATIO * width);
         Ok(Self {

@@ -7,21 +7,25 @@ mod cfg_parallel;
 mod job;
 
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::thread;
 
 use omni_backend::{Backend, Fence, OpTime, Patches, Precision, Tensor};
 use omni_core::request::SamplingOptions;
-use omni_core::{Image, Job, JobId, Size};
+use omni_core::{AdapterId, AdapterUse, Image, Job, JobId, Size};
 
 use self::job::RunningJob;
+use crate::adapters::{Adapter, Adapters};
 use crate::denoising::Step;
 use crate::family::FamilySpec;
 use crate::networks::Networks;
 use crate::text::{PromptInput, Tokenizer};
-use crate::{Encoded, Error, Pipeline, ProbeInput, ProbeOutput, Result, sampling};
+use crate::{AdapterReader, Encoded, Error, HostAdapter, Pipeline, ProbeInput, ProbeOutput, Result, sampling};
 
 pub(crate) struct Runner<B: Backend> {
     jobs: HashMap<JobId, RunningJob<B::Tensor>>,
+    adapters: HashMap<AdapterId, Rc<Adapter<B::Tensor>>>,
+    adapter_reader: AdapterReader,
     tokenizer: Tokenizer,
     spec: FamilySpec,
     /// See [`Pipeline::memory_bytes`].
@@ -32,9 +36,16 @@ pub(crate) struct Runner<B: Backend> {
 }
 
 impl<B: Backend> Runner<B> {
-    pub fn new(networks: Networks<B>, spec: FamilySpec, tokenizer: Tokenizer, memory_bytes: u64) -> Result<Self> {
+    pub fn new(
+        networks: Networks<B>,
+        spec: FamilySpec,
+        tokenizer: Tokenizer,
+        adapter_reader: AdapterReader,
+        memory_bytes: u64,
+    ) -> Result<Self> {
         let resident_threads = networks.rank.backend.device()?.resident_threads;
-        Ok(Self { jobs: HashMap::new(), tokenizer, spec, memory_bytes, resident_threads, networks })
+        let (jobs, adapters) = (HashMap::new(), HashMap::new());
+        Ok(Self { jobs, adapters, adapter_reader, tokenizer, spec, memory_bytes, resident_threads, networks })
     }
 
     fn backend(&self) -> &B {
@@ -46,6 +57,14 @@ impl<B: Backend> Runner<B> {
         let (input, truncated) = PromptInput::new(&self.tokenizer, &self.spec.prompts, prompt, options)?;
         self.networks.check(&input)?;
         Ok((input, truncated))
+    }
+
+    fn adapters(&self, uses: &[AdapterUse]) -> Result<Adapters<B::Tensor>> {
+        let find = |AdapterUse { id, scale }: &AdapterUse| match self.adapters.get(id) {
+            Some(adapter) => Ok((adapter.clone(), *scale)),
+            None => Err(Error::InvalidJob(format!("adapter {} is not loaded", id.0))),
+        };
+        Ok(Adapters::new(uses.iter().map(find).collect::<Result<Vec<_>>>()?))
     }
 
     fn patches(&self, size: Size) -> Result<Patches> {
@@ -68,7 +87,7 @@ impl<B: Backend> Runner<B> {
 
 impl<B: Backend> Pipeline for Runner<B> {
     fn encode(&mut self, id: JobId, job: &Job) -> Result<Encoded> {
-        let patches = self.patches(job.size)?;
+        let (patches, adapters) = (self.patches(job.size)?, self.adapters(&job.adapters)?);
         let negative_prompt = job.guidance.as_ref().map(|guidance| &guidance.negative_prompt);
         let prompts =
             std::iter::once(&job.prompt).chain(negative_prompt).map(|prompt| self.tokenize(prompt, &job.options));
@@ -85,7 +104,7 @@ impl<B: Backend> Pipeline for Runner<B> {
                 return Ok(None);
             }
             let embedding = networks.embed(input)?;
-            networks.start(&embedding, patches).map(Some)
+            networks.start(&embedding, patches, &adapters).map(Some)
         };
         // Drawing the noise takes the host about as long as encoding the prompts takes a GPU, so the two overlap.
         let (branches, noise) = thread::scope(|scope| {
@@ -124,6 +143,20 @@ impl<B: Backend> Pipeline for Runner<B> {
         self.jobs.remove(&id);
     }
 
+    fn adapter_reader(&self) -> AdapterReader {
+        self.adapter_reader.clone()
+    }
+
+    fn load_adapter(&mut self, id: AdapterId, adapter: HostAdapter) -> Result<()> {
+        self.adapters.insert(id, Rc::new(adapter.load(self.backend(), id)?));
+        Ok(())
+    }
+
+    fn unload_adapter(&mut self, id: AdapterId) {
+        self.networks.driver.forget_adapter(id);
+        self.adapters.remove(&id);
+    }
+
     fn fence(&self) -> Result<Fence> {
         Ok(self.backend().fence()?)
     }
@@ -155,8 +188,8 @@ impl<B: Backend> Pipeline for Runner<B> {
         let upload =
             |latents| self.backend().upload(&space.patchify(latents, patches), space.token_width(), Precision::Full);
         let (noisy, clean) = (upload(&input.noisy)?, upload(&input.clean)?);
-        let sequence =
-            self.networks.start(&self.backend().upload(&input.embedding, width, Precision::Model)?, patches)?;
+        let text = self.backend().upload(&input.embedding, width, Precision::Model)?;
+        let sequence = self.networks.start(&text, patches, &Adapters::NONE)?;
 
         let output = self.networks.predict(&[Step {
             sequence: &sequence,

@@ -6,16 +6,18 @@
 mod exemptions;
 mod placed;
 mod policy;
+mod targets;
 
 use std::cell::RefCell;
 use std::fmt::Display;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::rc::Rc;
 
-use omni_backend::{Backend, DryRun, Norm, NormKind, StoredRows, Weight};
+use omni_backend::{Backend, DryRun, DryTensor, Norm, NormKind, StoredRows, Weight};
 
 pub(crate) use self::placed::{Listed, Placed, Streamable};
 pub(crate) use self::policy::{Policy, Role};
+pub(crate) use self::targets::{Columns, Origin, ProjectionTarget, Targets, VectorTarget};
 use crate::Result;
 use crate::checkpoint::{Alias, Aliases, Checkpoint, Component, Table, TensorSource};
 use crate::streaming::UseLog;
@@ -29,6 +31,14 @@ pub(crate) struct Part<B: Backend, N: ?Sized> {
     /// What single files call its modules and tensors.
     pub aliases: Aliases,
     constructor: Box<Constructor<B, N>>,
+}
+
+/// A network, with all that an adapter could change in it.
+pub(crate) struct Built<T, N: ?Sized> {
+    pub network: Box<N>,
+    pub targets: Targets,
+    /// The tensor of each of the targets' vectors.
+    pub vectors: Vec<T>,
 }
 
 impl<B: Backend, N: ?Sized> Part<B, N> {
@@ -56,15 +66,24 @@ impl<B: Backend, N: ?Sized> Part<B, N> {
         checkpoint: &Checkpoint,
         policy: &Rc<Policy>,
         tensors: Vec<Placed<B::Tensor>>,
-    ) -> Result<Box<N>> {
+    ) -> Result<Built<B::Tensor, N>> {
         let tensors = RefCell::new(tensors.into_iter());
         let next = move |_, _| tensors.borrow_mut().next().expect("a network asks for the same weights each time");
         self.construct(checkpoint, policy, Rc::new(next))
     }
 
-    fn construct<'a>(&self, checkpoint: &'a Checkpoint, policy: &Rc<Policy>, supply: Supply<'a, B>) -> Result<Box<N>> {
+    fn construct<'a>(
+        &self,
+        checkpoint: &'a Checkpoint,
+        policy: &Rc<Policy>,
+        supply: Supply<'a, B>,
+    ) -> Result<Built<B::Tensor, N>> {
         let (source, policy) = (checkpoint.source(self.component), policy.clone());
-        (self.constructor)(&Weights { source, prefix: String::new(), role: Role::Auxiliary, policy, supply })
+        let weights =
+            Weights { source, prefix: String::new(), role: Role::Auxiliary, policy, supply, noted: Rc::default() };
+        let network = (self.constructor)(&weights)?;
+        let (targets, vectors) = weights.noted.take();
+        Ok(Built { network, targets, vectors })
     }
 }
 
@@ -77,7 +96,7 @@ impl<N: ?Sized> Part<DryRun, N> {
         policy: &Rc<Policy>,
         dry: &DryRun,
         log: &UseLog,
-    ) -> Result<(Box<N>, Vec<Listed<'a>>)> {
+    ) -> Result<(Built<DryTensor, N>, Vec<Listed<'a>>)> {
         let list = Rc::new(RefCell::new(Vec::new()));
         let (listed, dry, log) = (list.clone(), dry.clone(), log.clone());
         let note = move |weight: Weight<'a>, origin: Option<u64>| {
@@ -109,6 +128,8 @@ pub(crate) struct Weights<'a, B: Backend> {
     pub role: Role,
     pub policy: Rc<Policy>,
     supply: Supply<'a, B>,
+    /// The targets and vectors of the network so far. See [`Built`].
+    noted: Rc<RefCell<(Targets, Vec<B::Tensor>)>>,
 }
 
 impl<'a, B: Backend> Weights<'a, B> {
@@ -133,7 +154,8 @@ impl<'a, B: Backend> Weights<'a, B> {
     }
 
     fn with(&self, prefix: String, role: Role) -> Self {
-        Self { source: self.source, prefix, role, policy: self.policy.clone(), supply: self.supply.clone() }
+        let (policy, supply, noted) = (self.policy.clone(), self.supply.clone(), self.noted.clone());
+        Self { source: self.source, prefix, role, policy, supply, noted }
     }
 
     /// The full name of a submodule or tensor.
@@ -186,6 +208,38 @@ impl<'a, B: Backend> Weights<'a, B> {
     }
 
     pub fn rms_norm(&self, name: &str, width: usize, eps: f32) -> Result<Norm<B::Tensor>> {
-        Ok(Norm { kind: NormKind::Rms, weight: Some(self.at(name).vector("weight", width)?), eps })
+        Ok(Norm { kind: NormKind::Rms, weight: Some(self.norm_weights(&[name], width)?), eps })
+    }
+
+    /// The weights of the norms `names`, a row for each.
+    pub fn norm_weights(&self, names: &[&str], width: usize) -> Result<B::Tensor> {
+        let rows = names.iter().map(|name| self.at(name).stored("weight", &[width])).collect::<Result<Vec<_>>>()?;
+        let origins = names.iter().map(|name| self.origin(name, width)).collect();
+        Ok(self.note_vector(VectorTarget { origins, parameter: "weight" }, self.stack(rows)))
+    }
+
+    /// All the `outputs` of the layer `name`.
+    pub fn origin(&self, name: &str, outputs: usize) -> Origin {
+        Origin { layer: self.path(name), outputs, rows: 0..outputs }
+    }
+
+    /// Lets adapters change a projection, and returns its index among the [targets](Targets::projections).
+    pub fn note_projection(&self, target: ProjectionTarget) -> usize {
+        let projections = &mut self.noted.borrow_mut().0.projections;
+        projections.push(target);
+        projections.len() - 1
+    }
+
+    /// Lets adapters change `vector`, and returns it.
+    pub fn note_vector(&self, target: VectorTarget, vector: B::Tensor) -> B::Tensor {
+        let (targets, vectors) = &mut *self.noted.borrow_mut();
+        targets.vectors.push(target);
+        vectors.push(vector.clone());
+        vector
+    }
+
+    /// Says that the checkpoint has the module `name`, which is left out because nothing would read its result.
+    pub fn skip(&self, name: &str) {
+        self.noted.borrow_mut().0.skipped.push(self.path(name));
     }
 }

@@ -1,0 +1,52 @@
+//! What one rank's tensors are made of, in the checkpoint's terms. An adapter names the checkpoint's layers, and its
+//! changes must be cut and stacked as their weights were.
+
+use std::ops::Range;
+
+/// Some rows of one linear layer of the checkpoint, or some values of one of its vectors.
+#[derive(Clone, Hash)]
+pub(crate) struct Origin {
+    /// The layer's full name.
+    pub layer: String,
+    /// All of the layer's rows.
+    pub outputs: usize,
+    pub rows: Range<usize>,
+}
+
+/// How the columns of a projection's origins are read.
+#[derive(Clone, Hash)]
+pub(crate) enum Columns {
+    All,
+    /// A tensor-parallel rank's share.
+    Share(Range<usize>),
+    /// Stored as `[channels, pixels]`, and read as `[pixels, channels]`.
+    Patch {
+        pixels: usize,
+    },
+    /// Stored as the kernel of a 1x1 convolution.
+    Conv,
+}
+
+/// The weight of a projection.
+pub(crate) struct ProjectionTarget {
+    pub origins: Vec<Origin>,
+    /// All the columns of each origin.
+    pub inputs: usize,
+    pub columns: Columns,
+}
+
+/// A projection's bias or the weights of norms: the values of `origins`, end to end.
+pub(crate) struct VectorTarget {
+    pub origins: Vec<Origin>,
+    /// `weight` or `bias`.
+    pub parameter: &'static str,
+}
+
+/// All that an adapter can change in a network, in the order in which the network's constructor asked for it.
+#[derive(Default)]
+pub(crate) struct Targets {
+    pub projections: Vec<ProjectionTarget>,
+    pub vectors: Vec<VectorTarget>,
+    /// Modules that the checkpoint has, and whose results nothing reads.
+    pub skipped: Vec<String>,
+}
