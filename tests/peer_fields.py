@@ -67,7 +67,7 @@ REFUSED = {
     "reference_image": "data:image/png;base64,",
     "strength": 0.6,
     "task_type": "i2i",
-    "lora": {"name": "style", "path": "style.safetensors"},
+    "lora": {"name": "style", "path": "style.safetensors"},  # only a server that offers it takes it
     "lora_path": "style.safetensors",
     "loras": [{"name": "style"}],
     "sampler": "unipc",

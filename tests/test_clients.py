@@ -16,6 +16,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from tests.process import BASE, TIMEOUT, draw, eventually, get, launch, order
+from tests.reference.adapters import AdapterRecipe, write_adapter
 from tests.reference.launcher import ROOT
 from tests.replies import await_idle, await_metrics, images, matches, metrics, opened, pixels, warned
 
@@ -287,3 +288,18 @@ def test_leaving_the_queue_starts_no_work(server, abandoned):
     await_idle(server.port)
     change = metrics(server.port) - before
     assert (change["requests_failed_total:cancelled"], change["image_count_total"]) == (2, 0)
+
+
+def test_grpc_takes_and_lists_adapters(speck_folder, generated, tmp_path):
+    write_adapter(tmp_path / "a.safetensors", speck_folder, AdapterRecipe(size=0.5))
+    with launch(speck_folder, "--lora-dir", tmp_path) as server, channel_to(server) as channel:
+        server.await_health()
+        stub, plain = generated.stub(channel), pixels(draw(server.port))
+        for lora in ({"name": "a"}, {"name": "a", "scale": 0}, {"path": f"{tmp_path}/a.safetensors", "scale": -0.5}):
+            [image] = stub.Generate(generated.request(lora=[lora]), timeout=TIMEOUT).images
+            assert matches(opened(image.file.data), pixels(draw(server.port, lora=lora)))
+            assert matches(opened(image.file.data), plain) == (lora.get("scale") == 0)
+        for lora in ({"name": "b"}, {"name": "a", "scale": float("nan")}):
+            assert failure_of(stub.Generate, generated.request(lora=[lora])).code() == grpc.StatusCode.INVALID_ARGUMENT
+        model, adapter = stub.ListModels(generated.list_request, timeout=TIMEOUT).models
+        assert (model.HasField("parent"), adapter.id, adapter.parent) == (False, "a", model.id)

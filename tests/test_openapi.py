@@ -102,7 +102,10 @@ def test_the_server_reads_the_documented_fields_and_no_others(port, document, ro
 
 @pytest.mark.parametrize("route", [IMAGES, CHAT])
 def test_every_field_has_the_stated_limits(port, document, route):
+    """`lora` needs a server with adapters, so its limits are in `test_adapter_serving.py`."""
     for name, schema in fields_of(document, route).items():
+        if name == "lora":
+            continue
         for value, fault in values_for(document, schema):
             fields = {"num_inference_steps": None} if name == "steps" else {}
             if name == "deadline_ms" and value == 1:

@@ -131,7 +131,7 @@ def test_concurrent_requests_each_get_their_own_picture(port):
         ("partial_images", 4, "0 to 3"),
         ("priority", 0.5, "an integer"),
         ("deadline_ms", 0, "from 1 to"),
-        ("lora", {"name": "style"}, "not supported"),
+        ("lora", {"name": "style"}, "--lora-dir"),
         ("extra_params", 3, "an object"),
         ("extra_params", [1, 2, 3], "must be an object, not an array"),
     ],

@@ -15,6 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         .build_client(false)
         .message_attribute(".omni.v1.GenerateRequest", "#[derive(serde::Serialize)]")
+        .message_attribute(".omni.v1.Lora", "#[derive(serde::Serialize)]")
         .field_attribute(".omni.v1.GenerateRequest", r#"#[serde(skip_serializing_if = "is_absent")]"#)
         .compile_fds(public.file_descriptor_set())?;
 

@@ -2,6 +2,7 @@
 //!
 //! Standard output carries only results. Logs go to standard error, and so does the one line that any failure ends in.
 
+mod adapters;
 mod cli;
 mod cluster;
 mod commands;

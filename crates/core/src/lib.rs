@@ -15,7 +15,7 @@ pub mod request;
 mod round;
 mod work;
 
-pub use adapter::{AdapterId, AdapterUse};
+pub use adapter::{Adapter, AdapterId, AdapterLoad, AdapterSource, AdapterUse, ScaledAdapter};
 pub use cache::cache_folder;
 pub use device::Device;
 pub use footprint::{Footprint, SequenceBytes};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Image, Job, JobId};
+use crate::{AdapterId, AdapterLoad, Image, Job, JobId};
 
 /// One turn of a replica's loop. Every rank gets the same rounds, and runs the fields in the order written.
 ///
@@ -11,6 +11,10 @@ use crate::{Image, Job, JobId};
 pub struct Round {
     /// Jobs to forget.
     pub drop: Vec<JobId>,
+    /// Adapters to free, or to stop reading. No job that the rank holds uses them.
+    pub unload: Vec<AdapterId>,
+    /// Adapters to read in the background. The round does not wait for them.
+    pub load: Vec<AdapterLoad>,
     /// New jobs, whose prompts are to be encoded.
     pub encode: Vec<(JobId, Job)>,
     /// Jobs that take their next step, all in one packed pass.
@@ -19,6 +23,13 @@ pub struct Round {
     pub preview: Vec<JobId>,
     /// Jobs that have taken their last step. Decoding forgets them.
     pub decode: Vec<JobId>,
+}
+
+impl Round {
+    /// Whether it loads or unloads adapters. Such a round has no work for the device.
+    pub fn changes_adapters(&self) -> bool {
+        !self.unload.is_empty() || !self.load.is_empty()
+    }
 }
 
 /// News from one rank. Work is reported in order, once the device has finished it.
@@ -35,6 +46,13 @@ pub enum Report {
     Loaded {
         /// The most memory that it may hold, as a [`Footprint`](crate::Footprint) counts it.
         memory_bytes: u64,
+    },
+    /// An adapter is on the device, or cannot be loaded. This may come at any time.
+    AdapterRead {
+        /// The [number](AdapterLoad::number) of the order.
+        load: u64,
+        /// The digest of the adapter's files, or else the cause and the remedy.
+        digest: Result<String, String>,
     },
     /// A job's prompts are encoded.
     Encoded {

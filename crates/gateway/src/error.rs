@@ -4,6 +4,8 @@ use omni_orchestrator::Error as JobError;
 
 /// The most characters of a client's own text that a message repeats.
 const EXCERPT_CHARS: usize = 200;
+/// The most bytes of names that a message lists.
+const LISTED_BYTES: usize = 1200;
 
 /// A request's failure. The message is complete, and meant for the client.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -29,12 +31,20 @@ pub enum Error {
         problem: String,
     },
     /// The request names a model that this server does not have.
-    #[error("the model `{}` is not served here; omit `model`, or use one of: {}", excerpt(asked), served.join(", "))]
+    #[error("the model `{}` is not served here; omit `model`, or use one of: {}", excerpt(asked), list(served))]
     UnknownModel {
         /// The name in the request.
         asked: String,
         /// The names that would do.
         served: Vec<String>,
+    },
+    /// The request names an adapter that this server does not offer.
+    #[error("the adapter `{}` is not offered here; {}", excerpt(asked), suggest_adapters(known))]
+    UnknownAdapter {
+        /// The name or path in the request.
+        asked: String,
+        /// The names that would do.
+        known: Vec<String>,
     },
     /// The request was valid, but a job was refused or failed.
     #[error(transparent)]
@@ -66,7 +76,9 @@ impl Error {
             Self::Malformed(_) | Self::Oversized(_) | Self::Invalid { .. } | Self::UnknownModel { .. } => {
                 Reason::Invalid
             }
-            Self::Job(JobError::TooLarge { .. }) => Reason::Invalid,
+            Self::UnknownAdapter { .. } | Self::Job(JobError::TooLarge { .. } | JobError::Adapter(_)) => {
+                Reason::Invalid
+            }
             Self::Backlog | Self::Job(JobError::QueueFull { .. }) => Reason::QueueFull,
             Self::Job(JobError::Deadline { .. }) => Reason::Deadline,
             Self::Job(JobError::Unavailable(_) | JobError::Stopped(_)) => Reason::Unavailable,
@@ -79,6 +91,7 @@ impl Error {
         match self {
             Self::Invalid { field, .. } => Some(field),
             Self::UnknownModel { .. } => Some("model"),
+            Self::UnknownAdapter { .. } | Self::Job(JobError::Adapter(_)) => Some("lora"),
             Self::Job(JobError::TooLarge { .. }) => Some("size"),
             Self::Job(JobError::Deadline { .. }) => Some("deadline_ms"),
             _ => None,
@@ -99,6 +112,27 @@ impl Reason {
             Self::Unavailable => "unavailable",
             Self::Internal => "internal",
         }
+    }
+}
+
+fn suggest_adapters(known: &[String]) -> String {
+    match known {
+        [] => "requests can choose only those of --lora-dir and --lora-modules, and there are none".into(),
+        _ => format!("use one of: {}", list(known)),
+    }
+}
+
+/// Joins the first of `names`, and counts the rest.
+fn list(names: &[String]) -> String {
+    let mut bytes = 0;
+    let fits = |name: &String| {
+        bytes += name.len() + ", ".len();
+        bytes <= LISTED_BYTES
+    };
+    let listed: Vec<_> = names.iter().map(|name| excerpt(name)).take_while(fits).collect();
+    match names.len() - listed.len() {
+        0 => listed.join(", "),
+        more => format!("{}, and {more} more that GET /v1/models lists", listed.join(", ")),
     }
 }
 

@@ -84,7 +84,20 @@ impl Gateway {
         let mut record = Record::open(&self.metrics);
         let service = self.await_service().await.map_err(|error| record.fail(error))?;
         let request = service.offer.validate(id, fields.with_defaults(&service.defaults));
-        Run::start(&service.orchestrator, request.map_err(|error| record.fail(error))?, record)
+        let mut request = request.map_err(|error| record.fail(error))?;
+        let adapters = service.offer.find_adapters(&mut request).await.map_err(|error| record.fail(error))?;
+        Run::start(&service.orchestrator, request, &adapters, record)
+    }
+
+    /// The names that `model` takes, each with its parent: the model's own with none, then its adapters' with the
+    /// model's name. Adapters are listed only once the model has been found.
+    pub(crate) async fn models(&self) -> Result<Vec<(String, Option<String>)>, Error> {
+        let adapters = match self.service() {
+            Some(service) => service.offer.adapter_names().await?,
+            None => Vec::new(),
+        };
+        let own = self.settings.names.iter().map(|name| (name.clone(), None));
+        Ok(own.chain(adapters.into_iter().map(|name| (name, Some(self.settings.name().into())))).collect())
     }
 
     /// The model, if it has been found.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{StreamExt, TryStreamExt};
-use omni_core::{Image, Size};
+use omni_core::{Image, ScaledAdapter, Size};
 use omni_orchestrator::{Event, Finished, Orchestrator, Ticket, Timings};
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -73,12 +73,12 @@ struct Output {
 }
 
 /// Queues a request's jobs.
-pub fn start(orchestrator: &Orchestrator, request: ValidRequest) -> Result<Updates, Error> {
+pub fn start(orchestrator: &Orchestrator, request: ValidRequest, adapters: &[ScaledAdapter]) -> Result<Updates, Error> {
     let ValidRequest { jobs, size, format, hints, .. } = request;
     let outputs =
         (0..).zip(&jobs).map(|(index, (job, seed))| Output { index, seed: *seed, drawn: job.size, size, format });
     let outputs: Vec<_> = outputs.collect();
-    let tickets = orchestrator.submit(jobs.into_iter().map(|(job, _)| job).collect(), hints)?;
+    let tickets = orchestrator.submit(jobs.into_iter().map(|(job, _)| job).collect(), adapters, hints)?;
     Ok(stream::select_all(outputs.into_iter().zip(tickets).map(|(output, ticket)| output.follow(ticket))))
 }
 
@@ -86,10 +86,11 @@ pub fn start(orchestrator: &Orchestrator, request: ValidRequest) -> Result<Updat
 pub async fn generate(
     orchestrator: &Orchestrator,
     request: ValidRequest,
+    adapters: &[ScaledAdapter],
     on_step: impl Fn(),
 ) -> Result<Generation, Error> {
     let mut generation = Generation::new(request.size, request.format, request.warnings.clone());
-    let mut updates = start(orchestrator, request)?;
+    let mut updates = start(orchestrator, request, adapters)?;
     while let Some(update) = updates.try_next().await? {
         match update {
             Update::Stepped { .. } => on_step(),

@@ -1,12 +1,14 @@
 //! The public API: thin transports over one request path.
 //!
 //! A transport turns its wire format into [`RequestFields`] and hands them to the [`Gateway`]. There
-//! [`Offer::validate`] checks them and settles every default and seed, the orchestrator takes the [`ValidRequest`]'s
-//! jobs, and the pictures that come back are compressed, counted and logged. The transport then writes the reply. If
-//! the client leaves, the transport drops what it holds of the request, which cancels the jobs.
+//! [`Offer::validate`] checks them and settles every default and seed, [`Offer::find_adapters`] looks up any adapters,
+//! the orchestrator takes the [`ValidRequest`]'s jobs, and the pictures that come back are compressed, counted and
+//! logged. The transport then writes the reply. If the client leaves, the transport drops what it holds of the request,
+//! which cancels the jobs.
 //!
 //! The gateway never touches a device, so no fault there can take it down.
 
+mod adapters;
 mod encode;
 mod error;
 mod gateway;
@@ -19,8 +21,9 @@ mod request;
 mod request_id;
 mod run;
 
+pub use adapters::Adapters;
 pub use encode::Format;
 pub use error::Error;
 pub use gateway::{Gateway, Service, Settings};
 pub use generation::{Generation, Picture, generate};
-pub use request::{Delivery, Offer, RequestFields, ValidRequest};
+pub use request::{Delivery, Offer, RequestFields, ValidRequest, WantedAdapter};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use omni_core::Size;
+use omni_core::{ScaledAdapter, Size};
 use omni_orchestrator::Orchestrator;
 use tracing::Span;
 
@@ -28,7 +28,12 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn start(orchestrator: &Orchestrator, mut request: ValidRequest, mut record: Record) -> Result<Self, Error> {
+    pub fn start(
+        orchestrator: &Orchestrator,
+        mut request: ValidRequest,
+        adapters: &[ScaledAdapter],
+        mut record: Record,
+    ) -> Result<Self, Error> {
         let ValidRequest { size, format, delivery, .. } = request;
         let (images, warnings) = (request.jobs.len(), std::mem::take(&mut request.warnings));
         let steps = request.job().steps;
@@ -36,7 +41,7 @@ impl Run {
         // quotes the deadline that the client sent.
         let waited = Duration::from_secs(record.arrived.elapsed().as_secs());
         request.hints.deadline = request.hints.deadline.map(|deadline| deadline.saturating_sub(waited));
-        let updates = generation::start(orchestrator, request).map_err(|error| record.fail(error))?;
+        let updates = generation::start(orchestrator, request, adapters).map_err(|error| record.fail(error))?;
         record.queued = true;
         tracing::debug!(images, %size, steps, "queued");
         Ok(Self { size, format, delivery, warnings, steps, images, delivered: 0, updates, record })

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use omni_core::{Footprint, Job, ModelShape, SequenceBytes};
+use omni_core::{Footprint, Job, ModelShape, ScaledAdapter, SequenceBytes};
 
 use crate::Roster;
 
@@ -30,10 +30,12 @@ pub struct Config {
     pub max_queue: usize,
     /// A job of one step that must succeed on a replica before it takes any other.
     pub warm_up: Option<Job>,
+    /// The adapters that every request uses. A replica loads them before it is ready, and warms up with them.
+    pub fixed_adapters: Vec<ScaledAdapter>,
     /// A replica fails when a round takes this long. Rounds that are expected to be long get more.
     pub step_timeout: Duration,
-    /// A replica fails when it is not ready this long after its start. Jobs wait as long for a restart, and
-    /// the orchestrator as long for a lost node.
+    /// A replica fails when it is not ready this long after its start. Jobs wait as long for a restart or for
+    /// an adapter to be read, and the orchestrator as long for a lost node.
     pub init_timeout: Duration,
 }
 
@@ -58,6 +60,7 @@ impl Default for Config {
             policy: Policy::default(),
             max_queue: 256,
             warm_up: None,
+            fixed_adapters: Vec::new(),
             step_timeout: Duration::from_secs(60),
             init_timeout: Duration::from_secs(600),
         }
@@ -77,12 +80,14 @@ pub struct Budget {
     pub jobs: usize,
     /// Jobs under way, in the pass or paused. Each keeps its latents and embeddings on the device.
     pub started: usize,
+    /// The size of each rank's cache of adapters. `footprint` includes it.
+    pub adapter_bytes: u64,
 }
 
 impl Budget {
     /// The budget of a replica in which `ranks` ranks share each pass.
     pub fn new(model: ModelShape, footprint: Footprint, ranks: usize) -> Self {
-        Self { model, footprint, tokens: TOKENS_PER_RANK * ranks as u64, jobs: 32, started: 48 }
+        Self { model, footprint, tokens: TOKENS_PER_RANK * ranks as u64, jobs: 32, started: 48, adapter_bytes: 0 }
     }
 }
 

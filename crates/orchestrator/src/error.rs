@@ -26,6 +26,9 @@ pub enum Error {
         /// The largest area that fits.
         max_pixels: u64,
     },
+    /// An adapter's files are bad or have changed, or the job's adapters do not fit in the cache.
+    #[error("{0}")]
+    Adapter(String),
     /// The job would be late.
     #[error(
         "the deadline of {} ms cannot be met, as this would take about {} ms; allow more, or ask for less",
@@ -41,7 +44,7 @@ pub enum Error {
     /// This job failed. Others may succeed.
     #[error("{0}")]
     Failed(String),
-    /// No replica came back in time. One still may.
+    /// No replica came back in time, or a disk did not answer. A later try may succeed.
     #[error("{0}")]
     Unavailable(String),
     /// No job can succeed any more.

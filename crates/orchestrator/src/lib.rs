@@ -2,6 +2,7 @@
 //!
 //! - `cost` predicts how long work takes.
 //! - `scheduler` orders the jobs, spreads them over the replicas, and decides what each round holds.
+//! - `adapter_cache` tracks the adapters that one replica holds.
 //! - `replica` tracks one replica's ranks and rounds, from its start to its failure and its next start.
 //! - `client` sends a job's events to its ticket.
 //! - `dispatcher` joins those: admission, reports and recovery.
@@ -11,6 +12,7 @@
 //! Here they sit behind one lock, which is never held across an `await`. The thread that delivers an event also sends
 //! the rounds that follow from it, and one task wakes the dispatcher for its time-outs.
 
+mod adapter_cache;
 mod client;
 mod config;
 mod cost;
@@ -28,7 +30,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use omni_core::RankId;
-use omni_core::{Job, Report, Round};
+use omni_core::{Job, Report, Round, ScaledAdapter};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -66,9 +68,9 @@ impl Orchestrator {
         orchestrator
     }
 
-    /// Queues all of a request's jobs, or none.
-    pub fn submit(&self, jobs: Vec<Job>, hints: Hints) -> Result<Vec<Ticket>, Error> {
-        let queued = self.with_clock(|dispatcher, now| dispatcher.submit(jobs, hints, now))?;
+    /// Queues all of a request's jobs, or none. Each is drawn with `adapters`, which are all different.
+    pub fn submit(&self, jobs: Vec<Job>, adapters: &[ScaledAdapter], hints: Hints) -> Result<Vec<Ticket>, Error> {
+        let queued = self.with_clock(|dispatcher, now| dispatcher.submit(jobs, adapters, hints, now))?;
         Ok(queued.into_iter().map(|(id, updates)| Ticket::new(id, updates, self.clone())).collect())
     }
 

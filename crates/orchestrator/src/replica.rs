@@ -4,10 +4,10 @@
 //! a whole, and its next start is a new epoch, so that nothing from the old processes is mistaken for the new.
 //!
 //! ```text
-//! Loading -> WarmingUp -> Ready
-//!    ^  \________|_________/
-//!    |           v
-//!    +-------- Down
+//! Loading -> LoadingAdapters -> WarmingUp -> Ready
+//!    ^  \___________|_______________|_________/
+//!    |              v
+//!    +----------- Down
 //! ```
 
 use std::collections::VecDeque;
@@ -31,6 +31,8 @@ const OVERRUN_FACTOR: f64 = 5.0;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Phase {
     Loading,
+    /// The ranks read the fixed adapters. Without any, this takes no time.
+    LoadingAdapters,
     WarmingUp,
     Ready,
     /// No process should run until the back-off is over.
@@ -121,7 +123,7 @@ impl Replica {
         self.ranks[rank].loading = (done, total);
     }
 
-    /// Returns whether this rank was the last to load, which begins the warm-up.
+    /// Returns whether this rank was the last to load, which ends that phase.
     pub fn note_loaded(&mut self, rank: usize, memory_bytes: u64, now: Seconds) -> bool {
         if self.ranks[rank].memory_bytes.replace(memory_bytes).is_none() {
             self.last_progress = now;
@@ -129,7 +131,7 @@ impl Replica {
         // `None` sorts first, so there is a least limit only when every rank has one.
         let least = self.ranks.iter().map(|rank| rank.memory_bytes).min().flatten();
         let Some(least) = least.filter(|_| self.phase == Phase::Loading) else { return false };
-        (self.phase, self.memory_bytes) = (Phase::WarmingUp, least);
+        (self.phase, self.memory_bytes) = (Phase::LoadingAdapters, least);
         true
     }
 
@@ -140,6 +142,10 @@ impl Replica {
             self.in_flight.pop_front();
             self.last_progress = now;
         }
+    }
+
+    pub fn begin_warm_up(&mut self, now: Seconds) {
+        (self.phase, self.last_progress) = (Phase::WarmingUp, now);
     }
 
     pub fn become_ready(&mut self, now: Seconds) {
@@ -170,18 +176,21 @@ impl Replica {
     /// The time that the rounds in flight still need, if the replica is ready. An overdue round is assumed to need as
     /// long again as it is overdue, which steers jobs away from a replica that may have frozen.
     pub fn backlog(&self, now: Seconds) -> Option<Seconds> {
-        let running =
-            self.in_flight.front().map(|planned| (self.last_progress + planned.expected - now).abs().max(LEAD));
+        let running = self.in_flight.front().map(|planned| {
+            let least = if planned.round.changes_adapters() { 0.0 } else { LEAD };
+            (self.last_progress + planned.expected - now).abs().max(least)
+        });
         let queued: Seconds = self.in_flight.iter().skip(1).map(|planned| planned.expected).sum();
         (self.phase == Phase::Ready).then_some(running.unwrap_or(0.0) + queued)
     }
 
-    /// The time from which it should be sent its next round.
+    /// The time from which it should be sent its next round. Rounds that change adapters take no time, and do not count.
     pub fn next_round_at(&self) -> Seconds {
-        if self.phase != Phase::Ready || self.in_flight.len() >= ROUNDS_IN_FLIGHT {
+        let counted = || self.in_flight.iter().filter(|planned| !planned.round.changes_adapters());
+        if self.phase != Phase::Ready || counted().count() >= ROUNDS_IN_FLIGHT {
             return Seconds::INFINITY;
         }
-        let wait = self.in_flight.front().map_or(0.0, |planned| planned.expected * (1.0 - LEAD_SHARE) - LEAD);
+        let wait = counted().next().map_or(0.0, |planned| planned.expected * (1.0 - LEAD_SHARE) - LEAD);
         self.last_progress + wait
     }
 
@@ -216,6 +225,8 @@ impl Replica {
     pub fn expires_at(&self) -> Seconds {
         match self.phase {
             Phase::Loading | Phase::WarmingUp => self.last_progress + self.init_timeout,
+            // Each load has its own time limit.
+            Phase::LoadingAdapters => Seconds::INFINITY,
             Phase::Ready => self.last_progress + self.round_limit(),
             Phase::Down { until } => until,
         }

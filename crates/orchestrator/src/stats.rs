@@ -39,6 +39,14 @@ pub struct Stats {
     pub restarts: u64,
     /// The most memory that any rank has held.
     pub peak_memory_bytes: u64,
+    /// Adapters that a replica has loaded.
+    pub adapter_loads: u64,
+    /// Loads of an adapter that failed or took too long.
+    pub adapter_load_failures: u64,
+    /// Adapters that a replica has unloaded to make room.
+    pub adapter_evictions: u64,
+    /// The memory of the adapters that are held or being read, on one rank of each replica.
+    pub adapter_bytes: u64,
     /// Passes of the model.
     pub passes: u64,
     /// Denoising steps. A pass counts one for each job in it.
@@ -58,6 +66,10 @@ impl Default for Stats {
             busy_replicas: 0,
             restarts: 0,
             peak_memory_bytes: 0,
+            adapter_loads: 0,
+            adapter_load_failures: 0,
+            adapter_evictions: 0,
+            adapter_bytes: 0,
             passes: 0,
             steps: 0,
             batch_size: Histogram::new(&[1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0]),

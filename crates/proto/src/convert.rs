@@ -3,7 +3,9 @@
 
 use std::time::Duration;
 
-use omni_core::{Image, Job, JobId, RankId, Report, Round, Size};
+use omni_core::{AdapterId, Image, Job, JobId, RankId, Report, Round, Size};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::worker::{self as wire, from_worker::Kind};
 
@@ -28,6 +30,8 @@ impl From<Round> for wire::Round {
     fn from(round: Round) -> Self {
         Self {
             drop: numbers(round.drop),
+            unload: round.unload.iter().map(|id| id.0).collect(),
+            load: round.load.iter().map(to_cbor).collect(),
             encode: round.encode.into_iter().map(Into::into).collect(),
             step: numbers(round.step),
             preview: numbers(round.preview),
@@ -42,6 +46,8 @@ impl TryFrom<wire::Round> for Round {
     fn try_from(round: wire::Round) -> Result<Self, Malformed> {
         Ok(Self {
             drop: ids(round.drop),
+            unload: round.unload.into_iter().map(AdapterId).collect(),
+            load: round.load.iter().map(|cbor| from_cbor(cbor)).collect::<Result<_, _>>()?,
             encode: round.encode.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
             step: ids(round.step),
             preview: ids(round.preview),
@@ -52,9 +58,7 @@ impl TryFrom<wire::Round> for Round {
 
 impl From<(JobId, Job)> for wire::Job {
     fn from((id, job): (JobId, Job)) -> Self {
-        let mut cbor = Vec::new();
-        ciborium::into_writer(&job, &mut cbor).expect("a job is plain data, and writing to memory cannot fail");
-        Self { id: id.0, cbor }
+        Self { id: id.0, cbor: to_cbor(&job) }
     }
 }
 
@@ -62,7 +66,7 @@ impl TryFrom<wire::Job> for (JobId, Job) {
     type Error = Malformed;
 
     fn try_from(wire::Job { id, cbor }: wire::Job) -> Result<Self, Malformed> {
-        Ok((JobId(id), ciborium::from_reader(&cbor[..]).map_err(|_| Malformed("a job that cannot be read"))?))
+        Ok((JobId(id), from_cbor(&cbor)?))
     }
 }
 
@@ -73,6 +77,10 @@ impl From<Report> for wire::FromWorker {
             Report::Loading { done, total } => Kind::Loading(wire::Loading { done, total }),
             Report::Loaded { memory_bytes } => Kind::Loaded(wire::Loaded { memory_bytes }),
             Report::Memory { peak_bytes } => Kind::Memory(wire::Memory { peak_bytes }),
+            Report::AdapterRead { load, digest } => {
+                let error = digest.as_ref().err().cloned();
+                Kind::AdapterRead(wire::AdapterRead { load, digest: digest.unwrap_or_default(), error })
+            }
             Report::Previewed { job, image: Image { size: Size { width, height }, rgb }, took } => {
                 Kind::Previewed(wire::Previewed { job: job.0, width, height, rgb, nanos: nanos(took) })
             }
@@ -100,6 +108,9 @@ impl TryFrom<wire::FromWorker> for Report {
             Kind::Loading(wire::Loading { done, total }) => Self::Loading { done, total },
             Kind::Loaded(wire::Loaded { memory_bytes }) => Self::Loaded { memory_bytes },
             Kind::Memory(wire::Memory { peak_bytes }) => Self::Memory { peak_bytes },
+            Kind::AdapterRead(wire::AdapterRead { load, digest, error }) => {
+                Self::AdapterRead { load, digest: error.map_or(Ok(digest), Err) }
+            }
             Kind::Previewed(wire::Previewed { job, width, height, rgb, nanos }) => {
                 let took = Duration::from_nanos(nanos);
                 Self::Previewed { job: JobId(job), image: image(Size { width, height }, rgb)?, took }
@@ -121,6 +132,16 @@ impl TryFrom<wire::FromWorker> for Report {
     }
 }
 
+fn to_cbor(value: &impl Serialize) -> Vec<u8> {
+    let mut cbor = Vec::new();
+    ciborium::into_writer(value, &mut cbor).expect("it is plain data, and writing to memory cannot fail");
+    cbor
+}
+
+fn from_cbor<T: DeserializeOwned>(cbor: &[u8]) -> Result<T, Malformed> {
+    ciborium::from_reader(cbor).map_err(|_| Malformed("a job or an order that cannot be read"))
+}
+
 fn image(size: Size, rgb: Vec<u8>) -> Result<Image, Malformed> {
     if size.pixels().checked_mul(3) != Some(rgb.len() as u64) {
         return Err(Malformed("an image whose bytes do not match its size"));
@@ -138,7 +159,7 @@ fn ids(numbers: Vec<u64>) -> Vec<JobId> {
 
 #[cfg(test)]
 mod tests {
-    use omni_core::{AdapterId, AdapterUse, Generator, Guidance};
+    use omni_core::{AdapterLoad, AdapterSource, AdapterUse, Generator, Guidance};
     use uuid::Uuid;
 
     use super::*;
@@ -163,6 +184,8 @@ mod tests {
         };
         let round = Round {
             drop: vec![JobId(1)],
+            unload: vec![AdapterId(6)],
+            load: vec![AdapterLoad { number: 1, id: AdapterId(8), source: AdapterSource::Fixed(2), bytes: 9 }],
             encode: vec![(JobId(3), job)],
             step: vec![JobId(2), JobId(3)],
             preview: vec![JobId(3)],

@@ -10,10 +10,11 @@ use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
 use omni_backend::OpTime;
-use omni_core::{Job, JobId, Report, Round};
-use omni_models::{Casualty, Pipeline};
+use omni_core::{AdapterId, Job, JobId, Report, Round};
+use omni_models::{Casualty, HostAdapter, Pipeline};
 use uuid::Uuid;
 
+use crate::adapters::Readers;
 use crate::rendezvous::Rendezvous;
 use crate::reporter::Reporter;
 use crate::{Error, ModelSpec};
@@ -21,8 +22,25 @@ use crate::{Error, ModelSpec};
 /// Loading is reported in this many parts at most.
 const LOADING_REPORTS: u64 = 200;
 
-/// Loads the model, then runs rounds until there are no more.
-pub fn run(model: &ModelSpec, peers: &Rendezvous, rounds: Receiver<Round>, reporter: &Reporter) -> Result<(), Error> {
+/// What the engine acts on, in the order of arrival.
+pub enum Input {
+    Round(Round),
+    /// The result of the order to load that has the number `load`.
+    Adapter {
+        load: u64,
+        id: AdapterId,
+        adapter: Result<Box<HostAdapter>, String>,
+    },
+}
+
+/// Loads the model, then acts on its inbox until the process exits.
+pub fn run(
+    model: &ModelSpec,
+    peers: &Rendezvous,
+    inbox: Receiver<Input>,
+    readers: &Readers,
+    reporter: &Reporter,
+) -> Result<(), Error> {
     let reported = AtomicU64::new(0);
     let pipeline = model.load_share(peers, &|done, total| {
         let part = done * LOADING_REPORTS / total.max(1);
@@ -30,10 +48,14 @@ pub fn run(model: &ModelSpec, peers: &Rendezvous, rounds: Receiver<Round>, repor
             reporter.send(Report::Loading { done, total });
         }
     })?;
+    readers.model_loaded(pipeline.adapter_reader());
     reporter.send(Report::Loaded { memory_bytes: pipeline.memory_bytes() });
 
-    let mut engine = Engine { model, pipeline, live: HashMap::new(), peak_bytes: 0, reporter };
-    rounds.into_iter().try_for_each(|round| engine.run(round))
+    let mut engine = Engine { model, pipeline, live: HashMap::new(), awaited: HashMap::new(), peak_bytes: 0, reporter };
+    inbox.into_iter().try_for_each(|input| match input {
+        Input::Round(round) => engine.run(round),
+        Input::Adapter { load, id, adapter } => engine.load_adapter(load, id, adapter),
+    })
 }
 
 struct Engine<'a> {
@@ -41,6 +63,8 @@ struct Engine<'a> {
     pipeline: Box<dyn Pipeline>,
     /// The jobs that the pipeline holds, each with its request.
     live: HashMap<JobId, Uuid>,
+    /// The adapters that are being read, each with the number of its order.
+    awaited: HashMap<AdapterId, u64>,
     /// The peak memory that was last reported.
     peak_bytes: u64,
     reporter: &'a Reporter,
@@ -49,6 +73,11 @@ struct Engine<'a> {
 impl Engine<'_> {
     fn run(&mut self, round: Round) -> Result<(), Error> {
         self.forget(&round.drop);
+        for &id in &round.unload {
+            self.awaited.remove(&id);
+            self.pipeline.unload_adapter(id);
+        }
+        self.awaited.extend(round.load.iter().map(|load| (load.id, load.number)));
         for (id, job) in &round.encode {
             self.encode(*id, job)?;
         }
@@ -65,6 +94,30 @@ impl Engine<'_> {
             self.reporter.send(Report::Memory { peak_bytes });
         }
         self.reporter.send(Report::RoundDone);
+        Ok(())
+    }
+
+    /// Puts an adapter on the device, unless its order has been withdrawn. No other rank takes part, so a failure that
+    /// leaves the device working concerns this adapter alone.
+    fn load_adapter(
+        &mut self,
+        load: u64,
+        id: AdapterId,
+        adapter: Result<Box<HostAdapter>, String>,
+    ) -> Result<(), Error> {
+        if self.awaited.get(&id) != Some(&load) {
+            return Ok(());
+        }
+        self.awaited.remove(&id);
+        let loaded = adapter.map(|adapter| (adapter.digest.clone(), self.pipeline.load_adapter(id, *adapter)));
+        let digest = match loaded {
+            Ok((digest, Ok(()))) => Ok(digest),
+            Ok((_, Err(error))) if error.casualty(1) == Casualty::Jobs => Err(error.to_string()),
+            Ok((_, Err(error))) => return Err(error.into()),
+            Err(problem) => Err(problem),
+        };
+        // Later rounds are enqueued behind the adapter, so the report need not wait for the device.
+        self.reporter.send_at_once(Report::AdapterRead { load, digest });
         Ok(())
     }
 

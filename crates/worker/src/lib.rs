@@ -6,8 +6,11 @@
 //! link --rounds--> engine --fences--> reporter --reports--> link
 //! ```
 //!
+//! Adapters are read on threads of their own, which hand them to the engine.
+//!
 //! A worker decides nothing and keeps nothing worth saving. It may be killed at any moment.
 
+mod adapters;
 mod engine;
 mod link;
 mod mesh;

@@ -14,6 +14,8 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
+use crate::adapters::Readers;
+use crate::engine::Input;
 use crate::rendezvous::Rendezvous;
 use crate::reporter::Reporter;
 use crate::{Error, WorkerSpec, engine};
@@ -29,18 +31,22 @@ pub async fn run(spec: WorkerSpec) -> Result<(), Error> {
     let mut orchestrator = OrchestratorClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let mut incoming = orchestrator.attach(outgoing).await?.into_inner();
 
-    let (rounds, inbox) = mpsc::channel();
+    let (inputs, inbox) = mpsc::channel();
+    let readers = Readers::new(spec.model.adapters.clone(), inputs.clone());
+    let engines_readers = readers.clone();
     let (reporter, runtime) = (Reporter::spawn(reports), Handle::current());
     thread::spawn(move || {
         let _span = tracing::info_span!("worker", replica = spec.id.replica, rank = spec.id.rank).entered();
         let rendezvous = Rendezvous { spec: &spec, orchestrator, runtime };
-        report_failure(&reporter, || engine::run(&spec.model, &rendezvous, inbox, &reporter));
+        report_failure(&reporter, || engine::run(&spec.model, &rendezvous, inbox, &engines_readers, &reporter));
     });
 
     while let Some(round) = incoming.message().await? {
         let round = Round::try_from(round).map_err(|error| Error::Link(error.to_string()))?;
+        let loads = round.load.clone();
         // If the engine has stopped, it has reported why, and the orchestrator will hang up.
-        rounds.send(round).ok();
+        inputs.send(Input::Round(round)).ok();
+        loads.into_iter().for_each(|load| readers.begin(load));
     }
     Ok(())
 }

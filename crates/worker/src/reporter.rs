@@ -66,7 +66,12 @@ impl Reporter {
 
     /// Reports that the rank cannot go on. This jumps the queue, where a fence may be waiting on a peer for ever.
     pub fn abort(&self, message: String) {
-        self.reports.send(Report::Fatal { message }).ok();
+        self.send_at_once(Report::Fatal { message });
+    }
+
+    /// Reports something ahead of all that is queued.
+    pub fn send_at_once(&self, report: Report) {
+        self.reports.send(report).ok();
     }
 
     fn queue(&self, entry: Entry) {

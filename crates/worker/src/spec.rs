@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use omni_backend::{Backend, Transport};
+use omni_catalog::Places;
 use omni_core::{Device, DiffusionParallelConfig, LoadFormat, MemorySettings, Parts, Quantization, RankId};
 use omni_cpu::Cpu;
 use omni_cuda::{Cuda, EmulatedLinks, Generation, Options};
@@ -53,6 +54,10 @@ pub struct ModelSpec {
     pub parallel: DiffusionParallelConfig,
     /// How much of the device a rank may use.
     pub memory: MemorySettings,
+    /// Where this host's adapters lie.
+    pub adapters: Places,
+    /// The memory to keep for the cache of adapters.
+    pub adapter_bytes: u64,
     /// A file in memory, which this host's ranks share, for the weights that they stream.
     pub host_weights: PathBuf,
     /// See [`Options::emulated_host_link`].
@@ -86,6 +91,8 @@ impl ModelSpec {
             ordinal: 0,
             parallel,
             memory: MemorySettings::default(),
+            adapters: Places::default(),
+            adapter_bytes: 0,
             host_weights,
             emulated_host_link: None,
             emulate_links: false,
@@ -129,7 +136,8 @@ impl ModelSpec {
     }
 
     fn open(&self) -> Result<Model, Error> {
-        Ok(Model::open(&self.folder, &self.replacements, self.load_format, &self.quantization)?)
+        let model = Model::open(&self.folder, &self.replacements, self.load_format, &self.quantization)?;
+        Ok(model.reserving_for_adapters(self.adapter_bytes))
     }
 
     fn load_on<B: Backend>(&self, model: Model, rank: Rank<B>, progress: Progress) -> Result<Box<dyn Pipeline>, Error> {

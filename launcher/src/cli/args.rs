@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
-use omni_core::request::{FlowShift, ImageRequest};
+use omni_core::request::{FlowShift, ImageRequest, Loras};
 use omni_core::{LoadFormat, Size};
 use omni_gateway::RequestFields;
 
+use super::adapters::AdapterFlags;
 use super::cluster::{Nodes, Parallel};
 use super::memory::Memory;
 use super::parts::Replacing;
@@ -115,6 +116,8 @@ pub struct Engine {
     #[command(flatten)]
     pub logging: Logging,
     #[command(flatten)]
+    pub adapters: AdapterFlags,
+    #[command(flatten)]
     pub memory: Memory,
     /// For benchmarks: stream weights no quicker than this
     #[arg(long, value_name = "GB/s", value_parser = link_speed)]
@@ -200,6 +203,9 @@ pub struct Generate {
     pub output: PathBuf,
     #[command(flatten)]
     pub request: ImageRequest,
+    /// An adapter of --lora-dir or --lora-modules to draw with. Repeat the flag for several
+    #[arg(long, value_name = "NAME[:SCALE]")]
+    pub lora: Vec<Loras>,
     #[command(flatten)]
     pub defaults: RequestDefaults,
     #[command(flatten)]
@@ -236,6 +242,8 @@ pub struct PlanArgs {
     /// A TOML or YAML file of settings. OMNI_* variables beat it, and flags beat both
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub adapters: AdapterFlags,
     #[command(flatten)]
     pub memory: Memory,
     #[command(flatten)]

@@ -186,9 +186,10 @@ fn origin<'a>(figment: &'a Figment, flag: &str) -> &'a str {
 /// A value as it would be written after its flag. Text that the flag accepts is never changed, so a prompt keeps its
 /// spaces and the name `1.10` its zero. Other text is trimmed, and a literal such as `8_000` is read as a number.
 fn flag_value(value: &Value, arg: &Arg) -> Result<String> {
-    // The hidden flags are vLLM's, several of which take JSON.
-    let is_json =
-        arg.is_hide_set() || arg.get_value_names().is_some_and(|names| names.iter().any(|name| name == "JSON"));
+    // The hidden flags are vLLM's, several of which take JSON. `--lora` takes the JSON of its field too.
+    let is_json = arg.is_hide_set()
+        || arg.get_id() == "lora"
+        || arg.get_value_names().is_some_and(|names| names.iter().any(|name| name == "JSON"));
     Ok(match value {
         Value::Null => String::new(),
         Value::Text(text) if arg.get_value_delimiter().is_some() => {

@@ -1,8 +1,10 @@
 //! From the command line, the environment and a file to one [`Command`].
 //!
 //! Settings from the file and the environment become flags, which are placed before the user's own. When a flag is
-//! given twice, the last wins. Every setting thus has one definition and one parser, wherever it comes from.
+//! given twice, the last wins, except that the user's own lists of adapters add up. Every setting thus has one
+//! definition and one parser, wherever it comes from.
 
+mod adapters;
 mod args;
 mod cluster;
 mod file;
@@ -21,6 +23,7 @@ use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 
+pub use self::adapters::AdapterFlags;
 pub use self::args::*;
 pub use self::cluster::{Nodes, Parallel};
 
@@ -40,7 +43,13 @@ fn parse_from(words: Vec<OsString>, environment: &layers::Environment, notices: 
     let mut matches = matches(&grammar, &words)?;
     if let Some((name, given)) = matches.subcommand().filter(|(name, _)| CONFIGURABLE.contains(name)) {
         let config = given.get_one::<PathBuf>("config").map(PathBuf::as_path);
-        let flags = layers::flags(&grammar, name, config, environment, notices)?;
+        let mut flags = layers::flags(&grammar, name, config, environment, notices)?;
+        // A list on the command line replaces a layer's, where the parser would join the two.
+        let arguments = grammar.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments);
+        let lists = arguments.filter(|arg| matches!(arg.get_action(), ArgAction::Append));
+        for long in lists.filter(|arg| given.contains_id(arg.get_id().as_str())).filter_map(Arg::get_long) {
+            flags.retain(|flag| !flag.starts_with(&format!("--{long}=")));
+        }
         words.splice(1..1, flags.into_iter().map(OsString::from));
         matches = self::matches(&grammar, &words)?;
         notices.extend(matches.subcommand().map(|(_, given)| peer::review(given)).transpose()?.flatten());

@@ -28,6 +28,7 @@ const IGNORED_SWITCHES: Names = &[
     "enable-cache-dit-summary",
     "enable-diffusion-pipeline-profiler",
     "enable-sleep-mode",
+    "enable-lora",
     // What does not fit is streamed without being asked.
     "enable-cpu-offload",
     "enable-layerwise-offload",
@@ -50,6 +51,12 @@ const IGNORED_OPTIONS: Names = &[
     "api-server-count",
     "uvicorn-log-level",
     "log-file",
+    // Adapters are never merged, may have any rank, and are bounded by --lora-cache-size alone.
+    "lora-backend",
+    "lora-merge-mode",
+    "max-loras",
+    "max-cpu-loras",
+    "max-lora-rank",
 ];
 
 /// Flags that are refused for the same reason.
@@ -94,9 +101,27 @@ const REFUSALS: &[Refusal] = &[
     },
     Refusal {
         switches: &[],
-        options: &["lora-path", "lora-backend", "lora-scale"],
+        options: &["lora-nickname"],
+        harmless: &["default"],
+        reason: "--lora-modules NAME=ADAPTER names an adapter",
+    },
+    Refusal {
+        switches: &[],
+        options: &["lora-weight-name"],
         harmless: &[],
-        reason: "adapters must be merged into the checkpoint",
+        reason: "--lora-path takes the file itself, as FOLDER/FILE or owner/repo/file",
+    },
+    Refusal {
+        switches: &[],
+        options: &["lora-alpha", "lora-target-modules"],
+        harmless: &[],
+        reason: "an adapter's files give its alpha and its layers, and --lora-scale its strength",
+    },
+    Refusal {
+        switches: &["allow-request-lora-paths"],
+        options: &[],
+        harmless: &[],
+        reason: "a request can name only what --lora-dir and --lora-modules offer",
     },
     Refusal {
         switches: &[],

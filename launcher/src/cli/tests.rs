@@ -56,6 +56,23 @@ fn a_list_replaces_that_of_a_weaker_layer() {
 }
 
 #[test]
+fn repeated_adapter_flags_add_up_and_replace_a_weaker_layers() {
+    let (variables, file) = ([("LORA_PATH", "old"), ("LORA_SCALE", "-1,2")], ("a.yaml", "lora_paths: [a=b, c=d=e]"));
+    let flags = serve("--lora-path a b --lora-path c --enable-lora", &variables, file).engine.adapters;
+    assert_eq!(flags.lora_path, ["a", "b", "c"]);
+    assert_eq!(flags.lora_scale.iter().map(|scale| scale.0).collect::<Vec<_>>(), [-1.0, 2.0]);
+    assert_eq!(flags.lora_modules, [("a".into(), "b".into()), ("c".into(), "d=e".into())]);
+    assert_eq!(serve("--lora-scale -1 -0.5", &[], NO_FILE).engine.adapters.lora_scale.len(), 2);
+
+    let loras = |line| match parse(line, &[], ("a.yaml", "lora: [{name: a, scale: 2}, b]")).unwrap() {
+        Command::Generate(args) => serde_json::to_string(&args.lora).unwrap(),
+        other => panic!("{other:?}"),
+    };
+    assert_eq!(loras("generate cat"), r#"[[{"name":"a","scale":2.0},{"name":"b","scale":1.0}]]"#);
+    assert_eq!(loras("generate --lora c:-1 cat"), r#"[[{"name":"c","scale":-1.0}]]"#);
+}
+
+#[test]
 fn a_secret_loses_its_newline_and_is_never_blank() {
     let given = serve("", &[("API_KEY", "a, b\n"), ("CLUSTER_TOKEN", "c\n")], NO_FILE);
     assert_eq!((given.api_key, given.nodes.cluster_token), (vec!["a".into(), "b".into()], Some("c".into())));
@@ -116,6 +133,8 @@ fn a_mistake_is_named_with_its_remedy() {
         (parse("", &[], ("a.ini", "")), "*.toml"),
         (parse("--config /missing.toml", &[], NO_FILE), "/missing.toml"),
         (parse("", &[("DEVICE", "tpu")], NO_FILE), "OMNI_DEVICE: invalid value 'tpu'"),
+        (parse("--lora-alpha 8", &[], NO_FILE), "--lora-scale"),
+        (parse("--lora-modules a.safetensors", &[], NO_FILE), "NAME=ADAPTER"),
         (parse("-pp 2", &[], NO_FILE), "--pipeline-parallel-size/-pp is not supported"),
         (parse("generate cat", &[("USP", "0")], NO_FILE), "OMNI_USP: invalid value '0'"),
         (parse("plan --size 1024", &[], NO_FILE), "WIDTHxHEIGHT"),
@@ -262,12 +281,10 @@ fn a_tip_names_a_flag_that_works() {
 
 #[test]
 fn a_flag_that_omni_lacks_gets_no_tip() {
-    for line in
-        ["--lora x", "--enable-lora", "--lora-paths x", "--vae x", "--cfg 4", "--num-steps 1", "generate cat --image x"]
-    {
+    for line in ["--lora x", "--cfg 4", "--num-steps 1", "generate cat --image x"] {
         let message = parse(line, &[], NO_FILE).unwrap_err();
         assert_eq!(message.split("; ").count(), 2, "only the complaint and the pointer to --help: {message}");
     }
-    let message = parse("", &[], ("a.yaml", "lora: x")).unwrap_err();
+    let message = parse("", &[], ("a.yaml", "sampler: x")).unwrap_err();
     assert!(message.contains("is not a setting") && !message.contains("nearest"), "{message}");
 }

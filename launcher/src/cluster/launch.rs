@@ -7,13 +7,16 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use omni_core::{Device, DiffusionParallelConfig, Footprint, Guidance, Job, LoadFormat, ModelInfo, Size};
-use omni_gateway::Offer;
+use omni_core::{
+    Device, DiffusionParallelConfig, Footprint, Guidance, Job, LoadFormat, ModelInfo, ScaledAdapter, Size,
+};
+use omni_gateway::{Adapters, Offer};
 use omni_models::Model;
 use omni_worker::ModelSpec;
 use uuid::Uuid;
 
 use super::{layout, master};
+use crate::adapters::Located;
 use crate::cli::{DeviceChoice, Engine, Nodes};
 use crate::device;
 use crate::model::{Checkpoint, Wanted};
@@ -27,6 +30,9 @@ pub struct Launch {
     /// The memory of the busiest rank.
     pub(super) footprint: Footprint,
     pub(super) model: ModelSpec,
+    adapters: Option<Adapters>,
+    /// The adapters that every request uses.
+    pub(super) fixed_adapters: Vec<ScaledAdapter>,
     /// How many GPUs this host's ranks are spread over. At least 1.
     pub(super) gpus: usize,
     pub(super) library_path: Option<OsString>,
@@ -71,10 +77,11 @@ impl Launch {
             }
             Ok(parallel)
         };
+        let located = Located::find(&args.adapters, &args.model)?;
         let (model, revision, parts) = (&args.model, &args.revision, args.replacing.parts());
         let wanted = Wanted { model, revision, parts, format: args.load_format };
         // This check comes before a download. With none ahead, the worker's own refusal comes soon enough.
-        let checkpoint = Checkpoint::find_if(&wanted, &quantization, |model| {
+        let mut checkpoint = Checkpoint::find_if(&wanted, &quantization, |model| {
             let parallel = arrange(model)?;
             let Some(path) = &library_path else { return Ok(()) };
             let mut gpus = if must_ask { gpus.clone() } else { device::gpus(path)? };
@@ -98,7 +105,10 @@ impl Launch {
         if device == Device::Cpu && memory.cap_bytes.is_some() {
             tracing::warn!("--max-gpu-memory: the CPU only imitates a GPU with that much, which saves nothing");
         }
+        let adapter_bytes = located.cache_bytes(&checkpoint.model, device)?;
+        checkpoint.model = checkpoint.model.reserving_for_adapters(adapter_bytes);
         let parallel = arrange(&checkpoint.model)?;
+        let (adapters, fixed_adapters) = located.offer(&checkpoint.model, parallel, device)?;
         let footprint = checkpoint.model.needs(parallel, device)?.footprint;
 
         let mut terms = BTreeMap::new();
@@ -109,6 +119,8 @@ impl Launch {
                 ("layout", parallel.to_string()),
                 ("--load-format", format!("{:?}", args.load_format).to_lowercase()),
                 ("--quantization", quantization.to_string()),
+                ("--lora-path with --lora-scale", format!("{:?}", located.scales)),
+                ("cache for --lora-path, --lora-dir and --lora-modules", format!("{adapter_bytes} bytes")),
                 ("device", device.to_string()),
                 ("--nnodes", nodes.nnodes.to_string()),
             ];
@@ -122,17 +134,38 @@ impl Launch {
             parallel,
             emulate_links,
             memory,
+            adapters: located.places,
+            adapter_bytes,
             emulated_host_link: args.emulate_host_link.map(|speed| speed * 1e9),
             ..ModelSpec::new(checkpoint.folder, args.load_format, quantization, device, device::host_weights_file()?)
         };
         let token = nodes.cluster_token.clone().unwrap_or_else(|| Uuid::new_v4().to_string());
-        Ok(Self { args, nodes, info, footprint, model, gpus: gpus.len().max(1), library_path, token, terms })
+        Ok(Self {
+            args,
+            nodes,
+            info,
+            footprint,
+            model,
+            adapters,
+            fixed_adapters,
+            gpus: gpus.len().max(1),
+            library_path,
+            token,
+            terms,
+        })
     }
 
     /// What clients may ask of this model.
     pub fn offer(&self, names: Vec<String>) -> Offer {
         let (model, device, parallel) = (self.info.clone(), self.model.device, self.model.parallel);
-        Offer { names, model, device, parallel, max_pixels: self.args.max_generated_image_size }
+        Offer {
+            names,
+            model,
+            device,
+            parallel,
+            max_pixels: self.args.max_generated_image_size,
+            adapters: self.adapters.clone(),
+        }
     }
 
     /// Prepares for many pictures of sizes not yet known, by having the workers rehearse.

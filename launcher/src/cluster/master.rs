@@ -38,13 +38,18 @@ impl Master {
             ranks: launch.processes().replica_ranks(),
             token: launch.token.clone(),
             roster: roster.clone(),
-            budget: Budget { tokens: launch.args.max_num_batched_tokens.unwrap_or(budget.tokens), ..budget },
+            budget: Budget {
+                tokens: launch.args.max_num_batched_tokens.unwrap_or(budget.tokens),
+                adapter_bytes: launch.model.adapter_bytes,
+                ..budget
+            },
             policy: match launch.args.scheduler {
                 Scheduler::Srpt => Policy::Srpt,
                 Scheduler::Fifo => Policy::Fifo,
             },
             max_queue,
             warm_up,
+            fixed_adapters: launch.fixed_adapters.clone(),
             step_timeout: Duration::from_secs(launch.args.step_timeout.into()),
             init_timeout: launch.init_timeout(),
         };

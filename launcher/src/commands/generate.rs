@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use omni_gateway::{Picture, RequestFields};
+use omni_core::ScaledAdapter;
+use omni_core::request::{ImageRequest, Loras, MAX_LORAS};
+use omni_gateway::{Error, Offer, Picture, RequestFields, ValidRequest};
 use uuid::Uuid;
 
 use crate::cli::{Generate, Nodes};
@@ -15,13 +17,12 @@ use crate::terminal;
 pub async fn run(args: Generate) -> Result<()> {
     let fields = fields(&args)?;
     let launch = Launch::prepare(&args.engine, &Nodes::ALONE).await?;
-    let request = launch.offer(Vec::new()).validate(Uuid::new_v4(), fields)?;
-    request.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let (request, adapters) = settle(&launch.offer(Vec::new()), fields).await?;
 
     let launch = launch.drawing(request.jobs[0].0.size);
     let master = Master::start(&launch, request.jobs.len(), None).await?;
     let on_step = terminal::step_counter(request.jobs.iter().map(|(job, _)| u64::from(job.steps)).sum());
-    let outcome = omni_gateway::generate(&master.orchestrator, request, on_step).await;
+    let outcome = omni_gateway::generate(&master.orchestrator, request, &adapters, on_step).await;
     let saved = outcome.map_err(Into::into).and_then(|generation| save(&generation.pictures, &args.output));
     master.stop().await;
     saved
@@ -36,12 +37,34 @@ fn fields(args: &Generate) -> Result<RequestFields> {
     }
     let folder = Path::new(".").join(args.output.parent().unwrap_or(&args.output));
     ensure!(folder.is_dir(), "the folder of {output} does not exist; create it, or change --output");
-    let mut fields = RequestFields::from(&args.request).with_defaults(&args.defaults.default_sampling_params);
+    let loras: Vec<_> = args.lora.iter().flat_map(|Loras(loras)| loras.clone()).collect();
+    ensure!(loras.len() <= MAX_LORAS, "--lora must name at most {MAX_LORAS} adapters, not {}", loras.len());
+    let request = ImageRequest { lora: (!args.lora.is_empty()).then_some(Loras(loras)), ..args.request.clone() };
+    let mut fields = RequestFields::from(&request).with_defaults(&args.defaults.default_sampling_params);
     fields.set("output_format", extension);
     // A settings file that is shared with `serve` may have defaults that only a server's clients can use.
-    fields.set("model", "default");
     fields.set("stream", false);
     Ok(fields)
+}
+
+/// Checks the request, finds its adapters and logs its warnings.
+async fn settle(offer: &Offer, mut fields: RequestFields) -> Result<(ValidRequest, Vec<ScaledAdapter>)> {
+    let attempt = async |fields| {
+        let mut request = offer.validate(Uuid::new_v4(), fields)?;
+        // The catalog logs the adapters' warnings itself.
+        let warnings = std::mem::take(&mut request.warnings);
+        let adapters = offer.find_adapters(&mut request).await?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok((request, adapters))
+    };
+    Ok(match attempt(fields.clone()).await {
+        // A default `model` that is not an adapter's name is one under which `serve` offers this model.
+        Err(Error::UnknownModel { .. }) => {
+            fields.set("model", "default");
+            attempt(fields).await?
+        }
+        outcome => outcome?,
+    })
 }
 
 fn save(pictures: &[Picture], output: &Path) -> Result<()> {

@@ -7,6 +7,7 @@ use omni_core::{Device, DiffusionParallelConfig, Fit, GIB, LoadFormat, MemorySet
 use omni_models::{Model, Needs};
 use omni_parallel::{Estimate, Hardware};
 
+use crate::adapters::Located;
 use crate::cli::PlanArgs;
 use crate::cluster::layout;
 use crate::model::{Checkpoint, Wanted};
@@ -18,8 +19,11 @@ pub fn run(args: &PlanArgs) -> Result<()> {
         crate::device::restart_with(&omni_cuda::Libraries::locate().search_path()?)?;
     }
     let quantization = args.quantizing.resolve()?;
+    let adapters = Located::find(&args.adapters, &args.model)?;
     let (model, revision, parts) = (&args.model, &args.revision, args.replacing.parts());
     let model = Checkpoint::find(&Wanted { model, revision, parts, format: LoadFormat::Dummy }, &quantization)?.model;
+    let adapter_bytes = adapters.cache_bytes(&model, Device::Cuda)?;
+    let model = model.reserving_for_adapters(adapter_bytes);
     let settings = args.memory.settings();
     let settings = &MemorySettings { reserve: args.size.or(settings.reserve), ..settings };
     let size = settings.reserve.unwrap_or(model.info().defaults.size);

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use omni_gateway::{Offer, RequestFields, Service};
 use tokio::time::{sleep, timeout};
 
@@ -20,13 +20,18 @@ pub async fn run(args: Serve) -> Result<()> {
     let mut signals = Signals::listen()?;
     let root = &args.engine.model;
     let names = if args.served_model_name.is_empty() { vec![root.clone()] } else { args.served_model_name.clone() };
+    if let Some((name, _)) =
+        args.engine.adapters.lora_modules.iter().find(|(name, _)| name == "default" || names.contains(name))
+    {
+        bail!("--lora-modules: `{name}` means the model itself in a request; give the adapter another name");
+    }
     let (frontend, publisher) = Frontend::start(&args, names.clone()).await?;
 
     // When this is dropped, so is `publisher`, which releases any requests that are still waiting for a service.
     let start = async {
         let launch = Launch::prepare(&args.engine, &args.nodes).await?.serving();
         let offer = launch.offer(names);
-        let defaults = request_defaults(&args, &offer)?;
+        let defaults = request_defaults(&args, &offer).await?;
         let master = Master::start(&launch, args.max_queue as usize, Some(launch.warm_up_job())).await?;
         publisher.publish(Service { offer, defaults, orchestrator: master.orchestrator.clone() });
         Ok(master)
@@ -49,14 +54,16 @@ pub async fn run(args: Serve) -> Result<()> {
 }
 
 /// The server's defaults for requests, once they are known to suit the model.
-fn request_defaults(args: &Serve, offer: &Offer) -> Result<RequestFields> {
+async fn request_defaults(args: &Serve, offer: &Offer) -> Result<RequestFields> {
     let mut defaults = args.defaults.default_sampling_params.clone();
     if let Some(shift) = args.flow_shift {
         defaults.set("flow_shift", shift.0);
     }
-    for warning in offer.validate_defaults(&defaults).context("--default-sampling-params")?.warnings {
+    let mut request = offer.validate_defaults(&defaults).context("--default-sampling-params")?;
+    for warning in &request.warnings {
         tracing::warn!("--default-sampling-params: in a request with only a prompt, {warning}");
     }
+    offer.find_adapters(&mut request).await.context("--default-sampling-params")?;
     Ok(defaults)
 }
 

@@ -10,6 +10,7 @@
 //! 2. Add it under the same name to `GenerateRequest` in `proto/omni/v1/images.proto`.
 //! 3. Read it from [`Job::options`](crate::Job).
 
+mod lora;
 mod values;
 
 use clap::{Args, Command};
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+pub use self::lora::{Lora, LoraScale, Loras, MAX_LORAS};
 pub use self::values::{
     Factor, ImageSize, Integer, Normalization, Number, OutputFormat, ResponseFormat, Side, Sigmas, Switch, Text,
 };
@@ -40,7 +42,7 @@ pub struct ImageRequest {
     /// What to draw
     #[arg(required = true)]
     pub prompt: Option<Prompt>,
-    /// `default`, or a served name
+    /// `default`, a served name, or an adapter's name
     #[arg(skip)]
     pub model: Option<Text>,
     /// How many images to draw
@@ -83,6 +85,9 @@ pub struct ImageRequest {
     #[arg(long, value_name = "DEVICE")]
     #[schema(default = "cpu")]
     pub generator_device: Option<Generator>,
+    /// The adapters to draw with: a `name` and a `scale`, or a list of those
+    #[arg(skip)]
+    pub lora: Option<Loras>,
     /// The fields that reach the model as they are.
     #[serde(flatten)]
     #[command(flatten)]

@@ -15,11 +15,11 @@ use utoipa::openapi::schema::SchemaType;
 use utoipa::openapi::{ArrayBuilder, ObjectBuilder, RefOr, Schema, Type};
 use utoipa::{PartialSchema, ToSchema};
 
-use super::MAX_STEPS;
+use super::{Lora, Loras, MAX_STEPS};
 use crate::{Generator, Size};
 
 /// What a field's type must supply. `field_value!` derives the traits of serde, clap and utoipa from it.
-trait FieldValue: Sized {
+pub(super) trait FieldValue: Sized {
     fn read(value: &Value) -> Result<Self, String>;
     fn rule() -> impl Into<RefOr<Schema>>;
 }
@@ -63,6 +63,8 @@ field_value!(Text<MAX>, const MAX: usize);
 field_value!(Switch);
 field_value!(Normalization);
 field_value!(Sigmas);
+field_value!(Lora);
+field_value!(Loras);
 field_value!(Side);
 field_value!(ImageSize);
 field_value!(Generator);
@@ -287,7 +289,7 @@ choice!(OutputFormat { "png" => Png, "jpeg" => Jpeg, "jpg" => Jpeg, "webp" => We
 choice!(ResponseFormat { "b64_json" => B64Json, "file" => File });
 
 /// Says what kind of value was given, without repeating a client's text.
-fn wrong_kind(expected: &str, value: &Value) -> String {
+pub(super) fn wrong_kind(expected: &str, value: &Value) -> String {
     let given = match value {
         Value::String(_) => "a string".into(),
         Value::Array(_) => "an array".into(),
@@ -318,6 +320,6 @@ fn within<T: PartialOrd + Display>(value: T, range: RangeInclusive<T>) -> Result
     Err(format!("must be from {} to {}{given}", range.start(), range.end()))
 }
 
-fn of_type(kind: impl Into<SchemaType>) -> ObjectBuilder {
+pub(super) fn of_type(kind: impl Into<SchemaType>) -> ObjectBuilder {
     ObjectBuilder::new().schema_type(kind)
 }

@@ -16,6 +16,9 @@ use crate::{Error, Format, Picture, RequestFields};
 /// The message's fields have the names that they have in JSON, and are read in the same way.
 pub fn fields(message: &GenerateRequest) -> Result<RequestFields, Error> {
     let Value::Object(present) = json!(message) else { unreachable!("a struct is a JSON object") };
+    if message.lora.iter().any(|lora| lora.scale.is_some_and(|scale| !scale.is_finite())) {
+        return Err(Error::invalid("lora", "has a `scale` that must be a finite number"));
+    }
     let mut fields = RequestFields::default();
     for (name, value) in present {
         // An absent field is left out, so a null is NaN or an infinity, which JSON cannot hold.

@@ -43,8 +43,8 @@ impl ImageService for Images {
     }
 
     async fn list_models(&self, _: Request<ListModelsRequest>) -> Result<Response<ListModelsResponse>, Status> {
-        let settings = &self.0.settings;
-        let models = settings.names.iter().map(|name| Model { id: name.clone(), root: settings.root.clone() });
+        let root = &self.0.settings.root;
+        let models = self.0.models().await?.into_iter().map(|(id, parent)| Model { id, root: root.clone(), parent });
         Ok(Response::new(ListModelsResponse { models: models.collect() }))
     }
 }

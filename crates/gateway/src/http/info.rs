@@ -1,4 +1,4 @@
-//! The routes that describe the server. None of them waits for anything, so they answer at once under any load.
+//! The routes that describe the server. None of them waits for the model, so they answer at once under any load.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub struct Models {
     data: Vec<ModelCard>,
 }
 
-/// One served name. `parent`, `max_model_len` and `permission` are empty, and are there for vLLM's clients.
+/// A served name, or an adapter's. `max_model_len` and `permission` are empty, and are there for vLLM's clients.
 #[derive(Serialize, ToSchema)]
 struct ModelCard {
     id: String,
@@ -30,6 +30,7 @@ struct ModelCard {
     owned_by: &'static str,
     /// The model as the server's command line named it.
     root: String,
+    /// For an adapter, the model's name.
     parent: Option<String>,
     max_model_len: Option<u32>,
     permission: Vec<Value>,
@@ -87,25 +88,25 @@ pub async fn health(State(gateway): State<Arc<Gateway>>) -> (StatusCode, Json<Va
     }
 }
 
-/// List the served names
+/// List the served names, and then the adapters
 #[utoipa::path(
     get,
     path = "/v1/models",
     operation_id = "listModels",
     responses((status = 200, description = "The names.", body = Models)),
 )]
-pub async fn models(State(gateway): State<Arc<Gateway>>) -> Json<Models> {
-    let card = |name: &String| ModelCard {
-        id: name.clone(),
+pub async fn models(State(gateway): State<Arc<Gateway>>) -> Result<Json<Models>, Error> {
+    let card = |(id, parent)| ModelCard {
+        id,
         object: "model",
         created: unix_time(gateway.started),
         owned_by: "omni",
         root: gateway.settings.root.clone(),
-        parent: None,
+        parent,
         max_model_len: None,
         permission: Vec::new(),
     };
-    Json(Models { object: "list", data: gateway.settings.names.iter().map(card).collect() })
+    Ok(Json(Models { object: "list", data: gateway.models().await?.into_iter().map(card).collect() }))
 }
 
 /// Show the model's defaults and the load

@@ -18,6 +18,7 @@ use crate::{Error, Gateway, Offer, RequestFields, Settings, ValidRequest};
 fn own_fields() -> Value {
     let mut fields = json!({
         "prompt": ["猫"], "model": ["ours", "default"], "negative_prompt": ["", " ", "fog"], "generator_device": ["cpu"],
+        "lora": [[], {}],
         "size": ["auto", "16x16", "17 × 8191", "32768x16", "2048X2048"], "width": [16, 999], "height": [17, 2048],
     });
     for (name, schema) in openapi::field_schemas() {
@@ -39,7 +40,7 @@ fn values_of(schema: &Value) -> Vec<Value> {
 /// The fields above, with some other spellings, unknown fields and the chat route's own.
 fn fields() -> Value {
     let mut fields = json!({
-        "num_outputs_per_prompt": [2], "steps": ["200"], "cfg_scale": [2], "lora": [null], "sampler": ["euler"],
+        "num_outputs_per_prompt": [2], "steps": ["200"], "cfg_scale": [2], "sampler": ["euler"],
         "aspect_ratio": ["4:3"], "batch_size": [1, 10], "output_quality": [80],
         "user": ["me"], "extra_params": [{"cfg_truncation": 0.5}], "extra_args": [{"cfg_normalization": true}],
         "extra_body": [{"height": 64}], "messages": [[{"role": "user", "content": [{"text": "a"}, "kettle"]}]],

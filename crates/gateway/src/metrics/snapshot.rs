@@ -23,12 +23,24 @@ impl Collector for Snapshot {
                 (stats.peak_memory_bytes >> 20) as i64,
             ),
             ("omni_ready_replicas", "Replicas that can serve.", stats.ready_replicas as i64),
+            (
+                "omni_adapter_cache_bytes",
+                "Memory of the adapters on one rank of each replica.",
+                stats.adapter_bytes as i64,
+            ),
         ] {
             encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
         }
         for (name, help, value) in [
             ("omni_replica_restarts", "Failures of a replica that led to a restart.", stats.restarts),
             ("omni_denoise_steps", "Steps taken, those of cancelled images included.", stats.steps),
+            ("omni_adapter_loads", "Adapters that a replica has loaded.", stats.adapter_loads),
+            (
+                "omni_adapter_load_failures",
+                "Loads of an adapter that failed or took too long.",
+                stats.adapter_load_failures,
+            ),
+            ("omni_adapter_evictions", "Adapters that a replica has unloaded to make room.", stats.adapter_evictions),
         ] {
             let mut counter = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
             counter.encode_counter::<NoLabelSet, _, u64>(&value, None)?;

@@ -249,6 +249,11 @@ impl Feedback {
         }
     }
 
+    /// Warns that a part of a field's value does not have the effect that it seems to ask for.
+    pub fn ignore_part(&mut self, part: &str, reason: &str) {
+        self.warnings.ignore(part, reason);
+    }
+
     /// Checks the restatements against a request that is otherwise settled, and adds the warnings to it.
     pub fn finish(mut self, request: ValidRequest) -> Result<ValidRequest, Error> {
         for Restatement { field, spelling, text } in self.restatements.values() {

@@ -4,6 +4,7 @@
 //! the model, applies the model's defaults and picks the seeds. Neither needs a worker, so a bad request is refused at
 //! once whatever the load. An explicit 0 is a value like any other.
 
+mod adapters;
 mod fields;
 mod guidance;
 pub(crate) mod json;
@@ -21,11 +22,13 @@ use omni_orchestrator::Hints;
 use serde_json::{Map, Value};
 use uuid::Uuid;
 
+pub use self::adapters::WantedAdapter;
+pub(crate) use self::adapters::WantedBy;
 use self::fields::Feedback;
 pub use self::fields::RequestFields;
 pub(crate) use self::fields::{CONTAINERS, lookup_key};
 use self::guidance::GuidanceFields;
-use crate::{Error, Format};
+use crate::{Adapters, Error, Format};
 
 /// What a server can be asked for.
 #[derive(Clone, Debug)]
@@ -40,6 +43,8 @@ pub struct Offer {
     pub parallel: DiffusionParallelConfig,
     /// The largest area of one image.
     pub max_pixels: u64,
+    /// Its adapters, if any flag offers some.
+    pub adapters: Option<Adapters>,
 }
 
 /// A request that can be served, with nothing left to decide.
@@ -47,6 +52,8 @@ pub struct Offer {
 pub struct ValidRequest {
     /// One job for each image, with its seed as the client would write it.
     pub jobs: Vec<(Job, i128)>,
+    /// The adapters of all the jobs, which [`Offer::find_adapters`] has yet to look up.
+    pub adapters: Vec<WantedAdapter>,
     /// The size to deliver. The jobs' size is this, rounded up to what the model can draw.
     pub size: Size,
     /// How to compress the images.
@@ -97,6 +104,7 @@ impl Offer {
             cfg_normalization,
             seed,
             generator_device,
+            lora,
             options,
             output_format,
             output_compression,
@@ -107,12 +115,12 @@ impl Offer {
             deadline_ms,
         } = request;
 
-        if let Some(Text(asked)) = model.filter(|Text(name)| name != "default" && !self.names.contains(name)) {
-            return Err(Error::UnknownModel { asked, served: self.names.clone() });
-        }
+        let adapters = adapters::wanted(self, model.map(|name| name.0), lora, &feedback)?;
         let Some(Text(prompt)) = prompt.filter(|Text(prompt)| !prompt.trim().is_empty()) else {
             return Err(feedback.refuse("prompt", "is required and must not be blank"));
         };
+        adapters::check_for_tag("prompt", &prompt, &mut feedback);
+        adapters::check_for_tag("negative_prompt", negative_prompt.as_ref().map_or("", |text| &text.0), &mut feedback);
         let format = format(output_format, output_compression.map(|quality| quality.0 as u8), &mut feedback);
         let size = size::requested(size, width, height, self.model.defaults.size);
         size::check(size, self, format)?;
@@ -149,7 +157,7 @@ impl Offer {
         let priority = priority.map_or(0, |priority| priority.0 as i32);
         let deadline = deadline_ms.map(|millis| Duration::from_millis(millis.0 as u64));
         let hints = Hints { priority, deadline, previews };
-        feedback.finish(ValidRequest { jobs, size, format, delivery, hints, warnings: Vec::new() })
+        feedback.finish(ValidRequest { jobs, adapters, size, format, delivery, hints, warnings: Vec::new() })
     }
 
     /// Validates the request that the server's `defaults` make of a bare prompt.

@@ -25,6 +25,7 @@ pub fn z_image() -> Offer {
         device: Device::Cpu,
         parallel: DiffusionParallelConfig::SINGLE,
         max_pixels: 2048 * 2048,
+        adapters: None,
     }
 }
 
@@ -275,6 +276,7 @@ fn a_field_without_effect_is_named_as_it_was_spelt() {
         (json!({"quality": "hd", "user": null, "extra_params": {"x": []}}), vec!["extra_params.x", "quality"]),
         (json!({"background": "opaque", "loras": [], "sampler": "Euler"}), vec!["background", "loras", "sampler"]),
         (json!({"cfg_scale": 2}), vec!["cfg_scale"]),
+        (json!({"prompt": "a <猫猫 <LoRA:neon:0.8> cat", "negative_prompt": "lora: <lora"}), vec!["<lora:...>"]),
         (json!({"_steps": 2, "seed": "", "sigmas": [], "size": ""}), vec!["_steps", "seed", "sigmas", "size"]),
         (json!({"guidance_scale": 0, "negative_prompt": "fog"}), vec!["negative_prompt"]),
         (json!({"guidance_scale": 0, "negative_prompt": "", "cfg_truncation": 0.5}), vec!["cfg_truncation"]),

@@ -33,7 +33,7 @@ const fn refuse(names: &'static str, harmless: &'static [&'static str], remedy: 
 }
 
 const NO_INPUT_IMAGES: &str = "pictures are drawn from text alone, so remove it";
-const NO_ADAPTERS: &str = "serve a checkpoint with the adapter merged in";
+const USE_LORA: &str = r#"use `lora`, as in {"lora": {"name": "style", "scale": 0.8}}"#;
 const NO_SUCH_SETTING: &str = "Omni has no such setting, so remove it";
 
 const FIELDS: &[Unsupported] = &[
@@ -46,9 +46,9 @@ const FIELDS: &[Unsupported] = &[
     ),
     refuse("strength denoise denoising_strength image_strength prompt_strength", &["1"], NO_INPUT_IMAGES),
     refuse("task_type", &["t2i"], NO_INPUT_IMAGES),
-    refuse("lora* adapter adapters adapter_name*", &[], NO_ADAPTERS),
-    // Any adapter is refused, so there is none to scale.
-    refuse("lora_scale", &[], NO_ADAPTERS).unless(|_, _| true),
+    refuse("lora* adapter adapters adapter_name*", &[], USE_LORA),
+    refuse("lora_scale", &[], USE_LORA)
+        .unless(|text, request| request.adapters.iter().all(|adapter| text.parse() == Ok(adapter.scale))),
     refuse(
         "sampler sampler_name sampler_index sample_method sampling_method sample_solver scheduler scheduler_name",
         &["euler", "default", "simple", "flowmatcheulerdiscretescheduler"],

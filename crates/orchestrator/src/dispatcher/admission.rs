@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use omni_core::{Job, JobId};
+use omni_core::{Job, JobId, ScaledAdapter};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::Dispatcher;
@@ -16,6 +16,7 @@ impl Dispatcher {
     pub fn submit(
         &mut self,
         jobs: Vec<Job>,
+        adapters: &[ScaledAdapter],
         hints: Hints,
         now: Seconds,
     ) -> Result<Vec<(JobId, UnboundedReceiver<Event>)>, Error> {
@@ -23,8 +24,9 @@ impl Dispatcher {
             return Err(reason.clone().into());
         }
         jobs.iter().try_for_each(|job| self.check_job(job))?;
+        self.check_adapters(adapters)?;
         self.check_room(now)?;
-        let queued: Vec<_> = jobs.into_iter().map(|job| self.enqueue(job, hints, now)).collect();
+        let queued: Vec<_> = jobs.into_iter().map(|job| self.enqueue(job, adapters, hints, now)).collect();
         if let Some(deadline) = hints.deadline {
             self.accept_deadline(&queued.iter().map(|&(id, _)| id).collect::<Vec<_>>(), deadline, now)?;
         }
@@ -62,11 +64,17 @@ impl Dispatcher {
         Err(Error::QueueFull { waiting, retry_after })
     }
 
-    fn enqueue(&mut self, job: Job, hints: Hints, now: Seconds) -> (JobId, UnboundedReceiver<Event>) {
+    fn enqueue(
+        &mut self,
+        job: Job,
+        adapters: &[ScaledAdapter],
+        hints: Hints,
+        now: Seconds,
+    ) -> (JobId, UnboundedReceiver<Event>) {
         self.last_id.0 += 1;
         let (client, events) = Client::new(Previews::new(job.steps, hints.previews), now);
         self.clients.insert(self.last_id, client);
-        self.scheduler.push(self.last_id, job, hints, now);
+        self.scheduler.push(self.last_id, job, adapters, hints, now);
         (self.last_id, events)
     }
 

@@ -5,6 +5,7 @@
 //! Only [`Dispatcher::release`] removes it from them, so there is never a second outcome. Every event ends in
 //! [`Dispatcher::advance`], which does all that has become due.
 
+mod adapters;
 mod admission;
 mod recovery;
 mod reports;
@@ -12,7 +13,7 @@ mod reports;
 use std::collections::BTreeMap;
 use std::mem;
 
-use omni_core::{JobId, Round};
+use omni_core::{Job, JobId, Round};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
 
@@ -47,7 +48,7 @@ impl Dispatcher {
     /// The clock starts at 0.
     pub fn new(config: Config) -> Self {
         Self {
-            scheduler: Scheduler::new(config.policy, config.budget, config.replicas),
+            scheduler: Scheduler::new(config.policy, config.budget, config.replicas, config.ranks),
             replicas: (0..config.replicas).map(|_| Replica::new(&config)).collect(),
             histories: vec![FailureHistory::default(); config.replicas],
             clients: BTreeMap::new(),
@@ -79,7 +80,15 @@ impl Dispatcher {
         let waiting = self.scheduler.waiting().count();
         let ready_replicas = self.replicas_in(Phase::Ready);
         let busy_replicas = self.replicas.iter().filter(|replica| !replica.jobs_in_flight().is_empty()).count();
-        Stats { waiting, running: self.clients.len() - waiting, ready_replicas, busy_replicas, ..self.totals.clone() }
+        let adapter_bytes = self.scheduler.caches().iter().map(|cache| cache.bytes()).sum();
+        Stats {
+            waiting,
+            running: self.clients.len() - waiting,
+            ready_replicas,
+            busy_replicas,
+            adapter_bytes,
+            ..self.totals.clone()
+        }
     }
 
     pub fn attach(&mut self, id: RankId) -> Option<UnboundedReceiver<Round>> {
@@ -97,8 +106,9 @@ impl Dispatcher {
             return;
         }
         self.stop = Some(reason.clone());
-        for replica in &mut self.replicas {
+        for (index, replica) in self.replicas.iter_mut().enumerate() {
             replica.go_down(Seconds::INFINITY);
+            self.scheduler.cache(index).clear();
         }
         self.publish();
         while let Some(&id) = self.clients.keys().next() {
@@ -109,13 +119,39 @@ impl Dispatcher {
     /// Acts on the time-outs that have passed, sends the rounds that are due, and sets the alarm.
     pub fn advance(&mut self, now: Seconds) {
         self.enforce_time_limits(now);
+        self.abandon_overdue_loads(now);
+        for index in 0..self.replicas.len() {
+            self.continue_start(index, now);
+        }
+        self.send_adapter_rounds(now);
         for index in 0..self.replicas.len() {
             self.send_rounds(index, now);
         }
         self.publish();
         let times = self.replicas.iter().flat_map(|replica| [replica.next_round_at(), replica.expires_at()]);
-        let next = times.chain([self.next_give_up()]).filter(|&time| time > now).fold(Seconds::INFINITY, f64::min);
+        let next = times
+            .chain([self.next_give_up(), self.next_overdue_load()])
+            .filter(|&time| time > now)
+            .fold(Seconds::INFINITY, f64::min);
         update(&self.alarm, next);
+    }
+
+    /// Warms a replica up once its fixed adapters have been read, and makes it ready once that is done.
+    fn continue_start(&mut self, index: usize, now: Seconds) {
+        let (replica, cache) = (&mut self.replicas[index], &self.scheduler.caches()[index]);
+        if replica.phase() == Phase::LoadingAdapters && cache.being_read().next().is_none() {
+            replica.begin_warm_up(now);
+            if let Some(job) = self.config.warm_up.clone() {
+                // After a restart, one may be missing because its file has been replaced.
+                let held = self.config.fixed_adapters.iter().filter(|scaled| cache.holds(&scaled.adapter));
+                let job = Job { adapters: held.map(Into::into).collect(), ..job };
+                let (encode, step, decode) = (vec![(WARM_UP, job)], vec![WARM_UP], vec![WARM_UP]);
+                replica.send(Round { encode, step, decode, ..Round::default() }.into(), now);
+            }
+        }
+        if replica.phase() == Phase::WarmingUp && replica.is_idle() {
+            self.replica_ready(index, now);
+        }
     }
 
     fn send_rounds(&mut self, index: usize, now: Seconds) {

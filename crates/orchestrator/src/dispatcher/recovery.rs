@@ -23,14 +23,18 @@ pub struct FailureHistory {
 }
 
 impl FailureHistory {
+    pub fn was_ever_ready(&self) -> bool {
+        self.was_ever_ready
+    }
+
     pub fn mark_recovered(&mut self) {
         self.failures_in_a_row = 0;
     }
 
     /// Records a failure, and returns the wait before the restart if there is to be one.
     ///
-    /// A failure with a job in flight is not counted: the job may be its cause, and requests must not be able to stop
-    /// the server. The scheduler bounds the failures that each job can cause.
+    /// A failure with a job in flight, or its adapter being read, is not counted: the job may be its cause, and requests
+    /// must not be able to stop the server. The scheduler bounds the failures that each job can cause.
     fn back_off(&mut self, had_jobs: bool, now: Seconds) -> Option<Seconds> {
         if self.ready_since.take().is_some_and(|since| now - since >= RECOVERED_AFTER) {
             self.mark_recovered();
@@ -73,10 +77,11 @@ impl Dispatcher {
             return self.stop(Stop::Fault(cause.into()));
         }
         let in_flight = self.replicas[index].jobs_in_flight();
+        let was_reading = self.interrupt_loads(index, cause);
         if let Some((job, verdict)) = self.scheduler.requeue(index, &in_flight) {
             self.fail(job, explain(verdict, cause));
         }
-        let Some(wait) = self.histories[index].back_off(!in_flight.is_empty(), now) else {
+        let Some(wait) = self.histories[index].back_off(was_reading || !in_flight.is_empty(), now) else {
             return self.stop(Stop::Fault(format!("giving up after {MAX_FAILURES} failures in a row: {cause}")));
         };
         tracing::warn!(replica = index, "restarting the replica in {wait} s: {cause}");

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use omni_core::{Image, JobId, Report, Round};
+use omni_core::{Image, JobId, Report};
 
 use super::{Dispatcher, WARM_UP};
 use crate::client::Client;
@@ -22,6 +22,7 @@ impl Dispatcher {
         match report {
             Report::Loading { done, total } => self.replicas[replica].note_loading(rank, done, total, now),
             Report::Loaded { memory_bytes } => self.loaded(id, memory_bytes, now),
+            Report::AdapterRead { load, digest } => self.adapter_read(id, load, digest),
             Report::RoundDone => self.replicas[replica].note_round_done(rank, now),
             Report::Failed { jobs, message } => self.jobs_failed(replica, &jobs, &message, now),
             Report::Fatal { message } => self.replica_failed(replica, &message, now),
@@ -35,22 +36,14 @@ impl Dispatcher {
             Report::Previewed { job, image, took } => self.previewed(replica, job, image, took),
             Report::Decoded { job, image, took } => self.decoded(replica, job, image, took, now),
         }
-        if self.replicas[replica].phase() == Phase::WarmingUp && self.replicas[replica].is_idle() {
-            self.replica_ready(replica, now);
-        }
         self.advance(now);
     }
 
     fn loaded(&mut self, id: RankId, memory_bytes: u64, now: Seconds) {
-        let replica = &mut self.replicas[id.replica];
-        if !replica.note_loaded(id.rank, memory_bytes, now) {
-            return;
+        if self.replicas[id.replica].note_loaded(id.rank, memory_bytes, now) {
+            self.scheduler.preload(id.replica, self.config.fixed_adapters.iter().map(|scaled| &scaled.adapter), now);
+            self.refuse_oversized();
         }
-        if let Some(job) = self.config.warm_up.clone() {
-            let (encode, step, decode) = (vec![(WARM_UP, job)], vec![WARM_UP], vec![WARM_UP]);
-            replica.send(Round { encode, step, decode, ..Round::default() }.into(), now);
-        }
-        self.refuse_oversized();
     }
 
     fn encoded(&mut self, replica: usize, job: JobId, prompt_truncated: bool, took: Duration) {

@@ -77,7 +77,7 @@ impl Rig {
     }
 
     fn submit(&mut self, job: Job) -> Result<(JobId, UnboundedReceiver<Event>), Error> {
-        Ok(self.dispatcher.submit(vec![job], Hints::default(), self.now)?.remove(0))
+        Ok(self.dispatcher.submit(vec![job], &[], Hints::default(), self.now)?.remove(0))
     }
 
     fn rounds(&mut self) -> Vec<Round> {
@@ -230,7 +230,7 @@ fn a_refused_deadline_leaves_nothing_queued() {
     let mut rig = Rig::ready();
     let mut within = |deadline| {
         rig.dispatcher
-            .submit(vec![job(64, 1); 2], Hints { deadline: Some(deadline), ..Hints::default() }, 0.0)
+            .submit(vec![job(64, 1); 2], &[], Hints { deadline: Some(deadline), ..Hints::default() }, 0.0)
             .map(drop)
     };
     assert!(matches!(within(Duration::ZERO), Err(Error::Deadline { .. })));

@@ -65,7 +65,8 @@ impl Scheduler {
     }
 
     /// Lists the jobs that have steps to send, first to last. A waiting job goes to the replica where it adds the least
-    /// to the sum of all latencies: its own wait, plus its work once for each job that it pushes back.
+    /// to the sum of all latencies: its own wait, for work ahead or for its adapters, plus its work once for each job
+    /// that it pushes back.
     pub(super) fn forecast(&self, outlook: &Outlook) -> Vec<Slot<'_>> {
         let mut slots = self.in_order(outlook.now);
         let load = |(replica, backlog): (usize, &Option<Seconds>)| {
@@ -74,7 +75,10 @@ impl Scheduler {
         };
         let mut loads: Vec<_> = outlook.backlogs.iter().enumerate().filter_map(load).collect();
         slots.retain_mut(|slot| {
-            let added_latency = |load: &ReplicaLoad| load.work_ahead + slot.work * load.jobs_behind as f64;
+            let added_latency = |load: &ReplicaLoad| {
+                let loading = self.caches[load.replica].time_to_load(&slot.entry.adapters);
+                load.work_ahead + loading + slot.work * load.jobs_behind as f64
+            };
             let load = match slot.entry.replica {
                 Some(replica) => loads.iter_mut().find(|load| load.replica == replica),
                 None => loads.iter_mut().min_by(|a, b| added_latency(a).total_cmp(&added_latency(b))),

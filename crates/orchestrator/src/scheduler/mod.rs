@@ -4,17 +4,20 @@
 //! counted when its round is sent, not when it is reported, so the scheduler can run ahead of the device. A job stays
 //! here until it is removed, even after its last step has been sent, so that it can be run again after a failure.
 
+mod adapters;
 mod blame;
 mod forecast;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use omni_core::{Job, JobId, Round, Workload};
+use omni_core::{Adapter, Job, JobId, Round, ScaledAdapter, Workload};
 
 use self::blame::Suspicion;
 pub use self::blame::Verdict;
 pub use self::forecast::Outlook;
+use crate::adapter_cache::AdapterCache;
 use crate::client::Previews;
 use crate::cost::{Costs, JobSize, Work};
 use crate::{Budget, Hints, Policy, Seconds};
@@ -39,6 +42,10 @@ impl From<Round> for PlannedRound {
 /// A job in the queue, waiting or started.
 struct Entry {
     job: Job,
+    /// Those that `job` names.
+    adapters: Vec<Arc<Adapter>>,
+    /// How often a replica has failed while it was reading one of them.
+    interrupted_loads: u32,
     size: JobSize,
     previews: Previews,
     priority: i32,
@@ -75,11 +82,21 @@ pub struct Scheduler {
     jobs: BTreeMap<JobId, Entry>,
     /// By replica, the jobs that its ranks hold and should forget.
     to_drop: Vec<Vec<JobId>>,
+    /// By replica.
+    caches: Vec<AdapterCache>,
 }
 
 impl Scheduler {
-    pub fn new(policy: Policy, budget: Budget, replicas: usize) -> Self {
-        Self { policy, budget, costs: Costs::default(), jobs: BTreeMap::new(), to_drop: vec![Vec::new(); replicas] }
+    pub fn new(policy: Policy, budget: Budget, replicas: usize, ranks: usize) -> Self {
+        let caches = (0..replicas).map(|_| AdapterCache::new(budget.adapter_bytes, ranks)).collect();
+        Self {
+            policy,
+            budget,
+            costs: Costs::default(),
+            jobs: BTreeMap::new(),
+            to_drop: vec![Vec::new(); replicas],
+            caches,
+        }
     }
 
     /// The jobs that have not started.
@@ -92,11 +109,13 @@ impl Scheduler {
     }
 
     /// Queues a job. Its deadline has no effect until [`Self::set_deadline`].
-    pub fn push(&mut self, id: JobId, job: Job, hints: Hints, now: Seconds) {
+    pub fn push(&mut self, id: JobId, job: Job, adapters: &[ScaledAdapter], hints: Hints, now: Seconds) {
         let entry = Entry {
             size: JobSize::of(&job, &self.budget.model),
             previews: Previews::new(job.steps, hints.previews),
-            job,
+            job: Job { adapters: adapters.iter().map(Into::into).collect(), ..job },
+            adapters: adapters.iter().map(|scaled| scaled.adapter.clone()).collect(),
+            interrupted_loads: 0,
             priority: hints.priority,
             arrived: now,
             deadline: None,
@@ -179,16 +198,17 @@ impl Scheduler {
     pub fn mark_sent(&mut self, replica: usize, round: &Round) {
         self.to_drop[replica].clear();
         for &id in &round.step {
-            self.jobs
-                .entry(id)
-                .and_modify(|entry| (entry.replica, entry.steps_sent) = (Some(replica), entry.steps_sent + 1));
+            let Some(entry) = self.jobs.get_mut(&id) else { continue };
+            (entry.replica, entry.steps_sent) = (Some(replica), entry.steps_sent + 1);
+            entry.adapters.iter().for_each(|adapter| self.caches[replica].mark_used(adapter.id));
         }
     }
 
     /// Chooses the jobs of a replica's next pass: those at the front of its queue, up to the first that may not join.
     /// A smaller job from further back is not added, since it would slow the pass and so delay every job ahead of it.
     fn pick_batch(&self, replica: usize, outlook: &Outlook) -> Vec<(JobId, &Entry)> {
-        let queue: Vec<_> = self.forecast(outlook).into_iter().filter(|slot| slot.replica == replica).collect();
+        let queue = self.forecast(outlook).into_iter().filter(|slot| slot.replica == replica).collect();
+        let queue = self.pass_over_unready(replica, queue);
         let started = queue.iter().filter(|slot| slot.entry.replica.is_some());
         let mut paused: BTreeMap<_, _> = started.map(|slot| (slot.id, slot.entry.size.workload)).collect();
         let mut may_start = true;

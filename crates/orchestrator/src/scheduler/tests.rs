@@ -5,8 +5,8 @@ use crate::Config;
 use crate::simulation::{guided, job};
 
 fn scheduler(policy: Policy, jobs: impl IntoIterator<Item = Job>) -> Scheduler {
-    let mut scheduler = Scheduler::new(policy, Config::default().budget, 2);
-    (0..).zip(jobs).for_each(|(id, job)| scheduler.push(JobId(id), job, Hints::default(), 0.0));
+    let mut scheduler = Scheduler::new(policy, Config::default().budget, 2, 1);
+    (0..).zip(jobs).for_each(|(id, job)| scheduler.push(JobId(id), job, &[], Hints::default(), 0.0));
     scheduler
 }
 
@@ -32,7 +32,7 @@ fn passes(mut scheduler: Scheduler) -> Vec<Vec<u64>> {
 #[test]
 fn a_job_is_encoded_with_its_first_step_and_decoded_with_its_last() {
     let (mut scheduler, id) = (scheduler(Policy::Srpt, []), JobId(0));
-    scheduler.push(id, job(64, 3), Hints { previews: 1, ..Hints::default() }, 0.0);
+    scheduler.push(id, job(64, 3), &[], Hints { previews: 1, ..Hints::default() }, 0.0);
     let step = Round { step: vec![id], ..Round::default() };
     assert_eq!(next_round(&mut scheduler), Some(Round { encode: vec![(id, job(64, 3))], ..step.clone() }));
     assert_eq!(next_round(&mut scheduler), Some(Round { preview: vec![id], ..step.clone() }));
@@ -43,7 +43,7 @@ fn a_job_is_encoded_with_its_first_step_and_decoded_with_its_last() {
 #[test]
 fn a_preview_costs_a_decode_in_its_round_and_in_the_work_left() {
     let (mut scheduler, outlook) = (scheduler(Policy::Srpt, []), outlook([Some(0.0), None]));
-    scheduler.push(JobId(0), job(512, 4), Hints { previews: 2, ..Hints::default() }, 0.0);
+    scheduler.push(JobId(0), job(512, 4), &[], Hints { previews: 2, ..Hints::default() }, 0.0);
     let size = scheduler.size(JobId(0)).unwrap();
     for (work, seconds) in [(Work::encode(size), 0), (Work::pass([size]), 1), (Work::decode(size), 10)].repeat(2) {
         scheduler.calibrate(work, Duration::from_secs(seconds));
@@ -86,8 +86,8 @@ fn the_policy_decides_whether_a_large_job_is_overtaken() {
 fn priority_comes_first_and_shares_no_pass() {
     for policy in [Policy::Srpt, Policy::Fifo] {
         let mut scheduler = scheduler(policy, [job(64, 1)]);
-        scheduler.push(JobId(1), job(64, 1), Hints { priority: i32::MAX, ..Hints::default() }, 0.0);
-        scheduler.push(JobId(2), job(512, 2), Hints { priority: i32::MIN, ..Hints::default() }, 0.0);
+        scheduler.push(JobId(1), job(64, 1), &[], Hints { priority: i32::MAX, ..Hints::default() }, 0.0);
+        scheduler.push(JobId(2), job(512, 2), &[], Hints { priority: i32::MIN, ..Hints::default() }, 0.0);
         assert_eq!(passes(scheduler), [[2], [2], [0], [1]]);
     }
 }
@@ -111,7 +111,7 @@ fn no_job_starts_while_too_many_are_paused() {
     let mut scheduler = scheduler(Policy::Srpt, []);
     scheduler.budget.started = 2;
     for (id, job) in (0..).zip([job(2048, 3), job(1024, 3), job(64, 1)]) {
-        scheduler.push(JobId(id), job, Hints::default(), 0.0);
+        scheduler.push(JobId(id), job, &[], Hints::default(), 0.0);
         assert_eq!(next_round(&mut scheduler).unwrap().step, [JobId(id.min(1))]);
     }
     assert_eq!(passes(scheduler), [[1], [2], [0], [0]]);
@@ -124,8 +124,8 @@ fn a_job_waits_until_there_is_memory_beside_the_paused_ones_and_keeps_its_place(
     scheduler.budget.footprint.state.per_image_token = 256.0;
     let outlook = Outlook { memory_bytes: 5 * unit / 2, ..outlook([Some(0.0), None]) };
     assert_eq!(send(&mut scheduler, 0, &outlook).unwrap().step, [JobId(0)]);
-    scheduler.push(JobId(1), job(512, 1), Hints { priority: -2, ..Hints::default() }, 0.0);
-    scheduler.push(JobId(2), job(64, 1), Hints { priority: -1, ..Hints::default() }, 0.0);
+    scheduler.push(JobId(1), job(512, 1), &[], Hints { priority: -2, ..Hints::default() }, 0.0);
+    scheduler.push(JobId(2), job(64, 1), &[], Hints { priority: -1, ..Hints::default() }, 0.0);
     let order: Vec<_> = iter::from_fn(|| send(&mut scheduler, 0, &outlook)).flat_map(|round| round.step).collect();
     assert_eq!(order, [0, 0, 1, 2].map(JobId));
 }
@@ -145,7 +145,7 @@ fn only_a_started_job_needs_dropping() {
 fn a_job_pre_empts_another_only_if_no_replica_is_nearly_free() {
     let mut scheduler = scheduler(Policy::Srpt, [job(2048, 9)]);
     next_round(&mut scheduler);
-    scheduler.push(JobId(1), job(512, 9), Hints::default(), 0.0);
+    scheduler.push(JobId(1), job(512, 9), &[], Hints::default(), 0.0);
     let first_takes = |backlog| scheduler.next_round(0, &outlook([Some(0.0), Some(backlog)])).unwrap().round.step;
     assert_eq!(first_takes(0.001), [JobId(0)]);
     assert_eq!(first_takes(1.0), [JobId(1)]);

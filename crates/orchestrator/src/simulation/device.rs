@@ -1,12 +1,12 @@
 //! A simulated replica for one epoch, with the timings of Z-Image-Turbo on an H100. It panics at a round that breaks
 //! the protocol.
 //!
-//! Certain prompts make it crash, hang or fail. A job's picture is one pixel that holds the job's seed.
+//! Certain prompts and names of adapters make it crash, hang or fail. A job's picture is one pixel that holds the job's seed.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use omni_core::{Image, Job, JobId, Report, Round, Size};
+use omni_core::{AdapterId, AdapterLoad, AdapterSource, Image, Job, JobId, Report, Round, Size};
 use rand::Rng;
 use rand::rngs::StdRng;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -19,6 +19,20 @@ pub const CRASHES: &str = "crashes";
 pub const HANGS: &str = "hangs";
 /// The prompt of a job whose second step fails the pass.
 pub const FAILS: &str = "fails";
+
+/// The name of an adapter that no rank can read.
+pub const BAD: &str = "bad";
+/// The name of an adapter that has other bytes on each rank.
+pub const DIFFERS: &str = "differs";
+/// The name of an adapter that has other bytes in each epoch.
+pub const CHANGES: &str = "changes";
+/// The name of an adapter whose read never ends.
+pub const NEVER_READ: &str = "never read";
+/// The name of an adapter whose read kills a rank.
+pub const KILLS: &str = "kills";
+
+/// The time that the slowest rank takes to read an adapter.
+pub const READ_TIME: Seconds = 0.1;
 
 pub struct Device {
     pub epoch: u64,
@@ -33,6 +47,8 @@ pub struct Device {
     /// The jobs that it holds, and their steps so far.
     live: HashMap<JobId, (Job, u32)>,
     failed: Vec<JobId>,
+    /// The adapters in its cache, each with its bytes and the time from which every rank has it.
+    adapters: HashMap<AdapterId, (u64, Seconds)>,
 }
 
 pub fn picture(job: &Job) -> Image {
@@ -68,7 +84,16 @@ pub fn time_alone(job: &Job) -> Seconds {
 
 impl Device {
     pub fn new(epoch: u64, links: Vec<UnboundedReceiver<Round>>) -> Self {
-        Self { epoch, links, frozen: false, hung: false, free_at: 0.0, live: HashMap::new(), failed: Vec::new() }
+        Self {
+            epoch,
+            links,
+            frozen: false,
+            hung: false,
+            free_at: 0.0,
+            live: HashMap::new(),
+            failed: Vec::new(),
+            adapters: HashMap::new(),
+        }
     }
 
     /// The next round, which every rank must have been sent.
@@ -76,6 +101,38 @@ impl Device {
         let rounds: Vec<_> = self.links.iter_mut().map(|link| link.try_recv().ok()).collect();
         assert!(rounds.iter().all(|round| *round == rounds[0]));
         rounds.into_iter().next().flatten().filter(|_| !self.hung)
+    }
+
+    /// Follows a round's orders for adapters, as it arrives. Returns the reports, each with its time and its rank.
+    pub fn change_adapters(&mut self, round: &Round, budget: Budget, now: Seconds) -> Vec<(Seconds, usize, Report)> {
+        for id in &round.unload {
+            let mut held = self.live.iter().filter(|(job, _)| !round.drop.contains(job));
+            assert!(!held.any(|(_, (job, _))| job.adapters.iter().any(|used| used.id == *id)), "{id:?} is in use");
+            assert!(self.adapters.remove(id).is_some());
+        }
+        let mut reports = Vec::new();
+        for AdapterLoad { number, id, source, bytes } in &round.load {
+            let AdapterSource::Named(name) = source else { unreachable!() };
+            let usable_at =
+                if [BAD, DIFFERS, NEVER_READ].contains(&&**name) { Seconds::INFINITY } else { now + READ_TIME };
+            assert!(self.adapters.insert(*id, (*bytes, usable_at)).is_none(), "{id:?} was loaded twice");
+            for rank in 0..self.links.len() {
+                let read = |digest| Report::AdapterRead { load: *number, digest };
+                let report = match &**name {
+                    BAD => read(Err("it is cut short".into())),
+                    DIFFERS => read(Ok(rank.to_string())),
+                    CHANGES => read(Ok(self.epoch.to_string())),
+                    NEVER_READ => continue,
+                    KILLS => Report::Fatal { message: "a bus error".into() },
+                    _ => read(Ok(name.clone())),
+                };
+                reports.push((now + READ_TIME * (1 + rank) as f64 / self.links.len() as f64, rank, report));
+            }
+        }
+        assert!(self.adapters.values().map(|(bytes, _)| bytes).sum::<u64>() <= budget.adapter_bytes);
+        let mut used = round.encode.iter().flat_map(|(_, job)| &job.adapters);
+        assert!(used.all(|used| self.adapters[&used.id].1 <= now), "a job started before its adapters were read");
+        reports
     }
 
     /// Runs a round from `free_at` on, and returns its reports with their times.

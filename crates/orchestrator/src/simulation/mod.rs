@@ -2,13 +2,14 @@
 //!
 //! The world checks every job's events as they come: steps and previews in order, and nothing after the outcome.
 
+mod adapters;
 mod device;
 mod faults;
 mod latency;
 
 use std::collections::BTreeMap;
 
-use omni_core::{Guidance, Job, JobId, Report, Size};
+use omni_core::{Guidance, Job, JobId, Report, ScaledAdapter, Size};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -44,6 +45,7 @@ enum Action {
 /// One client's job, and what became of it.
 struct Request {
     job: Job,
+    adapters: Vec<ScaledAdapter>,
     hints: Hints,
     arrives: Seconds,
     cancelled: bool,
@@ -97,6 +99,7 @@ impl World {
         let index = self.requests.len();
         self.requests.push(Request {
             job: Job { seed: index as u64, ..job },
+            adapters: Vec::new(),
             hints,
             arrives: self.now + delay,
             cancelled: false,
@@ -144,7 +147,7 @@ impl World {
         match action {
             Action::Submit(index) => {
                 let request = &mut self.requests[index];
-                match self.dispatcher.submit(vec![request.job.clone()], request.hints, self.now) {
+                match self.dispatcher.submit(vec![request.job.clone()], &request.adapters, request.hints, self.now) {
                     Ok(tickets) => self.tickets.extend(tickets.into_iter().map(|ticket| (index, ticket))),
                     Err(error) => (request.outcome, request.latency) = (Some(Err(error)), 0.0),
                 }
@@ -189,12 +192,16 @@ impl World {
             while let Some(device) = &mut self.devices[replica]
                 && let Some(round) = device.receive()
             {
+                let epoch = device.epoch;
+                let reads = device.change_adapters(&round, self.config.budget, self.now + LATENCY);
                 let wait = (self.now + LATENCY - device.free_at).max(0.0);
                 self.idle += wait;
                 device.free_at += wait;
-                let epoch = device.epoch;
                 for (time, report) in device.run(round, self.config.budget, &mut self.rng) {
                     self.broadcast(replica, epoch, time, &report);
+                }
+                for (time, rank, report) in reads {
+                    self.at(time + LATENCY, Action::Deliver(RankId { replica, rank, epoch }, report));
                 }
             }
         }
