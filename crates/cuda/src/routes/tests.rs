@@ -47,6 +47,15 @@ fn choices(routes: &Routes) -> impl PartialEq + std::fmt::Debug + use<> {
 }
 
 #[test]
+fn updates_are_fused_only_where_hoppers_gemm_can_take_them_and_is_full() {
+    let fused = |name, shape, rows, updates| gpu(name).updated_linear(&shape, rows, updates) == UpdateRoute::Hopper;
+    assert!(fused("H100", SWIGLU, 4128, 2) && fused("H100", SWIGLU, 4128, 12));
+    assert!(!fused("L40S", SWIGLU, 4128, 2) && !fused("H100", SWIGLU, 32, 2) && !fused("H100", SWIGLU, 4128, 13));
+    assert!(!fused("H100", LinearShape { precision: Precision::Int8, ..SWIGLU }, 4128, 2));
+    assert!(!fused("H100", LinearShape { outputs: 20_480 + 128, ..SWIGLU }, 4128, 2));
+}
+
+#[test]
 fn a_forced_hopper_chooses_as_the_other_generation_does() {
     for (forced, name) in
         [(Ampere, "A100"), (Ampere, "RTX 3090"), (Ada, "L40S"), (Blackwell, "B200"), (GeforceBlackwell, "RTX 5090")]
