@@ -448,3 +448,37 @@ def test_a_plan_and_dummy_weights_fetch_only_the_configs(hub, serve, mirror):
 def test_a_download_has_a_progress_bar(mirror, tmp_path):
     flags = ["--model", REPOSITORY, "--size", "16x16", "-o", tmp_path / "a.png"]
     assert re.search(r"Downloading .*B/\d+\.\d+ MiB", screen_of("generate", "a kettle", *flags, **mirror))
+
+
+PART = "split_files/tuned+vae.safetensors"
+
+
+@pytest.fixture
+def part(hub, tmp_path):
+    """The name on the hub of another VAE, and a local copy of it."""
+    hub.files[PART] = save({name: tensor * 1.1 for name, tensor in load(hub.files[WEIGHTS]).items()})
+    (tmp_path / "vae.safetensors").write_bytes(hub.files[PART])
+    return f"{REPOSITORY}/{PART}", tmp_path / "vae.safetensors"
+
+
+def test_a_part_is_downloaded_in_place_of_the_models_own(hub, serve, turbo_folder, part):
+    remote, local = part
+    online = picture(serve("--vae", remote))
+    assert online == picture(launch(turbo_folder, "--vae", local)) != picture(launch(turbo_folder))
+    assert hub.sent.keys() == hub.files.keys() - {WEIGHTS, *UNUSED}
+    assert picture(serve("--vae", remote, HF_HUB_OFFLINE=1)) == online
+    assert "unset HF_HUB_OFFLINE" in error(serve(HF_HUB_OFFLINE=1))
+    hub.down = True
+    assert picture(serve("--vae", remote)) == online
+
+
+def test_a_mistake_about_a_part_is_named_before_the_models_weights_are_fetched(hub, serve, part):
+    remote, local = part
+    assert "-tp 5" in error(serve("--vae", remote, "-tp", 10))
+    assert "single-file.safetensors" in error(serve("--vae", f"{REPOSITORY}/other.gguf"))
+    assert "`owner/other/a.gguf` is not a file here, and the hub answered 404" in error(
+        serve("--vae", "owner/other/a.gguf")
+    )
+    assert "it holds a VAE" in error(serve("--transformer", local))
+    assert "give the file with --transformer" in error(serve(model=remote))
+    assert weights_sent(hub) == []

@@ -5,15 +5,17 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use omni_core::{Defaults, LoadFormat, ModelInfo, Parts, Quantization};
-use omni_hub::Query;
+use omni_hub::{Part, Query};
 use omni_models::Model;
 
 use crate::terminal;
 
-/// How much of each end of a file is read. A shard has its tensors' names at one end, and weights at the other.
-const SAMPLE_BYTES: u64 = 1 << 20;
+/// A file's fingerprint is taken from this many samples, evenly spaced from its start to its end. A fine-tune may differ
+/// from its model only in the blocks, which lie in the middle of a single file.
+const SAMPLES: u64 = 64;
+const SAMPLE_BYTES: u64 = 32 << 10;
 
 /// A model as the user names it.
 pub struct Wanted<'a> {
@@ -25,9 +27,29 @@ pub struct Wanted<'a> {
     pub format: LoadFormat,
 }
 
+impl Wanted<'_> {
+    /// The model's folder, with the `weights` that are not replaced or with none. Before any of them is downloaded, the
+    /// folder must pass `check`.
+    fn resolve(&self, weights: bool, check: &dyn Fn(&Path) -> Result<()>) -> Result<PathBuf> {
+        let bar = terminal::bytes_bar("Downloading");
+        Ok(omni_hub::resolve(&Query {
+            model: self.model,
+            revision: self.revision,
+            check: &|index| omni_models::check_architecture(index).map_err(|error| error.to_string()),
+            weights,
+            replaced: &self.parts.keys().cloned().collect::<Vec<_>>(),
+            check_configs: &|folder| check(folder).map_err(|error| format!("{error:#}")),
+            progress: &|done, total| terminal::advance(&bar, done, total),
+        })?)
+    }
+}
+
 /// Refuses a name that cannot be a model's, without asking the hub.
 pub fn check_name(model: &str) -> Result<()> {
-    Ok(omni_hub::check_name(model)?)
+    omni_hub::check_name(model).map_err(|error| match &error {
+        omni_hub::Error::SingleFile { path, .. } => anyhow!("{error}: {}", Model::explain_single_file(path)),
+        _ => error.into(),
+    })
 }
 
 /// A checkpoint on this machine whose configs and tensors are in order.
@@ -49,19 +71,28 @@ impl Checkpoint {
         quantization: &Quantization,
         usable: impl Fn(&Model) -> Result<()>,
     ) -> Result<Self> {
-        let &Wanted { model, revision, format, .. } = wanted;
-        let replacements = wanted.parts.iter().map(|(part, given)| (part.clone(), given.into())).collect();
-        let check_configs =
-            |folder: &Path| usable(&Model::open(folder, &replacements, LoadFormat::Dummy, quantization)?);
-        let bar = terminal::bytes_bar("Downloading");
-        let folder = omni_hub::resolve(&Query {
-            model,
-            revision,
-            check: &|index| omni_models::check_architecture(index).map_err(|error| error.to_string()),
-            weights: format == LoadFormat::Safetensors,
-            check_configs: &|folder| check_configs(folder).map_err(|error| format!("{error:#}")),
-            progress: &|done, total| terminal::advance(&bar, done, total),
-        })?;
+        check_name(wanted.model)?;
+        let flag = |component: &str| format!("--{}", component.replace('_', "-"));
+        let (mut replacements, mut remote) = (Parts::new(), Vec::new());
+        for (component, name) in &wanted.parts {
+            match Part::parse(name).with_context(|| flag(component))? {
+                Part::Local(path) => drop(replacements.insert(component.clone(), path)),
+                part => remote.push((component, part)),
+            }
+        }
+        let check = |folder: &Path, replacements: &Parts<PathBuf>| {
+            usable(&Model::open(folder, replacements, LoadFormat::Dummy, quantization)?)
+        };
+        if !remote.is_empty() {
+            check(&wanted.resolve(false, &|_| Ok(()))?, &replacements)?;
+        }
+        for (component, part) in remote {
+            let bar = terminal::bytes_bar("Downloading");
+            let path = part.fetch(&|done, total| terminal::advance(&bar, done, total));
+            replacements.insert(component.clone(), path.with_context(|| flag(component))?);
+        }
+        let format = wanted.format;
+        let folder = wanted.resolve(format == LoadFormat::Safetensors, &|folder| check(folder, &replacements))?;
         let model = Model::open(&folder, &replacements, format, quantization)?;
         model.findings().warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(Self { model, folder, replacements })
@@ -80,21 +111,21 @@ impl Checkpoint {
 
     /// A name that is the same for copies of a checkpoint wherever they lie, and differs for a fine-tune.
     pub fn fingerprint(&self) -> Result<String> {
-        let mut hasher = crc32fast::Hasher::new();
-        for path in self.model.findings().files {
-            sample(&path, &mut hasher).with_context(|| format!("cannot read {}", path.display()))?;
-        }
-        Ok(format!("{} {:08x}", self.model.info().family, hasher.finalize()))
+        let of_file = |path: &PathBuf| checksum(path).with_context(|| format!("cannot read {}", path.display()));
+        let mut sums = self.model.findings().files.iter().map(of_file).collect::<Result<Vec<_>>>()?;
+        // The order of the paths depends on where each node keeps its replaced parts.
+        sums.sort_unstable();
+        Ok(format!("{} {:08x}", self.model.info().family, crc32fast::hash(sums.as_flattened())))
     }
 }
 
-fn sample(path: &Path, hasher: &mut crc32fast::Hasher) -> io::Result<()> {
-    let file = File::open(path)?;
+fn checksum(path: &Path) -> io::Result<[u8; 4]> {
+    let (file, mut hasher) = (File::open(path)?, crc32fast::Hasher::new());
     let length = file.metadata()?.len();
     let mut bytes = vec![0; length.min(SAMPLE_BYTES) as usize];
-    for offset in [0, length.saturating_sub(SAMPLE_BYTES)] {
-        file.read_exact_at(&mut bytes, offset)?;
+    for sample in 0..SAMPLES {
+        file.read_exact_at(&mut bytes, length.saturating_sub(SAMPLE_BYTES) * sample / (SAMPLES - 1))?;
         hasher.update(&bytes);
     }
-    Ok(())
+    Ok(hasher.finalize().to_le_bytes())
 }

@@ -119,7 +119,7 @@ impl<'a> StoredRows<'a> {
     }
 
     /// What a row's values are multiplied by.
-    pub(crate) fn scale(&self, row: usize) -> f32 {
+    pub fn scale(&self, row: usize) -> f32 {
         let mut scale = [1.0];
         if let Some(StoredScales { bytes, dtype, values_each }) = self.scales {
             dtype.decode(bytes, self.start_of(row) / values_each, 1.0, &mut scale);

@@ -127,6 +127,7 @@ mod tests {
     use half::f16;
 
     use super::*;
+    use crate::{GgmlDType, StoredScales};
 
     fn stored(values: impl IntoIterator<Item = u8>) -> Vec<u8> {
         values.into_iter().flat_map(|value| f32::from(value).to_le_bytes()).collect()
@@ -155,6 +156,57 @@ mod tests {
         let weight =
             Weight::stack(vec![StoredRows::matrix(&bytes, Dtype::F32, 3, 4).slice_rows(1..3).slice_cols(2..4)]);
         assert_eq!(read(&weight, 0..2), [6.0, 7.0, 10.0, 11.0]);
+    }
+
+    /// Q4_0 blocks whose values all differ from their neighbours'.
+    fn blocks(count: usize) -> Vec<u8> {
+        let block =
+            |index| [f16::from_f32(index as f32 + 1.0).to_le_bytes().into(), (0..16).map(|at| 13 * at).collect()];
+        (0..count).flat_map(block).flat_map(|bytes: Vec<u8>| bytes).collect()
+    }
+
+    #[test]
+    fn packed_words_hold_the_weights_values_however_they_are_cut() {
+        let (blocks, codes, scales) = (blocks(12), (0..120).cycle().take(384).collect::<Vec<u8>>(), stored([2, 3, 5]));
+        let scales = StoredScales { bytes: &scales, dtype: Dtype::F32, values_each: 128 };
+        let parts = [
+            StoredRows::matrix(&blocks, Dtype::Gguf(GgmlDType::Q4_0), 3, 128),
+            StoredRows::matrix(&codes, Dtype::E4m3, 3, 128).scaled(Some(scales)),
+            StoredRows::matrix(&codes, Dtype::RotatedI8 { group: 16 }, 3, 128).scaled(Some(scales)),
+        ];
+        let weight = Weight::stack(parts.map(|part| part.slice_rows(1..3).slice_cols(40..120)).into());
+        let (words, packed) = weight.pack().unwrap();
+        assert_eq!(packed.bytes(), 2 * (64 + 96 + 112));
+        for rows_each in [1, 5, words.rows()] {
+            let mut bytes = vec![0xff; packed.bytes()];
+            for (index, piece) in bytes.chunks_mut(rows_each * Packed::ALIGNMENT).enumerate() {
+                words.read_words(index * rows_each..index * rows_each + piece.len() / Packed::ALIGNMENT, piece);
+            }
+            let (some, mut values) = (packed.slice_rows(1..5), vec![0.0; 4 * 80]);
+            values.chunks_mut(80).enumerate().for_each(|(row, out)| some.read_row(&bytes, row, out));
+            assert_eq!(values, read(&weight, 1..5));
+        }
+    }
+
+    #[test]
+    fn a_weight_is_packed_only_if_that_makes_it_smaller() {
+        let bytes = vec![0; 1024];
+        let packs = |dtype, precision| {
+            Weight { precision, ..Weight::stack(vec![StoredRows::matrix(&bytes, dtype, 2, 256)]) }.pack().is_some()
+        };
+        let types = [Dtype::Bf16, Dtype::E4m3, Dtype::Gguf(GgmlDType::Q8_0), Dtype::Gguf(GgmlDType::Q6K)];
+        assert_eq!(types.map(|dtype| packs(dtype, Precision::Model)), [false, true, true, true]);
+        assert_eq!(types.map(|dtype| packs(dtype, Precision::Int8)), [false, false, false, true]);
+    }
+
+    #[test]
+    fn stored_fp8_is_not_rounded_again() {
+        let (codes, scale) = ([0x01, 0x39, 0xb3, 0x45], stored([3]));
+        let scales = StoredScales { bytes: &scale, dtype: Dtype::F32, values_each: 4 };
+        let part = StoredRows::matrix(&codes, Dtype::E4m3, 2, 2).scaled(Some(scales));
+        let (mut found, mut scales) = ([0; 4], [0.0; 2]);
+        Weight { precision: Precision::Fp8, ..Weight::stack(vec![part]) }.read_quantized(0..2, &mut found, &mut scales);
+        assert_eq!((found, scales), (codes, [3.0; 2]));
     }
 
     #[test]

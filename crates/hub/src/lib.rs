@@ -9,6 +9,7 @@ mod cache;
 mod client;
 mod demo;
 mod environment;
+mod part;
 mod rate_limit;
 mod selection;
 mod single_file;
@@ -19,6 +20,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::environment::Environment;
+pub use crate::part::Part;
 
 /// The name of the model that is built into the binary.
 pub const DEMO: &str = "demo";
@@ -33,6 +35,8 @@ pub struct Query<'a> {
     pub check: &'a dyn Fn(&Path) -> Result<(), String>,
     /// Whether weights are wanted. If not, a download stops after the configs.
     pub weights: bool,
+    /// The components whose weights come from elsewhere, and so are not downloaded.
+    pub replaced: &'a [String],
     /// Checks a snapshot's configs, before its weights are downloaded.
     pub check_configs: &'a dyn Fn(&Path) -> Result<(), String>,
     /// Called with the bytes of weights that have arrived, and their total.
@@ -45,8 +49,34 @@ pub enum Error {
     /// The name is not `demo`, a folder or a repository's id.
     #[error("there is no folder `{0}`; a model is a diffusers folder, a Hugging Face id (owner/name), or `demo`")]
     NoFolder(String),
+    /// The model's name is that of a file of weights.
+    #[error("`{}` is a single {format} file, not a whole model", .path.display())]
+    SingleFile {
+        /// The file.
+        path: PathBuf,
+        /// `safetensors` or `GGUF`.
+        format: &'static str,
+    },
+    /// The name of a part's weights is neither a path here nor a file on the hub.
+    #[error(
+        "there is no file or folder `{0}`; give a .safetensors or .gguf file, a folder, or owner/repo/file on the hub"
+    )]
+    NoPart(String),
+    /// The hub does not show a part's repository or file to this user.
+    #[error(
+        "`{name}` is not a file here, and the hub answered {status} for it; check the name, and for a private or gated \
+         repository, accept its terms and set HF_TOKEN"
+    )]
+    PartDenied {
+        /// `owner/repo/file`.
+        name: String,
+        /// The HTTP status.
+        status: u16,
+    },
     /// `HF_HUB_OFFLINE` is set, and the model is not in the cache, or only in part.
-    #[error("`{0}` is neither a folder nor complete in the Hugging Face cache; unset HF_HUB_OFFLINE to download it")]
+    #[error(
+        "`{0}` is neither on this machine nor complete in the Hugging Face cache; unset HF_HUB_OFFLINE to download it"
+    )]
     Offline(String),
     /// The hub does not show the repository to this user.
     #[error(
@@ -124,7 +154,13 @@ impl Error {
 /// Refuses a name that cannot be a model's, without asking the hub.
 pub fn check_name(model: &str) -> Result<(), Error> {
     if model != DEMO && Path::new(model).is_file() {
-        return Err(Error::Unsupported(single_file::explain(Path::new(model))));
+        return Err(single_file::refuse(Path::new(model)));
+    }
+    if let Ok(Part::Remote { .. }) = Part::parse(model) {
+        return Err(Error::Unsupported(format!(
+            "`{model}` names one file, not a whole model; name the model that it was made from, and give the file with \
+             --transformer, --text-encoder or --vae"
+        )));
     }
     let is_possible = model == DEMO || Path::new(model).is_dir() || is_repository_id(model);
     if is_possible { Ok(()) } else { Err(Error::NoFolder(model.into())) }

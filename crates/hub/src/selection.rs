@@ -26,13 +26,16 @@ pub fn check_layout(files: &[String]) -> Result<(), String> {
         return Ok(());
     }
     let found = files.iter().find(|path| has_extension(path, &WEIGHT_EXTENSIONS));
-    let found = found.map(|path| format!(", and Omni does not load single files such as {path:?}"));
-    Err(format!("has no {MODEL_INDEX}{}; name a model in diffusers' layout", found.unwrap_or_default()))
+    let (found, remedy) = found.map_or_else(Default::default, |path| {
+        let remedy = ", and give such a file as owner/repo/file with --transformer, --text-encoder or --vae";
+        (format!(", only single files such as {path:?}"), remedy)
+    });
+    Err(format!("has no {MODEL_INDEX}{found}; name a model in diffusers' layout{remedy}"))
 }
 
 /// One of a pipeline's components, and the repository's files in its folder.
 pub struct Component<'a> {
-    name: String,
+    pub name: String,
     is_transformers: bool,
     has_weights: bool,
     /// Paths from the repository's root.
@@ -120,8 +123,8 @@ fn has_extension(path: &str, extensions: &[&str]) -> bool {
 }
 
 /// Whether a name stays within its folder, and can stand in a URL as it is.
-fn is_plain(name: &str) -> bool {
-    name.starts_with(|c| c != '.') && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+pub fn is_plain(name: &str) -> bool {
+    name.starts_with(|c| c != '.') && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.+".contains(c))
 }
 
 #[cfg(test)]

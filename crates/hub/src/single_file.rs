@@ -1,9 +1,10 @@
-//! The error for a model that is given as one file, which Omni does not load.
+//! The error for a model that is given as one file.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use crate::Error;
 use crate::selection::MODEL_INDEX;
 
 /// How much of a safetensors file is searched for the names of its tensors, which come first.
@@ -12,7 +13,7 @@ const HEADER_BYTES: u64 = 1 << 16;
 const ADAPTER_MARKS: [&str; 6] = ["lora_A", "lora_down", "lora.down", "lora_unet_", "lokr_w", "hada_w"];
 
 /// Says what the file is, and what to give instead.
-pub fn explain(path: &Path) -> String {
+pub fn refuse(path: &Path) -> Error {
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_index = path.ends_with(MODEL_INDEX);
     // An index lies in its model's folder, and any other part of a model in a component's folder.
@@ -28,20 +29,12 @@ pub fn explain(path: &Path) -> String {
             let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
             ("one file of a diffusers folder", format!("give the folder, `{}`", folder.display()))
         }
-        ("gguf", _) => (
-            "a single GGUF file of weights, which Omni does not load",
-            "give the diffusers folder or Hugging Face id (owner/name) of the model that it was made from".into(),
-        ),
-        ("safetensors" | "sft", _) => (
-            "a single safetensors file of weights, which Omni does not load",
-            "give its model's diffusers folder or Hugging Face id (owner/name), or make such a folder with \
-             diffusers' `from_single_file` and `save_pretrained`"
-                .into(),
-        ),
+        ("gguf", _) => return Error::SingleFile { path: path.into(), format: "GGUF" },
+        ("safetensors" | "sft", _) => return Error::SingleFile { path: path.into(), format: "safetensors" },
         ("toml" | "yaml" | "yml", _) => ("a settings file, not a model", "give it with --config".into()),
         _ => ("a file", "a model is a diffusers folder, a Hugging Face id (owner/name), or `demo`".into()),
     };
-    format!("`{}` is {kind}; {remedy}", path.display())
+    Error::Unsupported(format!("`{}` is {kind}; {remedy}", path.display()))
 }
 
 /// Whether the file has a name that `save_pretrained` gives. A checkpoint that was merely stored there has not.

@@ -20,19 +20,33 @@ const CONNECTIONS: usize = 8;
 
 pub fn fetch(query: &Query, environment: &Environment) -> Result<PathBuf, Error> {
     let cache = Cache::new(&environment.cache, query.model);
-    let is_usable = |snapshot: &PathBuf| snapshot.join(MODEL_INDEX).exists() && (!query.weights || is_whole(snapshot));
+    let is_usable =
+        |snapshot: &PathBuf| snapshot.join(MODEL_INDEX).exists() && (!query.weights || is_whole(query, snapshot));
     let cached = cache.find(query.revision).filter(is_usable);
-    if environment.offline {
-        return cached.ok_or_else(|| Error::Offline(query.model.into()));
-    }
     let client = Client::new(environment, query.model);
+    update_or_cached(query.model, environment, &client, query.revision, cached, |listing| {
+        update(query, &client, &cache, listing)
+    })
+}
+
+/// What `update` makes of the files of `revision`, or the `cached` copy of `name` if the hub is not to be had.
+pub fn update_or_cached(
+    name: &str,
+    environment: &Environment,
+    client: &Client,
+    revision: &str,
+    cached: Option<PathBuf>,
+    update: impl FnOnce(&Listing) -> Result<PathBuf, Error>,
+) -> Result<PathBuf, Error> {
+    if environment.offline {
+        return cached.ok_or_else(|| Error::Offline(name.into()));
+    }
     // With a cached copy at hand, looking for a newer commit is not worth a wait.
     let max_wait = if cached.is_some() { Duration::ZERO } else { rate_limit::MAX_WAIT };
-    let updated = client.list(query.revision, max_wait).and_then(|listing| update(query, &client, &cache, &listing));
-    match (updated, cached) {
-        (Err(error), Some(snapshot)) if error.is_hub_failure() => {
-            tracing::warn!("using the cached copy of {}: {error}", query.model);
-            Ok(snapshot)
+    match (client.list(revision, max_wait).and_then(|listing| update(&listing)), cached) {
+        (Err(error), Some(path)) if error.is_hub_failure() => {
+            tracing::warn!("using the cached copy of {name}: {error}");
+            Ok(path)
         }
         (outcome, _) => outcome,
     }
@@ -54,39 +68,38 @@ fn update(query: &Query, client: &Client, cache: &Cache, listing: &Listing) -> R
     if !query.weights {
         return Ok(folder);
     }
-    let weights = snapshot.missing(&weight_files(&components, &folder, unsupported)?)?;
+    let weights = snapshot.missing(&weight_files(query, &components, &folder, unsupported)?)?;
     if !weights.is_empty() {
         (query.check_configs)(&folder).map_err(Error::Unsupported)?;
-        let gigabytes = weights.iter().map(|file| file.size).sum::<u64>() as f64 / 1e9;
-        tracing::info!("downloading {gigabytes:.1} GB of weights into {}", folder.display());
-        snapshot.download(&weights, query.progress)?;
     }
+    snapshot.download_weights(&weights, query.progress)?;
     cache.remember(query.revision, &listing.commit)?;
     Ok(folder)
 }
 
-/// The files of all the components' weights. Their shard indexes must be in `folder` already.
+/// The files of weights of the components that are not replaced. Their shard indexes must be in `folder` already.
 fn weight_files<'a>(
+    query: &Query,
     components: &[Component<'a>],
     folder: &Path,
     unsupported: impl Fn(String) -> Error,
 ) -> Result<Vec<&'a str>, Error> {
     let mut weights = Vec::new();
-    for component in components {
+    for component in components.iter().filter(|component| !query.replaced.contains(&component.name)) {
         let shard_index = component.shard_index().map(|name| read_json(&folder.join(name))).transpose()?;
         weights.extend(component.weights(shard_index.as_ref()).map_err(&unsupported)?);
     }
     Ok(weights)
 }
 
-/// Whether a cached snapshot has all its weights. An interrupted download leaves one that has not, and so does a Python
+/// Whether a cached snapshot has all the weights in use. An interrupted download leaves one that has not, and so does a Python
 /// program that fetched a single file.
-fn is_whole(snapshot: &Path) -> bool {
+fn is_whole(query: &Query, snapshot: &Path) -> bool {
     let children = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let paths = children(snapshot).flat_map(|component| children(&component)).filter(|path| path.exists());
     let files: Vec<_> = paths.filter_map(|path| Some(path.strip_prefix(snapshot).ok()?.to_str()?.into())).collect();
     read_json(&snapshot.join(MODEL_INDEX))
-        .and_then(|index| weight_files(&selection::components(&index, &files), snapshot, Error::Unsupported))
+        .and_then(|index| weight_files(query, &selection::components(&index, &files), snapshot, Error::Unsupported))
         .is_ok()
 }
 
@@ -97,18 +110,30 @@ fn read_json(path: &Path) -> Result<Value, Error> {
     })
 }
 
-struct Snapshot<'a> {
-    client: &'a Client<'a>,
-    cache: &'a Cache,
-    commit: &'a str,
+pub struct Snapshot<'a> {
+    pub client: &'a Client<'a>,
+    pub cache: &'a Cache,
+    pub commit: &'a str,
 }
 
 impl Snapshot<'_> {
     /// The hashes and sizes of those files that the snapshot lacks.
-    fn missing(&self, names: &[&str]) -> Result<Vec<RemoteFile>, Error> {
+    pub fn missing(&self, names: &[&str]) -> Result<Vec<RemoteFile>, Error> {
         let folder = self.cache.snapshot(self.commit);
         let absent: Vec<_> = names.iter().filter(|name| !folder.join(name).exists()).collect();
         in_parallel(&absent, |name| self.client.describe(self.commit, name))
+    }
+
+    /// Downloads large files, and logs that it does.
+    pub fn download_weights(&self, files: &[RemoteFile], progress: &(dyn Fn(u64, u64) + Sync)) -> Result<(), Error> {
+        if !files.is_empty() {
+            let gigabytes = files.iter().map(|file| file.size).sum::<u64>() as f64 / 1e9;
+            tracing::info!(
+                "downloading {gigabytes:.1} GB of weights into {}",
+                self.cache.snapshot(self.commit).display()
+            );
+        }
+        self.download(files, progress)
     }
 
     fn download(&self, files: &[RemoteFile], progress: &(dyn Fn(u64, u64) + Sync)) -> Result<(), Error> {

@@ -18,4 +18,9 @@ impl Alias {
     pub fn whole(name: &str) -> Self {
         Self { name: name.into(), share: 0, shares: 1 }
     }
+
+    /// All the rows of `name`, with the first of each pair replaced by the second, in turn.
+    pub fn renamed(name: &str, pairs: &[(&str, &str)]) -> Self {
+        Self::whole(&pairs.iter().fold(name.to_owned(), |name, (ours, theirs)| name.replace(ours, theirs)))
+    }
 }

@@ -38,10 +38,17 @@ pub(super) fn interpret<C: Config>(mut json: Value) -> Result<(C, Vec<String>), 
     if let Some(Value::Array(defaulted)) = keys.remove("_use_default_values") {
         keys.retain(|key, _| !defaulted.iter().any(|name| name == key));
     }
-    if keys.remove("quantization_config").is_some_and(|value| !value.is_null()) {
-        return Err("`quantization_config` says that these weights are quantised, which Omni does not read; use the \
-                    unquantised checkpoint, with `--quantization fp8` or `int8` if it is too large"
-            .into());
+    if let Some(settings) = keys.remove("quantization_config").filter(|value| !value.is_null()) {
+        let names = ["quant_method", "quant_algo"]
+            .into_iter()
+            .chain((settings["load_in_4bit"] == true).then_some("bnb_4bit_quant_type"));
+        let names: Vec<_> = names.filter_map(|key| settings[key].as_str()).collect();
+        let method = if names.is_empty() { String::new() } else { format!(" ({})", names.join(", ")) };
+        return Err(format!(
+            "`quantization_config` says that these weights are quantised{method}, and Omni does not read such folders; use \
+             the unquantised checkpoint, with `--quantization fp8` or `int8` or with a single FP8, INT8 or GGUF file if \
+             it is too large"
+        ));
     }
     for (key, supported) in C::FIXED {
         if let Some(value) = keys.remove(*key) {

@@ -14,6 +14,8 @@ use super::files::{explain_missing_index, read_text};
 use super::{Component, Config, FETCH_AGAIN, Library, MODEL_INDEX};
 use crate::{Error, Result};
 
+const CONFIG: &str = "config.json";
+
 /// What came to light while a checkpoint was opened.
 #[derive(Clone, Debug, Default)]
 pub struct Findings {
@@ -34,7 +36,15 @@ impl Folder {
         if !path.join(MODEL_INDEX).exists() {
             return Err(Error::file(path, explain_missing_index(path)));
         }
-        Ok(Self { path: path.to_owned(), replacements: replacements.clone(), findings: Mutex::default() })
+        // A whole checkpoint may be given for one of its parts.
+        let own = |(part, given): (&String, &PathBuf)| {
+            (part.clone(), if given.join(MODEL_INDEX).is_file() { given.join(part) } else { given.clone() })
+        };
+        Ok(Self {
+            path: path.to_owned(),
+            replacements: replacements.iter().map(own).collect(),
+            findings: Mutex::default(),
+        })
     }
 
     /// The file or folder that the user gave for a component's weights, if any.
@@ -77,7 +87,8 @@ impl Folder {
 
     /// The checked `config.json` of `component`.
     pub fn config<C: Config>(&self, component: Component) -> Result<C> {
-        let adapter = self.path.join(component.folder).join("adapter_config.json");
+        let adapter =
+            self.replacement(component).unwrap_or(&self.path.join(component.folder)).join("adapter_config.json");
         if component.library == Library::Transformers && adapter.is_file() {
             let problem = "transformers would apply this PEFT adapter, and Omni does not; merge it with PEFT's \
                            `merge_and_unload` and `save_pretrained`, or remove this file to draw without it";
@@ -86,8 +97,10 @@ impl Folder {
         self.read(&self.config_path(component))
     }
 
+    /// A folder that replaces a component brings its config along, if it has one.
     pub fn config_path(&self, component: Component) -> PathBuf {
-        self.path.join(component.folder).join("config.json")
+        let brought = self.replacement(component).map(|given| given.join(CONFIG)).filter(|config| config.is_file());
+        brought.unwrap_or_else(|| self.path.join(component.folder).join(CONFIG))
     }
 }
 

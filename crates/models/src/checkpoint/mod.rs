@@ -1,15 +1,30 @@
 //! A diffusers folder: its configs, and a source of tensors for each of its components.
+//!
+//! A component's tensors come from its own `shards`, from a `replacement` that the user names, or from `dummy`. The first
+//! two map their files with `tensors`, which reads a `header` in `safetensors` or `gguf`.
 
 mod alias;
 mod config;
+mod contents;
 mod dummy;
 mod files;
 mod folder;
+#[cfg(test)]
+mod fuzz;
+mod gguf;
+mod header;
 mod model_index;
 mod naming;
+mod quantized;
+mod replacement;
 mod safetensors;
 mod selection;
+mod shards;
 mod source;
+mod tensors;
+mod unused;
+
+use std::fmt::Display;
 
 use omni_core::LoadFormat;
 
@@ -20,8 +35,9 @@ pub(crate) use self::files::{read_text, unreadable};
 pub use self::folder::Findings;
 pub(crate) use self::folder::{Folder, read_json};
 pub(crate) use self::model_index::{ModelIndex, StatedDefaults};
-use self::safetensors::Safetensors;
-use self::selection::{select, warn_of_unused};
+use self::replacement::Replacement;
+use self::selection::warn_of_unused;
+use self::shards::Shards;
 pub(crate) use self::source::{Table, TensorSource};
 use crate::Result;
 
@@ -41,6 +57,16 @@ impl Component {
     pub const TEXT_ENCODER: Self = Self { folder: "text_encoder", library: Library::Transformers };
     pub const TRANSFORMER: Self = Self { folder: "transformer", library: Library::Diffusers };
     pub const VAE: Self = Self { folder: "vae", library: Library::Diffusers };
+
+    /// The flag that replaces its weights.
+    fn flag(self) -> String {
+        format!("--{}", self.folder.replace('_', "-"))
+    }
+
+    /// The remedy for `weights` that only a replacement may have.
+    fn give_with_flag(self, weights: impl Display) -> String {
+        format!("give such weights with `{} {weights}`", self.flag())
+    }
 }
 
 /// The Python library that saves and loads a component.
@@ -68,15 +94,11 @@ pub(crate) struct Checkpoint {
 
 impl Checkpoint {
     pub fn open(folder: Folder, components: &[(Component, Aliases)], format: LoadFormat) -> Result<Self> {
-        let open = |&(component, _): &(Component, Aliases)| {
+        let open = |&(component, aliases): &(Component, Aliases)| {
             let source: Box<dyn TensorSource> = match (folder.replacement(component), format) {
+                (Some(path), _) => Box::new(Replacement::open(&folder, path, component, aliases)?),
+                (None, LoadFormat::Safetensors) => Box::new(Shards::open(&folder, component)?),
                 (None, LoadFormat::Dummy) => Box::new(Dummy::new()),
-                (replacement, _) => {
-                    let path = replacement.map_or_else(|| folder.path.join(component.folder), Into::into);
-                    let source = Safetensors::open(&folder, &path, select(&folder, &path, component.library)?)?;
-                    warn_of_unused(&folder, &path);
-                    Box::new(source)
-                }
             };
             Ok((component, source))
         };

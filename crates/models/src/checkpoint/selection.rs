@@ -9,7 +9,7 @@ use glob::Pattern;
 use serde::Deserialize;
 
 use super::files::{is_weights, names_in};
-use super::{FETCH_AGAIN, Folder, Library};
+use super::{Component, FETCH_AGAIN, Folder, Library};
 use crate::{Error, Result};
 
 /// One network's weight files.
@@ -27,14 +27,15 @@ struct Index {
 
 /// Where there are both a single file and an index of shards, transformers takes the first and diffusers the second.
 /// Neither looks at a variant, such as `model.fp16.safetensors`, unless it is asked to.
-pub(super) fn select(checkpoint: &Folder, folder: &Path, library: Library) -> Result<Selection> {
+pub(super) fn select(checkpoint: &Folder, folder: &Path, component: Component) -> Result<Selection> {
+    let library = component.library;
     let single = format!("{}.safetensors", library.stem());
     let (index, has_single) = (folder.join(format!("{single}.index.json")), folder.join(&single).is_file());
     if has_single && (library == Library::Transformers || !index.is_file()) {
         return Ok(Selection { files: vec![folder.join(single)], listed: BTreeMap::new() });
     }
     if !index.is_file() {
-        return Err(Error::file(folder, explain_missing_weights(folder, library)));
+        return Err(Error::file(folder, explain_missing_weights(folder, component)));
     }
     let mut listed = checkpoint.json::<Index>(&index)?.weight_map;
     listed.values_mut().for_each(|shard| *shard = folder.join(&shard));
@@ -57,8 +58,8 @@ pub(super) fn warn_of_unused(checkpoint: &Folder, folder: &Path) {
 }
 
 /// Says what a folder has in place of the single file or the index.
-fn explain_missing_weights(folder: &Path, library: Library) -> String {
-    let (stem, mut names) = (library.stem(), names_in(folder));
+fn explain_missing_weights(folder: &Path, component: Component) -> String {
+    let (stem, mut names) = (component.library.stem(), names_in(folder));
     names.retain(|name| folder.join(name).is_file());
     let find = |pattern: &str| {
         let pattern = Pattern::new(pattern).expect("the patterns below are valid");
@@ -84,7 +85,13 @@ fn explain_missing_weights(folder: &Path, library: Library) -> String {
                  that `save_pretrained` writes"
             ),
             Some(other) if other.ends_with(".safetensors") => {
-                format!(", only {other}; if that holds this network's weights, rename it to {stem}.safetensors")
+                let or_flag = component.give_with_flag(folder.join(other).display());
+                format!(
+                    ", only {other}; if that holds this network's weights, rename it to {stem}.safetensors, or {or_flag}"
+                )
+            }
+            Some(other) if other.ends_with(".gguf") || other.ends_with(".sft") => {
+                format!(", only {other}; {}", component.give_with_flag(folder.join(other).display()))
             }
             Some(other) => format!(", only {other}, whose format Omni does not read; use weights in safetensors"),
             None => format!("; {FETCH_AGAIN}"),

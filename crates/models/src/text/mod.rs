@@ -1,5 +1,6 @@
 //! From a prompt to its embedding.
 
+mod names;
 mod prompt;
 mod qwen;
 mod template;

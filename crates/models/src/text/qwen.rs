@@ -9,7 +9,7 @@ use omni_backend::{Backend, Norm, Precision, Residual, RopePairs};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::PromptInput;
+use super::{PromptInput, names};
 use crate::checkpoint::{Component, Config, Folder, ModelIndex, Table, Verdict, require};
 use crate::family::{Conditioner, Rotations};
 use crate::layers::{AttentionSpec, Context, FeedForward, ResidualStream, SelfAttention};
@@ -93,6 +93,7 @@ impl QwenConfig {
         Part::new(Component::TEXT_ENCODER, move |weights| {
             Ok(Box::new(Qwen::new(weights, &self, state)?) as Box<dyn Conditioner<B>>)
         })
+        .with_aliases(names::alias)
     }
 
     fn is_qwen3(&self) -> bool {

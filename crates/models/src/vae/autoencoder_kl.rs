@@ -5,7 +5,7 @@ use omni_parallel::Tiling;
 use serde::Deserialize;
 
 use super::layers::{CHANNEL_ALIGNMENT, Layer, MapNorm, conv};
-use super::{LatentScale, Vae};
+use super::{LatentScale, Vae, names};
 use crate::Result;
 use crate::checkpoint::{Component, Config, Folder, ModelIndex, Verdict, require};
 use crate::layers::Projection;
@@ -68,7 +68,7 @@ impl VaeConfig {
     }
 
     pub fn into_part<B: Backend>(self) -> Part<B, Vae<B>> {
-        Part::new(Component::VAE, move |weights| load(weights, &self).map(Box::new))
+        Part::new(Component::VAE, move |weights| load(weights, &self).map(Box::new)).with_aliases(names::autoencoder_kl)
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod autoencoder_kl;
 mod layers;
+mod names;
 pub(crate) mod wan;
 
 use omni_backend::{Backend, Epilogue, FeatureMap, Linear, Patches, Precision};

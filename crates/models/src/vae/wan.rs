@@ -9,7 +9,7 @@ use omni_parallel::Tiling;
 use serde::Deserialize;
 
 use super::layers::{CHANNEL_ALIGNMENT, Layer, MapNorm, causal_conv, conv};
-use super::{LatentScale, Vae};
+use super::{LatentScale, Vae, names};
 use crate::checkpoint::{Component, Config, Folder, ModelIndex, Verdict, require};
 use crate::layers::Projection;
 use crate::weights::{Part, Weights};
@@ -71,7 +71,7 @@ impl VaeConfig {
     }
 
     pub fn into_part<B: Backend>(self) -> Part<B, Vae<B>> {
-        Part::new(Component::VAE, move |weights| load(weights, &self).map(Box::new))
+        Part::new(Component::VAE, move |weights| load(weights, &self).map(Box::new)).with_aliases(names::wan)
     }
 }
 

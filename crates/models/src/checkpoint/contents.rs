@@ -1,0 +1,109 @@
+//! Tells from its tensors' names which networks a single file holds, and so which models it can be given to.
+
+use std::path::Path;
+
+use super::tensors::{self, Tensors};
+use super::{Component, naming};
+use crate::Model;
+
+const Z_IMAGE: &[&str] = &["Tongyi-MAI/Z-Image-Turbo", "Tongyi-MAI/Z-Image"];
+const QWEN_IMAGE: &[&str] = &["Qwen/Qwen-Image", "Qwen/Qwen-Image-2512"];
+
+/// A kind of network that is published as single files.
+pub(super) struct Network {
+    pub name: &'static str,
+    component: Component,
+    /// The name of one of its tensors ends in one of these.
+    marks: &'static [&'static str],
+    /// The models that it may be a part of, which shapes cannot tell apart. Empty if Omni serves none.
+    pub models: &'static [&'static str],
+}
+
+/// For each component, the first that matches is the one.
+const NETWORKS: [Network; 12] = {
+    const fn network(
+        name: &'static str,
+        component: Component,
+        marks: &'static [&'static str],
+        models: &'static [&'static str],
+    ) -> Network {
+        Network { name, component, marks, models }
+    }
+    let (dit, encoder, vae) = (Component::TRANSFORMER, Component::TEXT_ENCODER, Component::VAE);
+    [
+        network("Z-Image's DiT", dit, &["cap_pad_token"], Z_IMAGE),
+        network("Lumina 2's DiT", dit, &["cap_embedder.1.weight"], &[]),
+        network("Qwen-Image-Edit-2511's DiT", dit, &["__index_timestep_zero__"], &[]),
+        network("Qwen-Image-Layered's DiT", dit, &["addition_t_embedding.weight"], &[]),
+        network("Qwen-Image's DiT", dit, &["txt_norm.weight"], QWEN_IMAGE),
+        network("FLUX.2's DiT", dit, &["double_stream_modulation_img.lin.weight"], &[]),
+        network("FLUX.1's DiT", dit, &["double_blocks.0.img_mod.lin.weight"], &[]),
+        network("a CLIP or T5 text encoder", encoder, &["final_layer_norm.weight", "enc.output_norm.weight"], &[]),
+        network("a Qwen3 text encoder", encoder, &["0.self_attn.q_norm.weight", "0.attn_q_norm.weight"], Z_IMAGE),
+        network("a Qwen2.5-VL text encoder", encoder, &["0.self_attn.q_proj.bias", "0.attn_q.bias"], QWEN_IMAGE),
+        network("a VAE like FLUX.1's", vae, &["decoder.norm_out.weight", "decoder.conv_norm_out.weight"], Z_IMAGE),
+        network("Qwen-Image's VAE", vae, &["decoder.head.0.gamma", "decoder.norm_out.gamma"], QWEN_IMAGE),
+    ]
+};
+
+/// What a file holds.
+pub(super) struct Contents {
+    networks: Vec<&'static Network>,
+    has_adapter: bool,
+}
+
+impl Contents {
+    pub fn of(tensors: &Tensors) -> Self {
+        let mut networks = Vec::<&Network>::new();
+        for network in &NETWORKS {
+            let is_marked = || tensors.keys().any(|name| network.marks.iter().any(|mark| name.ends_with(mark)));
+            if networks.iter().all(|found| found.component != network.component) && is_marked() {
+                networks.push(network);
+            }
+        }
+        Self { networks, has_adapter: tensors.keys().any(|name| naming::is_adapters(name)) }
+    }
+
+    /// The network that it has for `component`, if that is a known one.
+    pub fn network(&self, component: Component) -> Option<&Network> {
+        self.networks.iter().copied().find(|network| network.component == component)
+    }
+
+    /// Says what the file at `path` holds, and the command that serves it with each model that it could belong to.
+    pub fn describe(&self, path: &Path) -> Option<String> {
+        let Some(first) = self.networks.first() else {
+            return self.has_adapter.then(|| "it holds an adapter, not a network; give it with --lora-path".into());
+        };
+        let names = self.networks.iter().map(|network| network.name).collect::<Vec<_>>().join(" and ");
+        if first.models.is_empty() {
+            return Some(format!("it holds {names}, which belongs to no model that Omni serves"));
+        }
+        let file = quoted(path);
+        let own = self.networks.iter().filter(|network| network.models == first.models);
+        let flags: String = own.map(|network| format!(" {} {file}", network.component.flag())).collect();
+        let commands: Vec<_> = first.models.iter().map(|model| format!("`omni-launch serve {model}{flags}`")).collect();
+        Some(format!("it holds {names}, so run {}, for the model that it was made from", commands.join(" or ")))
+    }
+}
+
+/// `path` as one word of a shell's command.
+fn quoted(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-+".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+impl Model {
+    /// For a file of weights that was given in place of a model: what it holds, and how to run it.
+    pub fn explain_single_file(path: &Path) -> String {
+        let unknown = || {
+            "its tensors are those of no network that Omni knows; a part of a model is given with --transformer, \
+             --text-encoder or --vae"
+                .into()
+        };
+        match tensors::map(&[path.into()]) {
+            Ok(tensors) => Contents::of(&tensors).describe(path).unwrap_or_else(unknown),
+            Err(error) => error.to_string(),
+        }
+    }
+}
