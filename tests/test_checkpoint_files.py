@@ -167,7 +167,7 @@ def test_a_variant_alone_is_refused_with_a_remedy_that_works(original, folder, p
     ("name", "named"),
     [
         ("diffusion_pytorch_model.bin", "a pickle"),
-        ("z-image-Q4_K.gguf", "format Omni does not read"),
+        ("z-image-Q4_K.gguf", "give such weights with `--transformer "),
         ("my-finetune.safetensors", "rename it to diffusion_pytorch_model.safetensors"),
         ("adapter_model.safetensors", "merge it"),
     ],
@@ -211,7 +211,7 @@ def test_weights_under_other_names(original, folder, part, rename, named):
 def test_quantised_weights_are_named(original, folder):
     tensors = {name: value.to(torch.float8_e4m3fn) for name, value in take_weights(folder / "transformer").items()}
     save_file(tensors, folder / "transformer/diffusion_pytorch_model.safetensors")
-    assert "is F8_E4M3" in refusal(original, folder)
+    assert re.search(f"is F8_E4M3.*`--transformer {folder}/transformer`", refusal(original, folder))
 
 
 def add_adapter(part, module):

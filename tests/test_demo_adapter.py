@@ -1,6 +1,5 @@
 """The demo's adapter is small, can be trained again, and draws the prompt's figure as a neon tube."""
 
-
 import numpy as np
 import pytest
 import torch

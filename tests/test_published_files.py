@@ -2,16 +2,14 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 
+from bench import single_file
 from tests.changed import set_keys
-from tests.process import TIMEOUT, launch
+from tests.process import launch
 from tests.reference import gguf, large_files
 from tests.reference.checkpoint import Recipe, write_checkpoint
-from tests.reference.launcher import ROOT
 
 CONVROT = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
 
@@ -128,10 +126,7 @@ def test_q4_k_and_an_fp8_encoder_fit_15_gib_without_streaming_in_every_step(qwen
     assert streamed < 3.5 + 6.1, "the modulation and the text encoder"
 
 
-def test_the_benchmark_runs():
-    flags = ["--device", "cpu", "--case", "32:2", "--type", "Q4_0"]
-    command = [sys.executable, "-m", "bench.single_file", *flags]
-    report = subprocess.run(
-        command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True, timeout=2 * TIMEOUT
-    ).stdout
-    assert re.search(r"single files, capped.* \d+\.\d{3}", report)
+def test_the_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["single_file", "--device", "cpu", "--case", "32:2", "--type", "Q4_0", "--profile"])
+    single_file.main()
+    assert re.search(r"single files, capped.* \d+\.\d{3}", capsys.readouterr().out)

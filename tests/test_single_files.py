@@ -20,13 +20,15 @@ from safetensors.torch import load_file, save_file
 
 from tests import single_files as forms
 from tests.changed import is_same, set_keys
-from tests.process import DEVICE, DEVICE_FLAGS, launch
+from tests.network import reserved_port
+from tests.process import DEVICE, DEVICE_FLAGS, draw, launch
 from tests.reference import gguf
 from tests.reference.checkpoint import TINY, TINY_QWEN_IMAGE, Recipe, write_checkpoint
 from tests.reference.client import Request
 from tests.reference.launcher import Launcher
 from tests.reference.pipeline import Reference
 from tests.reference.stages import probe
+from tests.test_nodes import Cluster
 
 Z, QWEN = "z-image-turbo", "qwen-image"
 DIT, ENCODER, VAE = "transformer", "text_encoder", "vae"
@@ -133,7 +135,7 @@ def z_image(base_for):
 def generate(tmp_path):
     """A function from a model and flags to its picture of `REQUEST`, and its log, which must have no warning."""
 
-    def draw(model, *flags, warns=False, **variables):
+    def picture(model, *flags, warns=False, **variables):
         request = ["--size", f"{REQUEST.width}x{REQUEST.height}", "--steps", REQUEST.steps, "--seed", REQUEST.seed]
         is_qwen_image = "QwenImagePipeline" in (model / "model_index.json").read_text()
         request += ["--true-cfg-scale", 1] if is_qwen_image else []
@@ -143,7 +145,7 @@ def generate(tmp_path):
             assert warns or " WARN " not in run.stderr
             return np.array(Image.open(output)), run.stderr
 
-    return draw
+    return picture
 
 
 def refusal(*words, **variables):
@@ -271,6 +273,22 @@ def test_probe_reads_the_replaced_parts(case_for):
     )
     assert np.array_equal(ours, exact)
     assert not np.allclose(ours, plain, atol=1e-3)
+
+
+def test_nodes_must_have_the_same_files_wherever_they_keep_them(z_image, tmp_path):
+    file = z_image.file(DIT, forms.int8)
+    # One copy's path sorts before the model's own files, and the other's after them.
+    ours, copy = file.write(tmp_path / "dit"), file.write(z_image.folder.parent / "zz-copy")
+    file.stored["layers.0.feed_forward.w1.weight"] //= 2
+    tuned = file.write(tmp_path / "tuned")
+    with reserved_port() as port:
+        cluster = Cluster(z_image.folder, "127.0.0.1", port)
+        with cluster.node(0, "--transformer", ours) as master:
+            for flags in ([], ["--transformer", tuned]):
+                with cluster.node(1, *flags) as stranger:
+                    assert "its model is `Z-Image " in stranger.error()
+            with cluster.node(1, "--transformer", copy):
+                assert draw(master.port).status == 200
 
 
 LAYER = "layers.0.attention.qkv"

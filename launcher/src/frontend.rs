@@ -21,7 +21,7 @@ impl Frontend {
     pub async fn start(args: &Serve, names: Vec<String>) -> Result<(Self, Publisher)> {
         let http = bind(&args.host, args.port, "--port").await?;
         let grpc = bind(&args.host, args.grpc_port, "--grpc-port").await?;
-        omni_hub::check_name(&args.engine.model)?;
+        crate::model::check_name(&args.engine.model)?;
         // One write, so that whoever has read the first line can read the second.
         let ports = format!("Listening on http://{}\nListening on grpc://{}\n", http.local_addr()?, grpc.local_addr()?);
         io::stdout().write_all(ports.as_bytes()).ok();

@@ -12,7 +12,7 @@ use crate::{Error, is_repository_id, selection};
 const REVISION: &str = "main";
 const EXTENSIONS: [&str; 3] = [".safetensors", ".sft", ".gguf"];
 /// How many of a repository's files an error lists.
-const EXAMPLES: usize = 8;
+const EXAMPLES: usize = 16;
 
 /// Where a part's weights are.
 #[derive(Debug, PartialEq)]
@@ -78,7 +78,10 @@ fn check_listed(repository: &str, file: &str, Listing { files, .. }: &Listing) -
     if files.iter().any(|listed| listed == file) {
         return Ok(());
     }
-    let others: Vec<_> = files.iter().map(String::as_str).filter(|other| is_weights(other)).take(EXAMPLES).collect();
+    let mut others: Vec<_> = files.iter().map(String::as_str).filter(|other| is_weights(other)).collect();
+    // Shards have the longest names, and are of no use alone.
+    others.sort_by_key(|other| other.len());
+    others.truncate(EXAMPLES);
     let remedy = match &others[..] {
         [] => "it has no .safetensors or .gguf file at all, so name another repository".into(),
         others => format!("name one that it has, such as {}", others.join(", ")),

@@ -21,9 +21,7 @@ pub fn refuse(path: &Path) -> Error {
     let (kind, remedy) = match (&*extension, folder) {
         ("safetensors", _) if is_adapter(path) => (
             "a LoRA adapter, not a model",
-            "merge it into its model with diffusers and PEFT (`load_lora_weights`, `fuse_lora`, `unload_lora_weights`, \
-             `save_pretrained`), and give that folder"
-                .into(),
+            "name the model that it was trained on, and give this file with --lora-path".into(),
         ),
         (_, Some(folder)) if is_index || is_component_file(path) => {
             let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
