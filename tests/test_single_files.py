@@ -264,6 +264,19 @@ def test_dummy_weights_leave_a_replaced_part_alone(case_for, generate):
     assert is_same(generate(case.base.folder, *case.flags, "--load-format", "dummy", warns=True)[0], case.expected)
 
 
+def test_an_adapter_applies_to_packed_weights(case_for, generate, tmp_path):
+    case, layer = case_for("Qwen-Image GGUF"), "transformer_blocks.0.attn.to_out.0"
+    down, up = torch.randn(2, 4, 256, generator=torch.Generator().manual_seed(0)) / 4
+    path = tmp_path / "style.safetensors"
+    save_file({f"{layer}.lora_A.weight": down.clone(), f"{layer}.lora_B.weight": up.T.contiguous()}, path)
+    _, parts = CASES["Qwen-Image GGUF"]
+    values = {part: case.base.dequantised(part, parts[part], file) for part, file in case.files.items()}
+    values[DIT][f"{layer}.weight"] += up.T @ down
+    picture, _ = generate(case.base.folder, *case.flags, "--lora-path", path, "-tp", 2)
+    assert is_same(picture, case.base.diffusers(values))
+    assert not is_same(picture, case.expected)
+
+
 def test_probe_reads_the_replaced_parts(case_for):
     case = case_for("Z-Image old FP8")
     inputs = case.base.reference.stage_inputs(REQUEST)

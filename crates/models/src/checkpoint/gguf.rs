@@ -32,7 +32,7 @@ fn check_alignment(head: &[u8]) -> Result<(), Fault> {
         let nuls = after.iter().take_while(|&&byte| byte == 0).count();
         // The types 0 to 5 are integers of one, two and four bytes.
         let is_zero_integer = |rest: &[u8]| match rest {
-            [kind @ 0..6, 0, 0, 0, value @ ..] => value.iter().take(1 << (kind / 2)).all(|&byte| byte == 0),
+            [kind @ 0..6, 0, 0, 0, value @ ..] => value.starts_with(&[0; 4][..1 << (kind / 2)]),
             _ => false,
         };
         is_zero_integer(after) || is_zero_integer(&after[nuls..])
