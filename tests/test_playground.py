@@ -11,6 +11,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.process import IMAGES, TIMEOUT, eventually, get, launch, send
+from tests.reference.adapters import AdapterRecipe, write_adapter
+from tests.reference.launcher import ROOT
 from tests.replies import await_idle, metrics
 
 KEY = "open-sésame"
@@ -378,3 +380,71 @@ def test_the_page_follows_the_status(page):
     generate(page, "a star")
     expect(page.get_by_role("alert")).to_contain_text("The connection to the server failed")
     expect(page.locator("#state")).to_have_text("Unreachable")
+
+
+def list_adapters(page, *names):
+    """Make the page see these adapters, whatever the server has."""
+    models = [{"id": "demo", "root": "demo"}, *({"id": name, "root": name, "parent": "demo"} for name in names)]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+
+
+def test_adapters_are_sent_with_their_strengths_and_come_back_from_the_gallery(browser, tmp_path):
+    name = """<b>it's "$(touch a)" `b` 猫"""
+    folder = tmp_path / "adapters"
+    write_adapter(folder / f"{name}.safetensors", ROOT / "demo" / "checkpoint", AdapterRecipe())
+    shutil.copy(ROOT / "demo" / "adapters" / "neon.safetensors", folder)
+    lora = [{"name": name, "scale": -0.25}, {"name": "neon", "scale": 1}]
+    with launch("demo", "--lora-dir", folder) as server, visit(browser, server.port) as page:
+        gallery, neon, strength = page.locator("#gallery li"), field(page, "neon"), field(page, f"Strength of {name}")
+        page.set_viewport_size({"width": 320, "height": 640})
+        generate(page, "a star", Seed=1)
+        expect(gallery).to_have_count(1)
+        plain = download(page).path().read_bytes()
+        expect(page.locator("#curl")).not_to_contain_text("lora")
+
+        neon.check()
+        strength.fill("-0,25")
+        expect(field(page, name)).to_be_checked()
+        with page.expect_request(f"**{IMAGES}") as sent:
+            generate(page, "a star")
+        assert sent.value.post_data_json["lora"] == lora
+        expect(page.locator("#caption-facts")).to_contain_text(f"{name} \N{MULTIPLICATION SIGN} -0.25, neon")
+        assert page.locator("b").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+        command = page.locator("#curl").text_content()
+        subprocess.run(
+            ["sh", "-c", command], cwd=tmp_path, env={"PATH": os.environ["PATH"]}, timeout=TIMEOUT, check=True
+        )
+        assert sorted(file.name for file in tmp_path.iterdir()) == ["adapters", "out.png"]
+        assert (tmp_path / "out.png").read_bytes() == download(page).path().read_bytes() != plain
+
+        page.reload()
+        expect(strength).to_have_value("-0,25")
+        for entry, text in ((gallery.last, ""), (gallery.first, "-0.25")):
+            entry.get_by_role("button").click()
+            page.get_by_role("button", name="Reuse settings").click()
+            expect(strength).to_have_value(text)
+            expect(neon).to_be_checked(checked=bool(text))
+        expect(page.locator("#curl")).to_have_text(command)
+
+
+def test_the_list_of_adapters_follows_the_server_and_keeps_one_that_is_in_use(page):
+    adapters, alert = page.get_by_role("group", name="Adapters"), page.get_by_role("alert")
+    list_adapters(page, "pastel", "ink")
+    expect(adapters.locator("bdi")).to_have_text(["ink", "pastel"])
+    field(page, "Strength of ink").fill("half")
+    generate(page, "a star")
+    expect(alert).to_have_text("Strength of ink must be a number, such as 0.8 or -1.")
+    expect(field(page, "Strength of ink")).to_be_focused()
+    field(page, "Strength of ink").fill("0")
+    expect(alert).to_be_empty()
+    expect(page.locator("#curl")).to_contain_text('"lora": [{"name":"ink","scale":0}]')
+
+    list_adapters(page)
+    expect(adapters.locator("li")).to_have_text([re.compile("ink.*Not on this server")])
+    generate(page, "a star")
+    expect(alert).to_contain_text("ink")
+    field(page, "ink").uncheck()
+    expect(alert).to_be_empty()
+    field(page, "Prompt").focus()
+    expect(adapters).to_be_hidden()
