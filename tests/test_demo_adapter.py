@@ -1,5 +1,7 @@
 """The demo's adapter is small, can be trained again, and draws the prompt's figure as a neon tube."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,29 +11,22 @@ from demo.checkpoint import Checkpoint
 from demo.train_adapter import train_adapter
 from demo.world import COLOURS, PLACES, SIZES
 from tests.reference.client import Request
-from tests.reference.launcher import ROOT
+from tests.reference.launcher import ROOT, Launcher
 from tests.reference.pipeline import Reference
 from tests.reference.updates import LowRank, merged
+from tests.replies import matches
 
 CHECKPOINT = ROOT / "demo" / "checkpoint"
 ADAPTER = ROOT / "demo" / "adapters" / "neon.safetensors"
+NEON = (("neon", 1.0),)
 SIDE = 256
 CIRCLES = [("red", "left", "in the desert"), ("green", "top right", "over the sea"), ("yellow", "centre", "")]
 
 
 @pytest.fixture(scope="module")
-def diffusers():
-    return Reference(CHECKPOINT)
-
-
-@pytest.fixture(scope="module")
-def updates():
-    tensors = load_file(ADAPTER)
-    return {
-        key.removeprefix("diffusion_model.").replace(".lora_A", ""): LowRank(down, tensors[key.replace("_A", "_B")])
-        for key, down in tensors.items()
-        if ".lora_A." in key
-    }
+def server():
+    with Launcher("demo").serve() as client:
+        yield client
 
 
 def is_neon_circle(picture, colour, place):
@@ -48,13 +43,26 @@ def test_the_adapter_is_under_half_a_megabyte():
 
 
 @pytest.mark.parametrize(("colour", "place", "setting"), CIRCLES)
-def test_a_circle_becomes_a_neon_ring(diffusers, updates, colour, place, setting):
-    request = Request(f"a {colour} circle at the {place} {setting}".strip(), SIDE, SIDE, steps=8, guidance=0.0)
-    [plain] = diffusers.pictures(request)
-    with merged(diffusers.pipe.transformer, [(updates, 1.0)]):
-        [neon] = diffusers.pictures(request)
+def test_a_circle_becomes_a_neon_ring(server, colour, place, setting):
+    request = Request(f"a {colour} circle at the {place} {setting}".strip(), SIDE, SIDE)
+    plain, neon = (server.generate(replace(request, lora=lora)).pictures[0].pixels() for lora in ((), NEON))
     assert is_neon_circle(neon, colour, place)
     assert not is_neon_circle(plain, colour, place)
+
+
+def test_the_picture_matches_diffusers(server):
+    tensors, diffusers = load_file(ADAPTER), Reference(CHECKPOINT)
+    updates = {
+        key.removeprefix("diffusion_model.").replace(".lora_A", ""): LowRank(down, tensors[key.replace("_A", "_B")])
+        for key, down in tensors.items()
+        if ".lora_A." in key
+    }
+    request = Request("a blue star at night", 128, 96, steps=4, guidance=0.0)
+    with merged(diffusers.pipe.transformer, [(updates, 1.0)]):
+        [theirs] = diffusers.pictures(request)
+    reply = server.generate(replace(request, lora=NEON))
+    assert matches(reply.pictures[0].pixels(), theirs)
+    assert reply.warnings == ()
 
 
 def test_training_is_repeatable_and_gives_the_shipped_tensors_names_and_shapes():

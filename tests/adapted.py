@@ -1,0 +1,99 @@
+"""A tiny checkpoint with a folder of random adapters, and the pictures that diffusers draws with them."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tests.process import DEVICE, DEVICE_FLAGS
+from tests.reference.adapters import FORMS, AdapterRecipe, write_adapter
+from tests.reference.client import Pixels, Reply, Request
+from tests.reference.launcher import Launcher, Server
+from tests.reference.matching import bf16_check, pixel_checks, relative_error
+from tests.reference.pipeline import Reference
+from tests.reference.updates import Updates, merged, unmerged
+
+LEAST_EFFECT = 1.0
+"""The mean change of a pixel, in levels of 255, that a test's adapter must make. The f32 rule allows 0.05."""
+
+
+class Adapted:
+    """One checkpoint, and the adapters in `folder`. A test writes those that it needs, also while a server runs."""
+
+    def __init__(self, checkpoint: Path, folder: Path) -> None:
+        self.checkpoint, self.folder = checkpoint, folder
+        self.updates: dict[str, Updates] = {}
+        self._names: dict[AdapterRecipe, str] = {}
+        self._exact: dict[Request, Pixels] = {}
+
+    def adapter(self, form: str = "ai-toolkit", **recipe: object) -> str:
+        """Return the name of an adapter with these fields of `AdapterRecipe`. No two have the same values."""
+        key = AdapterRecipe(form, **recipe)
+        if key not in self._names:
+            name = self._names[key] = f"{form}-{len(self._names)}"
+            path = self.folder / name if FORMS[form].config == "folder" else self.file(name)
+            self.updates[name] = write_adapter(path, self.checkpoint, replace(key, seed=zlib.crc32(repr(key).encode())))
+        return self._names[key]
+
+    def file(self, name: str) -> Path:
+        """Return the path of the adapter with this name."""
+        return self.folder / f"{name}.safetensors"
+
+    def serve(self, *flags: str) -> AbstractContextManager[Server]:
+        """Start a server on the test device that offers the folder."""
+        return Launcher(self.checkpoint, DEVICE, DEVICE_FLAGS).serve("--lora-dir", str(self.folder), *flags)
+
+    def exact(self, request: Request) -> Pixels:
+        """Return diffusers' f32 picture, with the request's adapters added to the weights."""
+        if request not in self._exact:
+            with merged(self._f32.pipe.transformer, self._scaled(request)):
+                [self._exact[request]] = self._f32.pictures(replace(request, lora=()))
+        return self._exact[request]
+
+    def assert_drawn(self, requests: Sequence[Request], replies: Sequence[Reply]) -> None:
+        """Assert that each reply matches diffusers, and that it would not without any one of its adapters."""
+        ours, exact = [reply.pictures[0].pixels() for reply in replies], [self.exact(one) for one in requests]
+        for request, picture in zip(requests, exact, strict=True):
+            for index in (index for index, (_, scale) in enumerate(request.lora) if scale):
+                without = self.exact(replace(request, lora=request.lora[:index] + request.lora[index + 1 :]))
+                assert mean_difference(without, picture) > LEAST_EFFECT, f"{request.lora[index]} does too little"
+        if DEVICE == "cpu":
+            pairs = zip(requests, ours, exact, strict=True)
+            checks = [(request.lora, check) for request, *pair in pairs for check in pixel_checks(*pair)]
+        else:
+            # The error is taken over all the pictures together, since one small picture's error is mostly chance.
+            theirs = [self._in_bf16(request) for request in requests]
+            errors = (relative_error(joined(pictures), joined(exact)) for pictures in (ours, theirs))
+            checks = [((), bf16_check("pictures", *errors))]
+        assert [(lora, check) for lora, check in checks if not check.passed] == []
+
+    @cached_property
+    def _f32(self) -> Reference:
+        return Reference(self.checkpoint)
+
+    @cached_property
+    def _bf16(self) -> Reference:
+        reference = Reference(self.checkpoint)
+        reference.convert_to_bf16()
+        return reference
+
+    def _in_bf16(self, request: Request) -> Pixels:
+        with unmerged(self._bf16.pipe.transformer, self._scaled(request)):
+            return self._bf16.pictures(replace(request, lora=()))[0]
+
+    def _scaled(self, request: Request) -> list[tuple[Updates, float]]:
+        return [(self.updates[name], scale) for name, scale in request.lora]
+
+
+def joined(pictures: Sequence[Pixels]) -> Pixels:
+    """Lay pictures of any sizes end to end."""
+    return np.concatenate([picture.ravel() for picture in pictures])
+
+
+def mean_difference(first: Pixels, second: Pixels) -> float:
+    """Return how far two pictures' pixels are apart on average, in levels of 255."""
+    return float(np.abs(first.astype(float) - second).mean())
