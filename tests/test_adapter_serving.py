@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.network import reserved_port
 from tests.process import BASE, LONG, STEPS_LOGGED, draw, eventually, get, launch, order, receive
 from tests.reference.adapters import AdapterRecipe, write_adapter
 from tests.replies import await_metrics, chat, chat_images, error_of, events, matches, metrics, opened, pixels, warned
+from tests.test_hub import REPOSITORY, Hub
 from tests.test_nodes import Cluster
 
 
@@ -289,3 +291,34 @@ def test_hosts_must_have_the_same_bytes(speck_folder, stock, picture, tmp_path):
             cluster.node(1, "--lora-path", stock / "b.safetensors"),
         ):
             assert "differ between ranks 0 and 1" in master.error()
+
+
+def test_adapters_from_the_hub(speck_folder, stock, picture, tmp_path):
+    with Hub(stock) as hub:
+        # The stand-in does not decode addresses, so it needs the name in both forms.
+        odd, escaped = "霓 #2.safetensors", "%E9%9C%93%20%232.safetensors"
+        hub.files |= {odd: b"", escaped: hub.files["a.safetensors"]}
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        mirror = {"HF_HOME": tmp_path, "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "*"}
+        with launch(speck_folder, "--lora-path", REPOSITORY, **mirror) as process:
+            assert all(name in process.error() for name in ("a.safetensors", "styles/peft/adapter_model.safetensors"))
+        flags = ["--lora-path", f"{REPOSITORY}/{odd}", "--lora-modules", f"peft={REPOSITORY}/styles/peft"]
+        for offline in (0, 1):
+            with launch(speck_folder, *flags, **mirror, HF_HUB_OFFLINE=offline) as server:
+                assert matches(pixels(draw(server.port, model="peft")), picture(**{"a": 1, "styles/peft": 1}))
+        assert set(hub.sent) == {
+            escaped,
+            "styles/peft/adapter_model.safetensors",
+            "styles/peft/adapter_config.json",
+        }
+        hub.shutdown()
+
+
+def test_the_demo_offers_its_adapter_with_no_flag(tmp_path):
+    with launch(XDG_CACHE_HOME=tmp_path) as server:
+        server.await_health()
+        assert [card["id"] for card in get(server.port, "/v1/models").json()["data"]] == ["demo", "neon"]
+        neon = pixels(draw(server.port, lora="neon"))
+        assert not matches(neon, pixels(draw(server.port)))
+    with launch("--lora-path", "neon", XDG_CACHE_HOME=tmp_path) as server:
+        assert matches(pixels(draw(server.port)), neon)

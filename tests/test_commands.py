@@ -65,8 +65,8 @@ def test_the_demo_is_unpacked_once_and_repaired(tmp_path):
     def run():
         with generate("demo", tmp_path / "a.png", XDG_CACHE_HOME=tmp_path) as process:
             process.succeeds()
-        [folder] = (tmp_path / "omni").iterdir()
-        return folder / "model_index.json", folder / "vae" / "config.json"
+        [index] = (tmp_path / "omni").glob("*/model_index.json")
+        return index, index.parent / "vae" / "config.json"
 
     kept, removed = run()
     written = kept.stat().st_mtime_ns

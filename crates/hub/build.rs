@@ -1,15 +1,17 @@
-//! Fingerprints the demo checkpoint, so that each version of it is unpacked into a folder of its own.
+//! Fingerprints the demo checkpoint and its adapters, so that each version of them is unpacked into a folder of its own.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::{fs, io};
 
-const CHECKPOINT: &str = "../../demo/checkpoint";
+const FOLDERS: [&str; 2] = ["../../demo/checkpoint", "../../demo/adapters"];
 
 fn main() -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
-    hash(Path::new(CHECKPOINT), &mut hasher)?;
-    println!("cargo::rerun-if-changed={CHECKPOINT}");
+    for folder in FOLDERS {
+        hash(Path::new(folder), &mut hasher)?;
+        println!("cargo::rerun-if-changed={folder}");
+    }
     println!("cargo::rustc-env=DEMO_FINGERPRINT={:016x}", hasher.finish());
     Ok(())
 }

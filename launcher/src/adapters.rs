@@ -12,6 +12,7 @@ use omni_gateway::Adapters;
 use omni_models::{AdapterFiles, AdapterReader, Model};
 
 use crate::cli::AdapterFlags;
+use crate::terminal;
 
 /// The memory for the adapters that requests name, unless `--lora-cache-size` is given.
 const DEFAULT_CACHE_GIB: f64 = 2.0;
@@ -27,9 +28,9 @@ pub struct Located {
 
 impl Located {
     /// Blocks for as long as any download takes. The demo `model` offers its own adapters, unless a flag offers others.
-    pub fn find(flags: &AdapterFlags, _model: &str) -> Result<Self> {
+    pub fn find(flags: &AdapterFlags, model: &str) -> Result<Self> {
         let scales = fixed_scales(flags)?;
-        let built_in = BTreeMap::new();
+        let built_in = if model == omni_hub::DEMO { omni_hub::demo_adapters()? } else { BTreeMap::new() };
         let place = |flag: &str, given: &String| -> Result<_> {
             let weights = find_weights(given, &built_in).with_context(|| format!("{flag} {given}"))?;
             Ok(Place { given: given.clone(), weights })
@@ -131,7 +132,8 @@ fn find_weights(given: &str, built_in: &BTreeMap<String, PathBuf>) -> Result<Pat
     } else if let Some(weights) = built_in.get(given) {
         Ok(weights.clone())
     } else {
-        bail!("there is no such file or folder")
+        let bar = terminal::bytes_bar("Downloading");
+        Ok(omni_hub::fetch_adapter(given, &|done, total| terminal::advance(&bar, done, total))?)
     }
 }
 

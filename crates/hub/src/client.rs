@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use oxiri::{Iri, IriRef};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::http::{Method, Request, Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -18,6 +19,8 @@ use crate::environment::Environment;
 use crate::{Error, rate_limit};
 
 const MAX_REDIRECTS: usize = 10;
+/// Adapters' files often have spaces, brackets or Chinese in their names.
+const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 
 /// A revision's commit and files.
 pub struct Listing {
@@ -96,7 +99,8 @@ impl<'a> Client<'a> {
 
     /// Asks for a file's hash and size.
     pub fn describe(&self, commit: &str, name: &str) -> Result<RemoteFile, Error> {
-        let url = format!("{}/{}/resolve/{commit}/{name}", self.environment.endpoint, self.repository);
+        let path = utf8_percent_encode(name, ESCAPED_IN_PATHS);
+        let url = format!("{}/{}/resolve/{commit}/{path}", self.environment.endpoint, self.repository);
         // The hub puts a large file's hash and size on its redirect to the storage, whose own ETag is another hash.
         let mut linked_etag = None;
         let response = self.follow(&self.call(Method::HEAD, &url, name), |response| {

@@ -1,5 +1,6 @@
-//! The checkpoint that is built into the binary. Unpacked, it is a folder like any other.
+//! The checkpoint and the adapters that are built into the binary. Unpacked, they are files like any others.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
@@ -9,10 +10,25 @@ use include_dir::{Dir, DirEntry, include_dir};
 use crate::Error;
 
 static CHECKPOINT: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../demo/checkpoint");
-const FOLDER: &str = concat!("demo-", env!("DEMO_FINGERPRINT"));
+static ADAPTERS: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../demo/adapters");
 
-/// Unpacks the demo into the user's cache, or failing that among the temporary files.
+/// Unpacks the demo's checkpoint, and returns its folder.
 pub fn unpack() -> Result<PathBuf, Error> {
+    unpack_as(&CHECKPOINT, concat!("demo-", env!("DEMO_FINGERPRINT")))
+}
+
+/// Unpacks the demo's adapters, and returns the file of each by its name.
+pub fn demo_adapters() -> Result<BTreeMap<String, PathBuf>, Error> {
+    let folder = unpack_as(&ADAPTERS, concat!("demo-adapters-", env!("DEMO_FINGERPRINT")))?;
+    let named = |path: &Path| Some((path.to_str()?.strip_suffix(".safetensors")?.into(), folder.join(path)));
+    Ok(ADAPTERS.files().filter_map(|file| named(file.path())).collect())
+}
+
+/// Unpacks `source` to a folder called `name` in the user's cache, or failing that among the temporary files.
+///
+/// Only missing files are written. Each appears atomically, so several launches may do this at once.
+fn unpack_as(source: &Dir, name: &str) -> Result<PathBuf, Error> {
+    let unpack_into = |parent: &Path| write_missing(source, &parent.join(name)).map(|()| parent.join(name));
     if let Some(Ok(folder)) = omni_core::cache_folder().as_deref().map(unpack_into) {
         return Ok(folder);
     }
@@ -26,13 +42,6 @@ fn claim(folder: &Path, user: u32) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let found = fs::symlink_metadata(folder)?;
     if found.is_dir() && found.uid() == user { Ok(()) } else { Err(io::Error::other("it is not this user's folder")) }
-}
-
-/// Writes the files that are missing. Each appears atomically, so several launches may do this at once.
-fn unpack_into(parent: &Path) -> io::Result<PathBuf> {
-    let folder = parent.join(FOLDER);
-    write_missing(&CHECKPOINT, &folder)?;
-    Ok(folder)
 }
 
 fn write_missing(source: &Dir, root: &Path) -> io::Result<()> {

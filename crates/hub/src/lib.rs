@@ -5,6 +5,7 @@
 //! checking its hash, starts an interrupted one again from the beginning, does not wait as a 429 asks, and fails on Linux
 //! where there is no `flock` or no symbolic link. It would also add 102 crates to the build, aws-lc's C library among them.
 
+mod adapter;
 mod cache;
 mod client;
 mod demo;
@@ -19,6 +20,8 @@ mod transfer;
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use crate::adapter::fetch_adapter;
+pub use crate::demo::demo_adapters;
 use crate::environment::Environment;
 pub use crate::part::Part;
 

@@ -136,7 +136,7 @@ impl Snapshot<'_> {
         self.download(files, progress)
     }
 
-    fn download(&self, files: &[RemoteFile], progress: &(dyn Fn(u64, u64) + Sync)) -> Result<(), Error> {
+    pub fn download(&self, files: &[RemoteFile], progress: &(dyn Fn(u64, u64) + Sync)) -> Result<(), Error> {
         let total = files.iter().map(|file| file.size).sum();
         let lengths: Vec<_> = files.iter().map(|file| (file, AtomicU64::new(0))).collect();
         in_parallel(&lengths, |(remote, length)| {
