@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from safetensors.torch import load_file
 
+from tests import single_files
 from tests.process import DEVICE, DEVICE_FLAGS
 from tests.reference.adapters import FORMS, AdapterRecipe, write_adapter
 from tests.reference.client import Pixels, Reply, Request
@@ -29,6 +31,7 @@ class Adapted:
         self.updates: dict[str, Updates] = {}
         self._names: dict[AdapterRecipe, str] = {}
         self._exact: dict[Request, Pixels] = {}
+        self._dit_values: single_files.Tensors = {}
 
     def adapter(self, form: str = "ai-toolkit", **recipe: object) -> str:
         """Return the name of an adapter with these fields of `AdapterRecipe`. No two have the same values."""
@@ -42,6 +45,15 @@ class Adapted:
     def file(self, name: str) -> Path:
         """Return the path of the adapter with this name."""
         return self.folder / f"{name}.safetensors"
+
+    def replace_dit(self, stem: Path, form: single_files.Form) -> Path:
+        """Write the DiT as a single file in `form`, whose values diffusers then uses. Call it before drawing."""
+        shards = sorted((self.checkpoint / "transformer").glob("*.safetensors"))
+        tensors = {name: tensor.float() for shard in shards for name, tensor in load_file(shard).items()}
+        naming = single_files.z_image_dit if "x_pad_token" in tensors else dict
+        file = form(naming(tensors))
+        self._dit_values = single_files.under_diffusers_names(file.values, tensors, naming)
+        return file.write(stem)
 
     def serve(self, *flags: str) -> AbstractContextManager[Server]:
         """Start a server on the test device that offers the folder."""
@@ -73,12 +85,18 @@ class Adapted:
 
     @cached_property
     def _f32(self) -> Reference:
-        return Reference(self.checkpoint)
+        return self._load()
 
     @cached_property
     def _bf16(self) -> Reference:
-        reference = Reference(self.checkpoint)
+        reference = self._load()
         reference.convert_to_bf16()
+        return reference
+
+    def _load(self) -> Reference:
+        reference = Reference(self.checkpoint)
+        if self._dit_values:
+            reference.pipe.transformer.load_state_dict(self._dit_values)
         return reference
 
     def _in_bf16(self, request: Request) -> Pixels:

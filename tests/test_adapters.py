@@ -15,6 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests import single_files
 from tests.adapted import LEAST_EFFECT, Adapted, joined, mean_difference
 from tests.batching import FILLER, generate_in_one_batch, generate_together
 from tests.process import DEVICE, DEVICE_FLAGS, launch
@@ -207,7 +208,7 @@ def test_what_is_cached_for_a_prompt_and_timestep_does_not_mix_adapters(adapted,
 
 
 @pytest.mark.parametrize("model", [WIDE_Z_IMAGE])
-def test_every_kind_of_linear_update_shares_one_pass(adapted, server):
+def test_every_kind_of_linear_update_shares_one_pass_of_a_dit_wider_than_its_modulation(adapted, server):
     mixed = mixture(adapted)
     load_adapters(server, mixed)
     adapted.assert_drawn(mixed, generate_in_one_batch(server, mixed))
@@ -254,6 +255,17 @@ def test_adapters_add_no_error_to_8_bit_layers(adapted, flags):
     rounding = relative_error(ours_plain, exact_plain)
     assert 0.5 < relative_error(ours, exact) / rounding < 1.5
     assert relative_error(exact_plain, exact) > 3 * rounding
+
+
+@pytest.mark.parametrize(
+    ("model", "form", "layout"), [(Z_IMAGE, single_files.convrot, "-tp 2"), (QWEN_IMAGE, single_files.mixed_gguf, "")]
+)
+def test_adapters_apply_to_a_quantised_single_file(adapted, form, layout, tmp_path):
+    packed = Adapted(adapted.checkpoint, tmp_path)
+    file = packed.replace_dit(tmp_path / "dit", form)
+    names = [packed.adapter(name) for name in ("comfyui", "lokr-fused", "deltas")]
+    with packed.serve("--transformer", str(file), *layout.split()) as server:
+        draw_and_check(packed, server, *map(using, names))
 
 
 @pytest.mark.parametrize("model", MODELS)
