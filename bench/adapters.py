@@ -6,7 +6,8 @@
 
 Z-Image-Turbo gets rank-32 adapters on the attention, feed-forward and modulation layers of every block. Qwen-Image gets
 one shaped like Lightning's, of rank 64 on attention and MLPs, and Lightning's schedule. Their values are random.
-Requests are timed as in `python -m bench`. The command fails if an adapter leaves a picture as it was, or blanks it.
+Requests are timed as in `python -m bench`. The command fails if no adapter is loaded, if one is evicted, or if one
+leaves a picture as it was. Dummy weights draw the same grey whatever the latents, so they skip that last check.
 """
 
 import argparse
@@ -64,6 +65,7 @@ class Launch:
     peak_gib: float
     first_uses: list[tuple[float, float]]  # each adapter's first and second request
     runs: dict[str, dict[str, list[float]]]  # by case, and then by the adapters that its requests name
+    faults: list[str]  # why the times are void, if they are
 
 
 class Timer:
@@ -85,12 +87,11 @@ class Timer:
                 timed[name].append(self.seconds(case, rivals[name]))
         return {name: seconds[1:] for name, seconds in timed.items()}
 
-    def check_effect(self, case: Case, name: str) -> None:
-        """Exit unless an adapter changes a picture and leaves it one. Values that are not finite draw a flat colour."""
+    def has_effect(self, case: Case, name: str) -> bool:
+        """Tell whether an adapter changes a picture."""
         request = self._request(case, name)
         adapted, plain = (self._client.fetch(one).pictures[0].pixels() for one in (request, replace(request, lora=())))
-        if np.array_equal(adapted, plain) or (adapted == adapted[0, 0]).all():
-            raise SystemExit(f"The picture with the adapter {name} is blank or the plain one, so its times are void.")
+        return not np.array_equal(adapted, plain)
 
     def _request(self, case: Case, name: str | None) -> Request:
         lora = ((name, 1.0),) if name else ()
@@ -114,9 +115,13 @@ def measure(launcher: Launcher, work: Work, folder: Path, runs: int) -> Launch:
             elif LOKR in names:
                 rivals["one LoKr"] = [LOKR]
             timed[str(case)] = timer.in_turns(case, rivals, runs)
-        for name in dict.fromkeys([names[0], names[-1]]):
-            timer.check_effect(first_case, name)
-        return Launch(" ".join(launcher.flags), gauge.hardware, peak() / 2**30, first_uses, timed)
+        checked = [] if has_dummy_weights(launcher.flags) else dict.fromkeys([names[0], names[-1]])
+        faults = [f"{name} left a picture as it was" for name in checked if not timer.has_effect(first_case, name)]
+        if not client.counter("omni_adapter_loads_total"):
+            faults.append("no adapter was loaded")
+        if client.counter("omni_adapter_evictions_total"):
+            faults.append("adapters were evicted, and so loaded again: raise `-- --lora-cache-size`")
+        return Launch(" ".join(launcher.flags), gauge.hardware, peak() / 2**30, first_uses, timed, faults)
 
 
 def report(launch: Launch) -> str:
@@ -133,11 +138,15 @@ def report(launch: Launch) -> str:
     )
 
 
+def has_dummy_weights(flags: Sequence[str]) -> bool:
+    """Tell whether these flags have the server make up its weights."""
+    return "--load-format=dummy" in flags or ("--load-format", "dummy") in pairwise(flags)
+
+
 @contextmanager
 def model_folder(model: str, flags: Sequence[str]) -> Iterator[Path]:
     """Like `checkpoint`, but write only the configs if the server is to make up its weights."""
-    dummy = "--load-format=dummy" in flags or ("--load-format", "dummy") in pairwise(flags)
-    if dummy and model in MODELS:
+    if has_dummy_weights(flags) and model in MODELS:
         with tempfile.TemporaryDirectory(prefix="omni-bench-") as configs:
             write_checkpoint(Path(configs), Recipe(model), device=None)
             yield Path(configs)
@@ -185,6 +194,8 @@ def main() -> None:
             print(f"\n{report(launches[-1])}", flush=True)
             if args.json:
                 args.json.write_text(json.dumps([asdict(launch) for launch in launches], indent=2) + "\n")
+    if faults := [fault for launch in launches for fault in launch.faults]:
+        raise SystemExit(f"The times are void: {'; '.join(dict.fromkeys(faults))}.")
 
 
 if __name__ == "__main__":

@@ -56,8 +56,12 @@ class Adapted:
         return file.write(stem)
 
     def serve(self, *flags: str) -> AbstractContextManager[Server]:
-        """Start a server on the test device that offers the folder."""
-        return Launcher(self.checkpoint, DEVICE, DEVICE_FLAGS).serve("--lora-dir", str(self.folder), *flags)
+        """Start a server on the test device that offers the folder.
+
+        One rank decodes. Adapters never reach the VAE, and sharing it would double the time of a small picture.
+        """
+        own = ["--lora-dir", str(self.folder), "--vae-patch-parallel-size", "1"]
+        return Launcher(self.checkpoint, DEVICE, DEVICE_FLAGS).serve(*own, *flags)
 
     def exact(self, request: Request) -> Pixels:
         """Return diffusers' f32 picture, with the request's adapters added to the weights."""

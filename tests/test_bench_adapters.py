@@ -4,6 +4,8 @@ import json
 import re
 import sys
 
+import pytest
+
 from bench import adapters
 from tests.reference.compare import ADAPTER_EFFECT, main
 
@@ -21,9 +23,16 @@ def test_the_benchmark_times_every_kind_of_request(speck_folder, tmp_path, monke
     }
 
 
+def test_the_benchmark_fails_if_its_adapters_do_not_all_stay_loaded(speck_folder, monkeypatch):
+    flags = ["--model", str(speck_folder), "--device", "cpu", "--cases", "16:1x3", "--runs", "1"]
+    monkeypatch.setattr(sys, "argv", ["bench.adapters", *flags, "--", "--lora-cache-size", "0.0002"])
+    with pytest.raises(SystemExit, match="evicted"):
+        adapters.main()
+
+
 def test_the_report_divides_medians_and_subtracts_second_uses():
     runs = {"1024:9": {"none": [1.0, 2.0, 9.0], "one": [2.5, 0.1, 3.0]}}
-    text = adapters.report(adapters.Launch("", "a GPU", 1.0, [(0.75, 0.5), (0.5, 0.375)], runs))
+    text = adapters.report(adapters.Launch("", "a GPU", 1.0, [(0.75, 0.5), (0.5, 0.375)], runs, []))
     assert re.search(r"one \| +2\.500 \| 0\.100-3\.000 \| +1\.250 \|", text)
     assert text.endswith(": 0.250, 0.125\n")
 

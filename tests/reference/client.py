@@ -133,6 +133,11 @@ class Client:
         picture = Picture(png, int(headers["x-seed"]), json.loads(headers["x-prompt-truncated"]))
         return Reply([picture], {name: float(milliseconds) / 1e3 for name, milliseconds in stages})
 
+    def counter(self, name: str) -> float:
+        """Return a counter from `/metrics`, summed over its labels."""
+        lines = self._exchange("GET", "/metrics", None)[1].decode().splitlines()
+        return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith((f"{name} ", f"{name}{{")))
+
     def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[http.client.HTTPMessage, bytes]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.timeout)) as connection:
             connection.request(method, path, body, {"Content-Type": "application/json"})
