@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+Codes = NDArray[np.integer]
 Values = NDArray[np.float32]
 
 ALIGNMENT = 32
@@ -27,14 +28,14 @@ def _fields(packed: Bytes, bits: int, run: int) -> Bytes:
     return fields.reshape(len(packed), -1)
 
 
-def _grouped(codes: Bytes, zero: int, scales: Values, shifts: Values | None = None) -> Values:
+def _grouped(codes: Codes, zero: int, scales: Values, shifts: Values | None = None) -> Values:
     """Return `scale * (code - zero) + shift`, where each column of `scales` is for an equal share of a block."""
     each = codes.shape[1] // scales.shape[1]
     values: Values = scales.repeat(each, 1) * (codes.astype(np.float32) - zero)
     return values if shifts is None else values + shifts.repeat(each, 1)
 
 
-def _five_bits(rest: Bytes) -> Bytes:
+def _five_bits(rest: Bytes) -> Codes:
     return _fields(rest[:, 4:], 4, 16) | _fields(rest[:, :4], 1, 1) << 4
 
 

@@ -1,11 +1,11 @@
-//! Launching `kernels/unpack.cu`, which turns a quantised file's blocks into a weight that a GEMM can read.
+//! Launching `kernels/unpack*.cu`, which turn a quantised file's blocks into a weight that a GEMM can read.
 
 use omni_backend::{Backend, Dtype, GgmlDType, Packed, PackedRun, Precision, Result, Tensor};
 
 use crate::kernels::{Argument, Grid};
 use crate::{Cuda, GpuTensor};
 
-/// Mirrors `PackedRows` in the kernel.
+/// Mirrors `PackedRows` in `kernels/packed.cuh`.
 #[repr(C)]
 struct PackedRows {
     data: u64,
