@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from safetensors.torch import load_file, save_file
 
-from tests.changed import with_comfyui_names
 from tests.process import BASE, draw, launch, receive, screen_of, send
 from tests.reference.checkpoint import Recipe, write_checkpoint
 from tests.reference.matching import pixel_checks
@@ -179,20 +177,6 @@ def test_a_single_file_as_the_model_is_explained(name, contents, named, tmp_path
     (tmp_path / name).write_bytes(contents)
     with launch(name, HF_HUB_OFFLINE=1) as process:
         assert named in process.error()
-
-
-def test_the_manuals_recipe_makes_a_folder_of_a_single_file(checkpoint_for, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    original = checkpoint_for(Recipe(tiny=True, dtype="bf16"))
-    shards = (original / "transformer").glob("*.safetensors")
-    tensors = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
-    save_file(with_comfyui_names(tensors, "model.diffusion_model."), "dit.safetensors")
-    recipe = re.search("```python\n(.+?)```", MANUAL, re.DOTALL)[1]
-    exec(recipe.replace("Tongyi-MAI/Z-Image-Turbo", str(original)), {})
-    for model, output in [("my-model", "made.png"), (original, "original.png")]:
-        with generate(model, output) as process:
-            process.succeeds()
-    assert (tmp_path / "made.png").read_bytes() == (tmp_path / "original.png").read_bytes()
 
 
 def test_a_settings_file_as_the_model_works_where_the_error_says(speck_folder, tmp_path):

@@ -72,6 +72,10 @@ impl Model {
         let mut advice = Vec::new();
         advice.extend((!remedies.is_empty()).then(|| format!("pass `{}`", remedies.join("`, or `"))));
         advice.extend(settings.reserve.map(|size| format!("ask for a smaller image than {size}")));
+        if needed - limit < self.adapter_bytes {
+            let excess = rounded_up((needed - limit) as f64 / GIB);
+            advice.push(format!("take {excess} GiB off --lora-cache-size or the adapters of --lora-path"));
+        }
         if needed > available {
             advice.push("stop other programs that use the device, or use one with more memory".into());
         }

@@ -33,7 +33,7 @@ pub struct Model {
     /// What an adapter may name.
     modules: Arc<Modules>,
     /// The memory that each rank keeps for adapters.
-    adapter_bytes: u64,
+    pub(crate) adapter_bytes: u64,
 }
 
 impl Model {

@@ -52,7 +52,7 @@ impl<'a> Header<'a> {
         let mut prefix = [0; PREFIX];
         match length {
             0 => return refuse(&format!("empty; {FETCH_AGAIN}")),
-            ..PREFIX => return cut_short(),
+            1..PREFIX => return cut_short(),
             _ => read(0, &mut prefix)?,
         }
         let header = u64::from_le_bytes(prefix) as usize;
