@@ -3,7 +3,9 @@
 With OMNI_TEST_DEVICE=cuda the servers run on a GPU, and the bf16 rule applies.
 """
 
+import math
 import re
+import shlex
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -19,11 +21,14 @@ from tests import single_files
 from tests.adapted import LEAST_EFFECT, Adapted, joined, mean_difference
 from tests.batching import FILLER, generate_in_one_batch, generate_together
 from tests.process import DEVICE, DEVICE_FLAGS, launch
-from tests.reference.adapters import BLOCKS, FORMS
+from tests.reference.adapters import ATTENTION_AND_MLPS, BLOCKS, FORMS
 from tests.reference.checkpoint import TINY, Recipe, write_checkpoint
 from tests.reference.client import Request, RequestError
+from tests.reference.launcher import ROOT, Launcher
 from tests.reference.matching import relative_error
-from tests.replies import metrics
+from tests.reference.pipeline import Reference
+from tests.reference.updates import merge
+from tests.replies import matches, metrics
 
 Z_IMAGE, QWEN_IMAGE = MODELS = ["z-image-turbo", "qwen-image"]
 # These tests draw hundreds of pictures, so their Z-Image is narrower than the usual tiny one, which is `WIDE_Z_IMAGE`.
@@ -176,6 +181,24 @@ def test_every_name_in_a_published_ai_toolkit_adapter_is_used(adapted, server):
     }
     [reply] = draw_and_check(adapted, server, using(name))
     assert warnings_of(reply) == []
+
+
+@pytest.mark.parametrize("model", [QWEN_IMAGE])
+def test_the_manuals_command_serves_lightning_on_its_own_schedule(adapted):
+    name = adapted.adapter("lightning", rank=64, dtype="bf16", layers=ATTENTION_AND_MLPS)
+    manual = (ROOT / "docs" / "adapters.md").read_text().replace("\\\n", "")
+    flags = shlex.split(re.search(r"omni-launch Qwen/Qwen-Image (.*)", manual)[1])
+    flags[flags.index("--lora-path") + 1] = str(adapted.file(name))
+    request = Request(PLAIN.prompt, 32, 32)
+    with Launcher(adapted.checkpoint).serve(*flags) as server:
+        ours = pixels(server.generate(request))
+
+    reference, request = Reference(adapted.checkpoint), replace(request, steps=4, true_cfg_scale=1.0)
+    reference.pipe.scheduler.register_to_config(base_shift=math.log(3), max_shift=math.log(3), shift_terminal=None)
+    assert not matches(ours, reference.pictures(request)[0])
+    merge(reference.pipe.transformer, adapted.updates[name])
+    assert matches(ours, reference.pictures(request)[0])
+    assert reference.pipe.scheduler.sigmas.tolist() == pytest.approx([1, 0.9, 0.75, 0.5, 0])
 
 
 @pytest.mark.parametrize("model", MODELS)
