@@ -1,6 +1,6 @@
 //! The backend's state and its start-up. The operations themselves are in [`crate::ops`].
 
-use std::cell::{Cell, LazyCell, RefCell};
+use std::cell::{LazyCell, RefCell};
 use std::fmt::Arguments;
 use std::rc::Rc;
 use std::thread;
@@ -14,7 +14,7 @@ use crate::diagnose::{driver_version, load_libraries, load_libraries_for};
 use crate::gpu::Gpu;
 use crate::hopper::Hopper;
 use crate::kernels::{Argument, Grid, Kernels};
-use crate::memory::{Allocation, Arena, Staging};
+use crate::memory::{Allocation, Arena, Staging, WeightTally};
 use crate::profile::Profile;
 use crate::routes::Generation;
 use crate::status::Status;
@@ -55,7 +55,7 @@ pub struct Cuda {
     pub(crate) emulated_host_link: Option<f64>,
     pub(crate) staging: RefCell<Staging>,
     pub(crate) profile: Option<Profile>,
-    pub(crate) weight_bytes: Cell<usize>,
+    pub(crate) weights: RefCell<WeightTally>,
     arena: Rc<Arena>,
     isolate_tensors: bool,
     pub(crate) gpu: Gpu,
@@ -85,7 +85,7 @@ impl Cuda {
             blas_workspace: GpuTensor::new(workspace, 0, [1, WORKSPACE_BYTES / 4], Precision::Full),
             staging: RefCell::new(Staging::new(gpu.stream.clone(), STAGING_BYTES)?),
             profile: options.profile.then(Profile::default),
-            weight_bytes: Cell::new(0),
+            weights: RefCell::default(),
             arena: Arena::new(&gpu, options.plain_allocations)?,
             isolate_tensors: options.isolate_tensors,
             gpu,

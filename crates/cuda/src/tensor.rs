@@ -1,7 +1,7 @@
 //! A matrix in GPU memory, and the form in which kernels see one.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use omni_backend::{Packing, Precision, Result, Tensor};
 
@@ -12,7 +12,7 @@ use crate::routes::{VECTOR, misaligned};
 #[derive(Clone)]
 pub struct GpuTensor {
     /// Keeps the memory alive.
-    _allocation: Rc<Allocation>,
+    allocation: Rc<Allocation>,
     pub(crate) address: u64,
     rows: usize,
     cols: usize,
@@ -49,13 +49,18 @@ impl GpuTensor {
         assert!(offset + rows * cols * value_bytes(precision) <= allocation.bytes, "a tensor overruns its memory");
         Self {
             address: allocation.address + offset as u64,
-            _allocation: allocation,
+            allocation,
             rows,
             cols,
             stride: cols,
             precision,
             scales: None,
         }
+    }
+
+    /// The memory that the matrix lies in.
+    pub(crate) fn allocation(&self) -> Weak<Allocation> {
+        Rc::downgrade(&self.allocation)
     }
 
     /// An 8-bit matrix, given the scale of each of its rows.

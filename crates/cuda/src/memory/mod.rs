@@ -4,11 +4,13 @@ mod arena;
 mod free_list;
 mod slabs;
 mod staging;
+mod tally;
 pub(crate) mod weight_buffer;
 mod weights;
 
 pub(crate) use arena::{Allocation, Arena};
 pub(crate) use staging::Staging;
+pub(crate) use tally::WeightTally;
 pub(crate) use weights::load_weights;
 
 /// What cuBLASLt and cuDNN like every operand to be aligned to, in bytes.

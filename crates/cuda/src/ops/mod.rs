@@ -45,12 +45,14 @@ impl Backend for Cuda {
     }
 
     fn peak_bytes(&self) -> usize {
-        self.weight_bytes.get() + self.activation_bytes()
+        self.weights.borrow().peak_bytes() + self.activation_bytes()
     }
 
     fn load(&self, weights: &[Weight<'_>], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<GpuTensor>> {
         let tensors = load_weights(&self.gpu, weights, progress)?;
-        self.weight_bytes.update(|bytes| bytes + tensors.iter().map(GpuTensor::span).sum::<usize>());
+        if let Some(first) = tensors.first() {
+            self.weights.borrow_mut().add_load(first.allocation(), tensors.iter().map(GpuTensor::span).sum());
+        }
         Ok(tensors)
     }
 
@@ -60,7 +62,7 @@ impl Backend for Cuda {
 
     fn weight_buffer(&self, weights: Vec<HostWeight>, bytes: usize) -> Result<Box<dyn WeightBuffer<GpuTensor>>> {
         let buffer = weight_buffer::Buffer::new(&self.gpu, weights, bytes, self.emulated_host_link)?;
-        self.weight_bytes.update(|held| held + buffer.bytes());
+        self.weights.borrow_mut().add_buffer(buffer.bytes());
         Ok(Box::new(buffer))
     }
 

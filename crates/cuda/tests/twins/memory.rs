@@ -77,3 +77,13 @@ fn huge_tensors_make_plain_allocations_be_given_back() {
     assert!(plain.peak_bytes() < held);
     assert!(layer_of(&plain, 4096) == first);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn weights_that_were_freed_do_not_add_to_the_peak() {
+    let (gpu, bytes) = (&crate::harness::gpu(), [0; 64]);
+    let load = || gpu.load(&[Weight::stack(vec![StoredRows::matrix(&bytes, Dtype::Bf16, 4, 8)])], &|_| ()).unwrap();
+    let (before, _kept) = (gpu.peak_bytes(), load());
+    (0..3).for_each(|_| drop(load()));
+    assert_eq!(gpu.peak_bytes() - before, 2 * bytes.len());
+}
