@@ -1,6 +1,6 @@
 // The second half of adapters' work on a layer, on any GPU: out = activation(product + updates), where each update is
 // `shrunk upᵀ` in a rectangle of its own. Any pending FP8 scales (`factors`) are applied to the product first. Without
-// SwiGLU, `out` may be the product itself.
+// SwiGLU, `out` is the product itself.
 //
 // The time is that of reading and writing the product. A warp takes ROWS rows of two *runs* of columns. For SwiGLU, the
 // first run is of the gate projection and the second of the up projection. The grid is (tiles across, tiles down).
@@ -16,6 +16,11 @@ constexpr int DOWN = 2, ACROSS = 2;
 struct Update {
     Matrix shrunk, up;
     int first_row, first_output;
+
+    // Whether it touches the run at this place in the product.
+    INLINE bool touches(int top, int left) const {
+        return top + ROWS > first_row && top < first_row + shrunk.rows && left + RUN > first_output && left < first_output + up.rows;
+    }
 };
 
 // Mirrors `ExpandOperands` in the cuda crate.
@@ -36,8 +41,8 @@ struct Run {
 
     // `top` and `left` are the run's place in the product.
     INLINE void add(const Update& update, int top, int left) {
+        if (!update.touches(top, left)) return;
         top -= update.first_row, left -= update.first_output;
-        if (top <= -ROWS || top >= update.shrunk.rows || left <= -RUN || left >= update.up.rows) return;
 #pragma unroll 1
         for (int first = 0; first < update.up.cols; first += CHUNK) {
             const int col = word_in(first);
@@ -61,7 +66,11 @@ KERNEL void __launch_bounds__(32 * DOWN * ACROSS, 4) expand(BY_VALUE Operands op
     const bool inside[2] = {word_in(left) < op.out.cols, word_in(gated ? left : left + RUN) < op.out.cols};
     const auto row_of = [&](int own) { return top + 8 * own + lane_row(); };
     follow_previous_kernel();
-    if (top >= op.out.rows || left >= op.out.cols) return;
+    bool changes = op.activation != NONE || op.factors.rows;
+    for (int index = 0; index < op.count && !changes; ++index) {
+        changes = op.updates[index].touches(top, lefts[0]) || op.updates[index].touches(top, lefts[1]);
+    }
+    if (!changes || top >= op.out.rows || left >= op.out.cols) return;
 
     uint4 product[2][ROWS / 8];
     UNROLLED(own, ROWS / 8) {

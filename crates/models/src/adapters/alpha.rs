@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::keys::quoted;
 use super::{BadAdapter, Outcome};
 
-/// PEFT's `lora_alpha` when the settings have none.
+/// PEFT's `lora_alpha` when `adapter_config.json` has none.
 const DEFAULT_ALPHA: f64 = 8.0;
 /// The values of `init_lora_weights` with which PEFT changes the base model's weights too.
 const REWRITING: [&str; 4] = ["pissa", "olora", "corda", "loftq"];
@@ -88,11 +88,16 @@ impl Alphas {
         let (patterns, special): (Vec<_>, _) = settings.alpha_pattern.unwrap_or_default().0.into_iter().unzip();
         let patterns = RegexSet::new(patterns.iter().map(|pattern| format!(r"(?:^|\.)(?:{pattern})$")));
         Ok(Self {
-            usual: Some(settings.lora_alpha.unwrap_or(DEFAULT_ALPHA)),
+            usual: settings.lora_alpha.or(config.map(|_| DEFAULT_ALPHA)),
             patterns: patterns.map_err(|error| invalid(&error))?,
             special,
             stabilized: settings.use_rslora.unwrap_or(false),
         })
+    }
+
+    /// Whether any settings gave an alpha.
+    pub fn are_stated(&self) -> bool {
+        self.usual.is_some()
     }
 
     /// What the product of a LoRA's two matrices is multiplied by. `stored` is the module's own `alpha` tensor.

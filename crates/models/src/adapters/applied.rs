@@ -17,6 +17,8 @@ pub(crate) struct Adapter<T> {
     pub(super) vectors: Vec<(usize, T)>,
     /// Whether any rank's share has `vectors`.
     pub(super) changes_vectors: bool,
+    /// Whether any rank's share changes more than the weights of the blocks' linear layers.
+    pub(super) reaches_outside_blocks: bool,
 }
 
 /// A projection's input goes through `down`, and from there through each of `ups` to some of the outputs.
@@ -60,6 +62,11 @@ impl<T> Adapters<T> {
 
     fn identity(&self) -> impl Iterator<Item = (AdapterId, u32)> {
         self.0.iter().map(|(adapter, scale)| (adapter.id, scale.to_bits()))
+    }
+
+    /// Those that may change the modulation.
+    pub fn modulating(&self) -> Self {
+        Self(self.0.iter().filter(|(adapter, _)| adapter.reaches_outside_blocks).cloned().collect())
     }
 
     pub fn contains(&self, id: AdapterId) -> bool {

@@ -17,6 +17,9 @@ const HIGHEST_RANK: usize = 4096;
 /// A Kronecker product whose first factor has a longer side is multiplied out, since that is then quicker to apply.
 const LONGEST_FIRST_FACTOR: usize = 256;
 
+const NO_PEFT_CONFIG: &str = "it has PEFT's names and no alpha, so alpha is taken to be the rank; to use the one that it \
+    was trained with, keep it as adapter_model.safetensors beside its adapter_config.json";
+
 /// A matrix that is added to a module's weight.
 #[derive(Clone)]
 pub(super) enum Form {
@@ -40,27 +43,46 @@ pub(super) struct Changes {
     pub weights: HashMap<String, Vec<FormRows>>,
     /// What is added to a layer's `bias` or a norm's `weight`, as a column.
     pub vectors: HashMap<(String, &'static str), Recipe>,
+    /// Whether anything is changed but the weights of the blocks' linear layers.
+    pub reaches_outside_blocks: bool,
     pub warnings: Vec<String>,
 }
 
 impl Changes {
     pub fn new(header: &Header<'_>, alphas: &Alphas, modules: &Modules) -> Outcome<Self> {
-        let (keys, mut changes, mut named_by) = (header.keys(), Self::default(), HashMap::new());
+        let (keys, mut changes, mut found) = (header.keys(), Self::default(), Vec::new());
         for (name, keys) in changes.group(&keys)? {
-            let example = quoted(keys.values().next().expect("a group has a key"));
-            let module = match modules.find(name) {
-                Some(Found::Module(module)) => module,
-                Some(Found::Skipped) => continue,
+            let example = *keys.values().next().expect("a group has a key");
+            match modules.find(name) {
+                Some(Found::Module(module)) => found.push((example, Tensors { header, keys, module })),
+                Some(Found::Skipped) => {}
                 None => {
-                    let family = modules.family;
-                    let problem = format!("{example} is for a layer that this {family} model does not have");
+                    let (key, family) = (quoted(example), modules.family);
+                    let problem = format!("{key} is for a layer that this {family} model does not have");
                     return Err(BadAdapter(format!("{problem}; use an adapter that was trained for {family}")));
                 }
-            };
-            if let Some(other) = module.layers.iter().find_map(|layer| named_by.insert(layer, example.clone())) {
-                return Err(twice(&other, &example));
             }
-            changes.add(&Tensors { header, keys, module }, alphas)?;
+        }
+        // Some files have a layer under both its names, so that either program can load them.
+        found.sort_by_key(|(_, tensors)| tensors.module.is_alias);
+        let (mut named_by, mut repeated) = (HashMap::new(), Vec::new());
+        for (example, tensors) in &found {
+            let Module { layers, is_alias, .. } = tensors.module;
+            if *is_alias && layers.iter().all(|layer| matches!(named_by.get(layer), Some((_, false)))) {
+                repeated.push(*example);
+            } else if let Some((other, _)) =
+                layers.iter().find_map(|layer| named_by.insert(layer, (*example, *is_alias)))
+            {
+                return Err(twice(&quoted(other), &quoted(example)));
+            } else {
+                changes.add(tensors, alphas)?;
+            }
+        }
+        changes.ignore(&repeated, "for layers that the file also has under diffusers' names, as diffusers does");
+        let lacks_alpha =
+            |(key, own): &(&str, Tensors<'_>)| key.starts_with("base_model.") && !own.keys.contains_key(&Role::Alpha);
+        if !alphas.are_stated() && found.iter().any(lacks_alpha) {
+            changes.warnings.push(NO_PEFT_CONFIG.into());
         }
         if named_by.is_empty() {
             let found =
@@ -92,17 +114,19 @@ impl Changes {
                 Key::Stray => stray.push(key),
             }
         }
-        for (unused, why) in
-            [(text, "for the text encoder, as diffusers does"), (stray, "that are no part of a change")]
-        {
-            let warning = |key| format!("ignoring tensors {why}: {} in all, such as {}", unused.len(), quoted(key));
-            self.warnings.extend(unused.first().copied().map(warning));
-        }
+        self.ignore(&text, "for the text encoder, as diffusers does");
+        self.ignore(&stray, "that are no part of a change");
         Ok(groups)
     }
 
+    fn ignore(&mut self, keys: &[&str], which: &str) {
+        let warning = |key| format!("ignoring tensors {which}: {} in all, such as {}", keys.len(), quoted(key));
+        self.warnings.extend(keys.first().copied().map(warning));
+    }
+
     fn add(&mut self, tensors: &Tensors<'_>, alphas: &Alphas) -> Outcome<()> {
-        let &Module { ref layers, outputs, inputs, has_bias } = tensors.module;
+        let &Module { ref layers, outputs, inputs, has_bias, in_block, .. } = tensors.module;
+        self.reaches_outside_blocks |= !in_block || tensors.keys.contains_key(&Role::BiasDelta);
         let rows = layers.len() * outputs;
         let mut add_vector = |role, parameter| -> Outcome<()> {
             let Some(delta) = tensors.shaped(role, [rows, 1])? else { return Ok(()) };

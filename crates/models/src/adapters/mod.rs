@@ -20,11 +20,12 @@ mod tests;
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use omni_backend::{Backend, Dtype, StoredRows, Weight};
 use omni_core::{AdapterId, Device};
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use ring::digest::{self, SHA256};
 
 use self::alpha::Alphas;
@@ -40,6 +41,10 @@ const PIECE_BYTES: usize = 2 << 20;
 const LARGEST_CONFIG: u64 = 1 << 20;
 /// A GPU starts each matrix on a multiple of the first size, and allocates multiples of the second.
 const ALIGNMENTS: [usize; 2] = [256, 2 << 20];
+
+/// The threads that read adapters. The CPU backend's steps run on rayon's global pool, and must not queue behind a read.
+static READERS: LazyLock<ThreadPool> =
+    LazyLock::new(|| ThreadPoolBuilder::new().build().expect("threads can be started"));
 
 type Outcome<T> = Result<T, BadAdapter>;
 
@@ -108,6 +113,10 @@ impl AdapterReader {
 
     /// Reads an adapter whole, and converts the rank's share of it. The digest is of the very bytes that were converted.
     pub fn read(&self, files: &AdapterFiles) -> Outcome<HostAdapter> {
+        READERS.install(|| self.read_in_parallel(files))
+    }
+
+    fn read_in_parallel(&self, files: &AdapterFiles) -> Outcome<HostAdapter> {
         let (config, length) = (read_config(files)?, header::length(&files.weights)?);
         let mut file = zeros(length)?;
         let read_piece = |(index, piece): (usize, &mut [u8])| -> Outcome<_> {
@@ -127,7 +136,7 @@ impl AdapterReader {
         let share = Share::new(&self.changes(length, &read, config.as_deref())?, &self.ranks[0]);
         let values = share.matrices.par_iter().map(|recipe| recipe.make(&file, self.dtype)).collect::<Outcome<_>>()?;
         // Freeing so much memory takes long enough to delay the first image.
-        rayon::spawn(move || drop(file));
+        READERS.spawn(move || drop(file));
         Ok(HostAdapter { digest, bytes: self.bytes(&share), share, values, dtype: self.dtype })
     }
 
@@ -151,7 +160,7 @@ impl HostAdapter {
         let weights: Vec<_> = stored.map(|rows| Weight::stack(vec![rows])).collect();
         let tensors = if weights.is_empty() { Vec::new() } else { backend.load(&weights, &|_| ())? };
         let adapter = self.share.with_tensors(id, &tensors);
-        rayon::spawn(move || drop(self));
+        READERS.spawn(move || drop(self));
         Ok(adapter)
     }
 }

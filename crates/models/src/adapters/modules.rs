@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::checkpoint::{Alias, Aliases};
-use crate::weights::{Origin, Targets};
+use crate::weights::{Origin, ProjectionTarget, Targets};
 
 /// What trainers put before a module's path, with underscores for dots. Several may follow each other.
 const PREFIXES: [&str; 10] = [
@@ -28,6 +28,10 @@ pub(super) struct Module {
     /// `None` for a norm.
     pub inputs: Option<usize>,
     pub has_bias: bool,
+    /// Whether it is a linear layer in one of the blocks.
+    pub in_block: bool,
+    /// Whether this is its name in single files, and not in diffusers.
+    pub is_alias: bool,
 }
 
 pub(super) enum Found<'a> {
@@ -47,16 +51,25 @@ impl Modules {
     /// `targets` are those of a rank that has the whole model.
     pub fn new(family: &'static str, targets: &Targets, aliases: Aliases) -> Self {
         let mut by_path = HashMap::new();
-        let mut add = |Origin { layer, outputs, .. }: &Origin, inputs: Option<usize>, has_bias: bool| {
-            for Alias { name, share, shares } in [Alias::whole(layer), aliases(layer)] {
-                let new = || Module { layers: vec![String::new(); shares], outputs: *outputs, inputs, has_bias };
-                let module = by_path.entry(name.replace('.', "_")).or_insert_with(new);
-                module.layers[share].clone_from(layer);
-                module.has_bias |= has_bias;
-            }
-        };
+        let mut add =
+            |Origin { layer, outputs, .. }: &Origin, projection: Option<&ProjectionTarget>, has_bias: bool| {
+                let (inputs, in_block) = (projection.map(|own| own.inputs), projection.is_some_and(|own| own.in_block));
+                for Alias { name, share, shares } in [Alias::whole(layer), aliases(layer)] {
+                    let new = || Module {
+                        layers: vec![String::new(); shares],
+                        outputs: *outputs,
+                        inputs,
+                        has_bias,
+                        in_block,
+                        is_alias: name != *layer,
+                    };
+                    let module = by_path.entry(name.replace('.', "_")).or_insert_with(new);
+                    module.layers[share].clone_from(layer);
+                    module.has_bias |= has_bias;
+                }
+            };
         for target in &targets.projections {
-            target.origins.iter().for_each(|origin| add(origin, Some(target.inputs), false));
+            target.origins.iter().for_each(|origin| add(origin, Some(target), false));
         }
         for target in &targets.vectors {
             target.origins.iter().for_each(|origin| add(origin, None, target.parameter == "bias"));

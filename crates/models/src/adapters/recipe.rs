@@ -89,6 +89,10 @@ impl Recipe {
         let (mut bytes, mut values) = (super::zeros(self.rows * row_bytes)?, vec![0.0; self.cols]);
         for (row, out) in bytes.chunks_exact_mut(row_bytes).enumerate() {
             self.write_row(file, row, &mut values)?;
+            // The kernels keep an adapter from other requests' rows by multiplying it by zero, so it must be finite.
+            if !are_within_range(&values) {
+                return Err(BadAdapter("its values overflow once alpha is applied; correct its alpha".into()));
+            }
             if dtype == Dtype::F32 {
                 out.copy_from_slice(bytemuck::cast_slice(&values));
                 continue;
@@ -109,7 +113,7 @@ impl Recipe {
         match &*self.kind {
             Kind::Stored { key, start, dtype } => {
                 StoredRows::matrix(&file[*start..], *dtype, self.rows, self.cols).read_row(row, out);
-                if !out.iter().fold(true, |finite, value| finite & value.is_finite()) {
+                if !are_within_range(out) {
                     let remedy = "use an earlier save, from before the training diverged";
                     return Err(BadAdapter(format!("{} holds NaN or infinity; {remedy}", quoted(key))));
                 }
@@ -153,4 +157,9 @@ impl Recipe {
         }
         Ok(())
     }
+}
+
+/// Whether bf16 can hold all `values`. It does not stop at the first fault, so that the loop is vectorised.
+fn are_within_range(values: &[f32]) -> bool {
+    values.iter().fold(true, |all, value| all & (value.abs() <= bf16::MAX.to_f32_const()))
 }

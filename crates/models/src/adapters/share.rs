@@ -18,6 +18,7 @@ pub(super) struct Share {
     vectors: Vec<(usize, usize)>,
     /// Whether any rank's share has `vectors`.
     changes_vectors: bool,
+    reaches_outside_blocks: bool,
 }
 
 /// Some rows of a form, and the output of the projection that the first of them is added to.
@@ -28,7 +29,8 @@ struct Piece {
 
 impl Share {
     pub fn new(changes: &Changes, targets: &Targets) -> Self {
-        let mut share = Self { changes_vectors: !changes.vectors.is_empty(), ..Self::default() };
+        let (changes_vectors, reaches_outside_blocks) = (!changes.vectors.is_empty(), changes.reaches_outside_blocks);
+        let mut share = Self { changes_vectors, reaches_outside_blocks, ..Self::default() };
         share.projections = targets.projections.iter().map(|target| share.projection(changes, target)).collect();
         for (index, target) in targets.vectors.iter().enumerate() {
             if let Some(delta) = vector(changes, target) {
@@ -48,6 +50,7 @@ impl Share {
             projections: self.projections.iter().map(changes).collect(),
             vectors: self.vectors.iter().map(|(target, delta)| (*target, tensor(delta))).collect(),
             changes_vectors: self.changes_vectors,
+            reaches_outside_blocks: self.reaches_outside_blocks,
         }
     }
 

@@ -20,6 +20,7 @@ fn targets() -> Targets {
             origins: ["q", "k"].map(whole).into(),
             inputs: WIDTH,
             columns: Columns::All,
+            in_block: true,
         }],
         vectors: vec![VectorTarget { origins: vec![whole("norm")], parameter: "weight" }],
         skipped: vec!["blocks.0.mlp".into()],
@@ -59,7 +60,8 @@ fn refusal(weights: &[u8], config: Option<&str>) -> String {
 #[test]
 fn a_file_that_is_no_whole_adapter_is_refused_with_the_cause() {
     let whole = file(&LORA, 1.0);
-    let cases: [(&[u8], &str); 7] = [
+    let cases: [(&[u8], &str); 8] = [
+        (&file(&[LORA[0], LORA[1], ("blocks.0.q.alpha", &[])], 1e30), "overflow"),
         (b"", "empty"),
         (&whole[..5], "cut short"),
         (&whole[..40], "cut short"),
@@ -101,6 +103,24 @@ fn unused_keys_are_reported_unless_the_model_skips_their_layer() {
     let warnings = reader().inspect(&open(&file(&[&LORA[..], &unused].concat(), 1.0), None)).unwrap().warnings;
     assert!(warnings.len() == 2 && warnings[0].contains("`lora_te_x.alpha`"), "{warnings:?}");
     assert!(warnings[1].contains(r"1 in all, such as `step\ncount`"), "{warnings:?}");
+}
+
+#[test]
+fn a_layer_under_both_its_names_is_changed_once() {
+    let split = [LORA[0], LORA[1], ("blocks.0.k.diff", &[WIDTH, WIDTH])];
+    let both = [&split[..], &[("blocks.0.qk.diff", &[2 * WIDTH, WIDTH])]].concat();
+    let [split, both] = [&split[..], &both].map(|tensors| open(&file(tensors, 1.0), None));
+    assert_eq!(reader().read(&both).unwrap().values, reader().read(&split).unwrap().values);
+    assert!(reader().inspect(&both).unwrap().warnings[0].contains("`blocks.0.qk.diff`"));
+}
+
+#[test]
+fn a_peft_file_without_its_config_gets_a_warning() {
+    let keys = LORA.map(|(key, _)| format!("base_model.model.{key}"));
+    let bytes = file(&[(&keys[0], LORA[0].1), (&keys[1], LORA[1].1)], 1.0);
+    let warnings = |config| reader().inspect(&open(&bytes, config)).unwrap().warnings.len();
+    assert_eq!([warnings(None), warnings(Some("{}"))], [1, 0]);
+    assert_eq!(Alphas::new(None, Some("{}")).unwrap().factor("blocks.0.q", 4, None), 1.0);
 }
 
 #[test]

@@ -70,7 +70,7 @@ impl<B: Backend> Driver<B> {
     /// The row of modulation for one step.
     pub fn modulation(&mut self, rank: &Rank<B>, step: &Step<'_, B::Tensor>) -> Result<B::Tensor> {
         let (timesteps, row) = Timesteps::around(step.sigmas, step.index);
-        let key = (timesteps, step.sequence.adapters.clone());
+        let key = (timesteps, step.sequence.adapters.modulating());
         Ok(self.modulations.get(key, &*self.denoiser, rank)?[row].clone())
     }
 

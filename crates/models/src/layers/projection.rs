@@ -96,7 +96,12 @@ impl<B: Backend> Projection<B> {
         Ok(Self {
             weight,
             bias,
-            target: weights.note_projection(ProjectionTarget { origins, inputs, columns: columns.clone() }),
+            target: weights.note_projection(ProjectionTarget {
+                origins,
+                inputs,
+                columns: columns.clone(),
+                in_block: weights.role.is_spread(),
+            }),
         })
     }
 

@@ -33,6 +33,8 @@ pub(crate) struct ProjectionTarget {
     /// All the columns of each origin.
     pub inputs: usize,
     pub columns: Columns,
+    /// Whether it runs on the tokens in one of the blocks. No such layer has a part in the modulation.
+    pub in_block: bool,
 }
 
 /// A projection's bias or the weights of norms: the values of `origins`, end to end.
