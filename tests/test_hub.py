@@ -11,6 +11,7 @@ from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -90,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
     def _route(self, authorization):
         hub = self.server
         if stored := re.fullmatch("/storage/(.+)", self.path):
-            self._send_file(stored[1])
+            self._send_file(unquote(stored[1]))
         elif detoured := re.fullmatch("/detour/(.+)", self.path):
             self._redirect(detoured[1])
         elif hub.token and authorization != f"Bearer {hub.token}":
@@ -104,7 +105,7 @@ class Handler(BaseHTTPRequestHandler):
             else:
                 self._redirect(resolved[1])
         elif cached := re.fullmatch("/api/resolve-cache/(.+)", self.path):
-            self._send_file(cached[1])
+            self._send_file(unquote(cached[1]))
         else:
             self._reply(404)
 
@@ -112,15 +113,16 @@ class Handler(BaseHTTPRequestHandler):
         """Answer as for GET, without the body."""
         self.do_GET()
 
-    def _redirect(self, name):
+    def _redirect(self, escaped):
+        name = unquote(escaped)
         contents = self.server.files[name]
         if name.endswith(".safetensors"):
-            location = f"http://localhost:{self.server.server_port}/storage/{name}"
+            location = f"http://localhost:{self.server.server_port}/storage/{escaped}"
             self._reply(
                 302, location=location, x_linked_etag=self.server.etag(name, contents), x_linked_size=len(contents)
             )
         else:
-            self._reply(307, location=self.server.location + name)
+            self._reply(307, location=self.server.location + escaped)
 
     def _send_file(self, name):
         hub, contents = self.server, self.server.files[name]
