@@ -91,8 +91,11 @@ impl Cache {
 
 /// Takes a blob's lock, which is held until the returned file is closed. A file system without `flock` gets no lock.
 fn lock(path: &Path, name: &str) -> Result<File, Error> {
-    let existed = path.exists();
-    let file = open(path)?;
+    // Only opening the file tells whether it is there: another launch may remove it at any moment.
+    let (file, existed) = match File::options().read(true).write(true).open(path) {
+        Ok(file) => (file, true),
+        Err(_) => (open(path)?, false),
+    };
     match file.try_lock() {
         Ok(()) => {}
         Err(TryLockError::WouldBlock) => {
