@@ -295,9 +295,8 @@ def test_hosts_must_have_the_same_bytes(speck_folder, stock, picture, tmp_path):
 
 def test_adapters_from_the_hub(speck_folder, stock, picture, tmp_path):
     with Hub(stock) as hub:
-        # The stand-in does not decode addresses, so it needs the name in both forms.
-        odd, escaped = "霓 #2.safetensors", "%E9%9C%93%20%232.safetensors"
-        hub.files |= {odd: b"", escaped: hub.files["a.safetensors"]}
+        odd = "霓 #2.safetensors"
+        hub.files[odd] = hub.files["a.safetensors"]
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         mirror = {"HF_HOME": tmp_path, "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "*"}
         with launch(speck_folder, "--lora-path", REPOSITORY, **mirror) as process:
@@ -306,11 +305,7 @@ def test_adapters_from_the_hub(speck_folder, stock, picture, tmp_path):
         for offline in (0, 1):
             with launch(speck_folder, *flags, **mirror, HF_HUB_OFFLINE=offline) as server:
                 assert matches(pixels(draw(server.port, model="peft")), picture(**{"a": 1, "styles/peft": 1}))
-        assert set(hub.sent) == {
-            escaped,
-            "styles/peft/adapter_model.safetensors",
-            "styles/peft/adapter_config.json",
-        }
+        assert set(hub.sent) == {odd, "styles/peft/adapter_model.safetensors", "styles/peft/adapter_config.json"}
         hub.shutdown()
 
 
