@@ -100,21 +100,21 @@ fn exact(qkv: &[&[f32]], size: usize) -> (Vec<f32>, Vec<f32>) {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_length_matches_f64() {
-    gpus().iter().for_each(attend_to_every_length);
-}
-
-fn attend_to_every_length(gpu: &Cuda) {
-    let lengths: Vec<_> = (1..=200).chain([383, 384, 385, 1056]).collect();
+    let (gpus, lengths): (_, Vec<_>) = (gpus(), (1..=200).chain([383, 384, 385, 1056]).collect());
     for (lengths, bound) in lengths.chunks(51).flat_map(|lengths| first_for_races([(lengths, 30.0), (lengths, 1.5)])) {
         let packing = Packing::new(lengths.iter().copied());
-        let qkv = Inputs::new(gpu).between(packing.rows(), 3 * 128, [-bound, bound], Precision::Model);
-        let found = gpu.partial_attention(&Attention::over(&qkv, 1, 128, &packing, false)).unwrap();
-        let [qkv, output, sums] = [qkv, found.output, found.log_sum_exp].map(|x| gpu.download(&x).unwrap());
-        let qkv: Vec<_> = qkv.chunks(3 * 128).collect();
-        for rows in packing.sequences() {
-            let (expected, case) = (exact(&qkv[rows.clone()], 128), format!("{} tokens to {bound}", rows.len()));
-            assert_close(&output[128 * rows.start..128 * rows.end], &expected.0, ROUNDED_THRICE, &case);
-            assert_close(&sums[rows], &expected.1, FULL, &case);
+        let qkv = |gpu| Inputs::new(gpu).between(packing.rows(), 3 * 128, [-bound, bound], Precision::Model);
+        let values = gpus[0].download(&qkv(&gpus[0])).unwrap();
+        let values: Vec<_> = values.chunks(3 * 128).collect();
+        let expected: Vec<_> = packing.sequences().map(|rows| exact(&values[rows], 128)).collect();
+        for gpu in &gpus {
+            let found = gpu.partial_attention(&Attention::over(&qkv(gpu), 1, 128, &packing, false)).unwrap();
+            let [output, sums] = [found.output, found.log_sum_exp].map(|x| gpu.download(&x).unwrap());
+            for (rows, expected) in packing.sequences().zip(&expected) {
+                let case = format!("{} tokens to {bound}", rows.len());
+                assert_close(&output[128 * rows.start..128 * rows.end], &expected.0, ROUNDED_THRICE, &case);
+                assert_close(&sums[rows], &expected.1, FULL, &case);
+            }
         }
     }
 }
