@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use omni_backend::{Backend, Error, Precision, Tensor};
 
-use crate::{Group, Rank, Ticket, chunks, split};
+use crate::{ExchangeId, Group, Rank, chunks, split};
 
 /// Up to this many values, every member adds up all the rows: one exchange beats less traffic.
 const SMALL_SUM: usize = 1 << 19;
@@ -50,7 +50,7 @@ struct ChunkSum<'a, B: Backend> {
     parts: Parts,
     /// Every member's term of this rank's part, end to end.
     terms: B::Tensor,
-    ticket: Ticket,
+    exchange: ExchangeId,
     sum: B::Tensor,
 }
 
@@ -75,16 +75,16 @@ impl<'a, B: Backend> ChunkSum<'a, B> {
         let terms = rank.backend.empty(group.size * rows, own.cols(), own.precision())?;
         let term = |member: usize| terms.slice_rows(member * rows..(member + 1) * rows);
         let sends = group.others().map(|to| (to, parts.of(own, to)));
-        let ticket = rank.exchange(group, sends, group.others().map(|from| (from, term(from))))?;
+        let exchange = rank.exchange(group, sends, group.others().map(|from| (from, term(from))))?;
         rank.backend.copy(&[(term(group.me), parts.of(own, group.me))])?;
-        Ok(Self { rank, parts, terms, ticket, sum })
+        Ok(Self { rank, parts, terms, exchange, sum })
     }
 
     /// Adds up this rank's part, and starts to gather the others'.
     fn finish(self) -> Result<(), Error> {
-        let Self { rank, parts: parts @ Parts { group, scattered }, terms, ticket, sum } = self;
+        let Self { rank, parts: parts @ Parts { group, scattered }, terms, exchange, sum } = self;
         let own = parts.of(&sum, group.me);
-        rank.wait_for(ticket)?;
+        rank.wait_for(exchange)?;
         if own.rows() > 0 {
             rank.backend.sum(&own, &terms)?;
         }

@@ -12,14 +12,14 @@ use std::ops::Range;
 use omni_backend::{Backend, Packing, Result, Tensor, Unscaled};
 
 use crate::head_matrix::{HeadMatrix, Projected};
-use crate::{Arriving, HeadLayout, Rank, Ticket, Tokens};
+use crate::{Arriving, ExchangeId, HeadLayout, Rank, Tokens};
 
 /// One chunk of a matrix that has a row for each token, on its way between the members of a Ulysses group.
 pub struct SharedChunk<T> {
     own: T,
     /// The other members' rows of the chunk, end to end.
     others: T,
-    ticket: Ticket,
+    exchange: ExchangeId,
 }
 
 impl<T: Tensor> SharedChunk<T> {
@@ -28,8 +28,8 @@ impl<T: Tensor> SharedChunk<T> {
         let (group, places) = (tokens.ulysses, places_of_others(tokens, chunk));
         let others = rank.backend.empty(places.rows(), own.cols(), own.precision())?;
         let receives = group.others().zip(places.sequences()).map(|(from, rows)| (from, others.slice_rows(rows)));
-        let ticket = rank.exchange(group, group.others().map(|to| (to, own.clone())), receives)?;
-        Ok(Self { own, others, ticket })
+        let exchange = rank.exchange(group, group.others().map(|to| (to, own.clone())), receives)?;
+        Ok(Self { own, others, exchange })
     }
 }
 
@@ -87,8 +87,8 @@ pub fn attend_gathered<B: Backend>(
         fill(&matrix, &qkv, (index, &inputs[index]), chunk, &own, &inputs[index].chunks[chunk].own)?;
     }
     for (index, chunk) in chunks() {
-        let SharedChunk { others: x, ticket, .. } = &inputs[index].chunks[chunk];
-        rank.wait_for(*ticket)?;
+        let SharedChunk { others: x, exchange, .. } = &inputs[index].chunks[chunk];
+        rank.wait_for(*exchange)?;
         fill(&matrix, &qkv, (index, &inputs[index]), chunk, &others, x)?;
     }
     drop(inputs);

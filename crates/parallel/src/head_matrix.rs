@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use omni_backend::{Attention, Backend, Packing, Precision, Result, Tensor, Unscaled};
 
-use crate::{HeadLayout, Rank, Ticket, Tokens, ring};
+use crate::{ExchangeId, HeadLayout, Rank, Tokens, ring};
 
 /// Where each token lies in the matrix that has this rank's heads of the tokens of all members of its Ulysses group.
 ///
@@ -21,21 +21,21 @@ pub(crate) struct HeadMatrix<'a, B: Backend> {
 /// Attention's output for some of this rank's tokens, of which other ranks' heads may still be on their way.
 pub struct Arriving<T> {
     output: T,
-    ticket: Ticket,
+    exchange: ExchangeId,
     /// The columns of `output` that are missing, each with the message that has them.
     missing: Vec<(T, T)>,
 }
 
 impl<T> From<T> for Arriving<T> {
     fn from(output: T) -> Self {
-        Self { output, ticket: Ticket::default(), missing: Vec::new() }
+        Self { output, exchange: ExchangeId::default(), missing: Vec::new() }
     }
 }
 
 impl<T: Tensor> Arriving<T> {
     /// The whole output. Work that is enqueued before this call hides the exchange.
     pub fn wait(self, rank: &Rank<impl Backend<Tensor = T>>) -> Result<T> {
-        rank.wait_for(self.ticket)?;
+        rank.wait_for(self.exchange)?;
         rank.backend.copy(&self.missing)?;
         Ok(self.output)
     }
@@ -155,10 +155,10 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
                 missing.push((columns(member), message));
             }
         }
-        let ticket = self.rank.exchange(group, sends, receives)?;
+        let exchange = self.rank.exchange(group, sends, receives)?;
         let places = own.into_iter().map(|[_, rows]| columns(group.me).slice_rows(rows));
         backend.copy(&places.zip(pieces(group.me)).collect::<Vec<_>>())?;
-        Ok(Arriving { output, ticket, missing })
+        Ok(Arriving { output, exchange, missing })
     }
 }
 

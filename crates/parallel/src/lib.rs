@@ -28,7 +28,7 @@ pub use gauge::{Cluster, Gauge, LinkFault, Route, matrix_rate};
 pub use head_matrix::Arriving;
 pub use heads::Heads;
 pub use planner::{Estimate, Hardware, Link, check, plan, three_digits};
-pub use rank::{Rank, Share, Ticket};
+pub use rank::{ExchangeId, Rank, Share};
 pub use strip::Strip;
 pub use tiles::{Scaling, Tiling, run_tiles};
 pub use tokens::Tokens;

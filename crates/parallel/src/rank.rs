@@ -23,7 +23,7 @@ pub struct Rank<B: Backend> {
 
 /// An exchange to [wait for](Rank::wait_for). The default stands for none.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Ticket(usize);
+pub struct ExchangeId(usize);
 
 /// This rank's rows of a matrix that a group has [`split`] among its members.
 pub struct Share<T> {
@@ -58,20 +58,20 @@ impl<B: Backend> Rank<B> {
         group: Group,
         sends: impl IntoIterator<Item = Message<B::Tensor>>,
         receives: impl IntoIterator<Item = Message<B::Tensor>>,
-    ) -> Result<Ticket> {
+    ) -> Result<ExchangeId> {
         let addressed = |(member, x): Message<B::Tensor>| (x.rows() * x.cols() > 0).then(|| (group.rank(member), x));
         let sends: Vec<_> = sends.into_iter().filter_map(addressed).collect();
         let receives: Vec<_> = receives.into_iter().filter_map(addressed).collect();
         if sends.is_empty() && receives.is_empty() {
-            return Ok(Ticket::default());
+            return Ok(ExchangeId::default());
         }
         self.transport.as_ref().expect("a rank that is alone has no peers").exchange(sends, receives)?;
         self.started.update(|count| count + 1);
-        Ok(Ticket(self.started.get()))
+        Ok(ExchangeId(self.started.get()))
     }
 
     /// Makes later work wait for one exchange and those before it. Later ones go on.
-    pub fn wait_for(&self, Ticket(number): Ticket) -> Result<()> {
+    pub fn wait_for(&self, ExchangeId(number): ExchangeId) -> Result<()> {
         self.transport.as_ref().map_or(Ok(()), |transport| transport.wait_for_all_but(self.started.get() - number))
     }
 
