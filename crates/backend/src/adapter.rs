@@ -46,15 +46,20 @@ impl<T> Down<T> {
             &Self::Mix { ref weights, run, first_input } => Down::Mix { weights: convert(weights), run, first_input },
         }
     }
+
+    /// The columns of the result, given a function that counts the `rows` of the matrix.
+    pub fn width_by(&self, rows: impl FnOnce(&T) -> usize) -> usize {
+        match self {
+            Self::Matrix(matrix) => rows(matrix),
+            Self::Mix { weights, run, .. } => rows(weights) * run.next_multiple_of(RANK_ALIGNMENT),
+        }
+    }
 }
 
 impl<T: Tensor> Down<T> {
     /// The columns of the result.
     pub fn width(&self) -> usize {
-        match self {
-            Self::Matrix(matrix) => matrix.rows(),
-            Self::Mix { weights, run, .. } => weights.rows() * run.next_multiple_of(RANK_ALIGNMENT),
-        }
+        self.width_by(Tensor::rows)
     }
 }
 

@@ -56,10 +56,7 @@ impl Share {
 
     /// The columns that the changes to one projection shrink a token to, in the projection where they are most.
     pub fn shrunk_width(&self) -> usize {
-        let width = |change: &Change<usize>| match change.down {
-            Down::Matrix(matrix) => self.matrices[matrix].rows,
-            Down::Mix { weights, run, .. } => self.matrices[weights].rows * run.next_multiple_of(RANK_ALIGNMENT),
-        };
+        let width = |change: &Change<usize>| change.down.width_by(|&matrix| self.matrices[matrix].rows);
         self.projections.iter().map(|changes| changes.iter().map(width).sum()).max().unwrap_or(0)
     }
 
