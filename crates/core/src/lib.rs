@@ -28,7 +28,7 @@ pub use input::{ImageId, InputImage, Mask, MaskGrid, Reference, StartImage};
 pub use job::{Generator, Guidance, Job, JobId};
 pub use memory::{Fit, GIB, MemorySettings, Streamed};
 pub use model::{Defaults, GuidanceKind, LoadFormat, ModelInfo, Parts, part_flag};
-pub use parallel::DiffusionParallelConfig;
+pub use parallel::{DiffusionParallelConfig, nccl_blocks};
 pub use quantization::{Quantization, QuantizationMethod};
 pub use rank::RankId;
 pub use round::{Report, Round};

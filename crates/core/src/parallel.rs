@@ -88,3 +88,21 @@ impl fmt::Display for DiffusionParallelConfig {
         f.write_str(if flags.is_empty() { "one rank".into() } else { flags.join(" ") }.as_str())
     }
 }
+
+/// The thread blocks that NCCL is allowed on a rank with so many `peers`. Each holds a multiprocessor during an exchange.
+pub fn nccl_blocks(peers: usize, over_pcie: bool) -> usize {
+    const MOST: usize = 16;
+    // Over PCIe, NCCL opens two channels to a peer and runs a block for each. Its channels come in powers of two.
+    if over_pcie { (2 * peers).next_power_of_two().min(MOST) } else { MOST }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pcie_reserves_multiprocessors_only_for_the_channels_that_it_has() {
+        assert_eq!([1, 2, 3, 7, 15].map(|peers| nccl_blocks(peers, true)), [2, 4, 8, 16, 16]);
+        assert_eq!(nccl_blocks(1, false), 16);
+    }
+}

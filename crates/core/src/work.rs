@@ -101,6 +101,8 @@ pub struct ModelShape {
     pub block_flops_per_token: f64,
     /// The share of that arithmetic which is in 8 bits, from 0 to 1.
     pub quantized_share: f64,
+    /// The weights of a block that an image token does not pass through, averaged over all blocks: those of a text stream.
+    pub text_weights: f64,
     /// The arithmetic of the VAE's convolutions.
     pub decode_flops_per_pixel: f64,
 }

@@ -318,6 +318,7 @@ impl SampleJob {
         let ((heads, head_size), (decoded_tokens, decode)) = (attention.unwrap_or_default(), &self.decodes[0]);
         let pixels_per_token = spec.latents.token_side().pow(2);
         let vision = spec.images.references().and_then(|rule| rule.vision);
+        let block_flops_per_token = self.pass.gemm_flops / (blocks * (self.image_tokens + self.text_tokens)) as f64;
         ModelShape {
             pixels_per_token: pixels_per_token as u64,
             pixels_per_vision_token: vision.map_or(0, |vision| u64::from(vision.token_side).pow(2)),
@@ -327,7 +328,8 @@ impl SampleJob {
             width: heads * head_size,
             blocks,
             main_blocks: denoiser.main_blocks().len(),
-            block_flops_per_token: self.pass.gemm_flops / (blocks * (self.image_tokens + self.text_tokens)) as f64,
+            block_flops_per_token,
+            text_weights: (self.pass.weights_read / blocks as f64 - block_flops_per_token / 2.0).max(0.0),
             quantized_share: self.pass.quantized_flops / self.pass.gemm_flops,
             decode_flops_per_pixel: decode.gemm_flops / (decoded_tokens * pixels_per_token) as f64,
         }

@@ -40,6 +40,8 @@ pub struct Cost {
     pub gemm_flops: f64,
     /// The part of `gemm_flops` that is in 8 bits.
     pub quantized_flops: f64,
+    /// The values of the weights that its linear layers and convolutions read.
+    pub weights_read: f64,
     /// Each kind of operation that it uses, once.
     pub operations: Vec<Operation>,
 }
@@ -99,8 +101,10 @@ impl DryRun {
     }
 
     fn count_gemm(&self, rows: usize, weight: &DryTensor) {
-        let (mut cost, flops) = (self.0.cost.borrow_mut(), 2.0 * rows as f64 * (weight.rows() * weight.cols()) as f64);
+        let (mut cost, values) = (self.0.cost.borrow_mut(), (weight.rows() * weight.cols()) as f64);
+        let flops = 2.0 * rows as f64 * values;
         cost.gemm_flops += flops;
+        cost.weights_read += values;
         if weight.precision().is_8_bit() {
             cost.quantized_flops += flops;
         }
@@ -136,7 +140,7 @@ mod tests {
         assert_eq!((y.rows(), y.cols(), cost.kept_bytes), (10, 16, 10 * 16 * 2));
         assert_eq!(cost.peak_bytes, 10 * (64 + 32) * 2, "the product, and the activation's result");
         assert_eq!((cost.gemm_flops, cost.quantized_flops), (2.0 * 10.0 * (1024.0 + 512.0), 2.0 * 10.0 * 1024.0));
-        assert_eq!(cost.operations.len(), 2);
+        assert_eq!((cost.weights_read, cost.operations.len()), (1024.0 + 512.0, 2));
     }
 
     #[test]

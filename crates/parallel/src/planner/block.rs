@@ -1,6 +1,6 @@
 //! The predicted time of one block of the DiT, and the chunks that make it least.
 
-use omni_core::{DiffusionParallelConfig as Config, ModelShape};
+use omni_core::{DiffusionParallelConfig as Config, ModelShape, nccl_blocks};
 
 use super::Hardware;
 use super::traffic::Traffic;
@@ -13,9 +13,10 @@ const HOP_OVERHEAD: f64 = 0.3;
 /// A GEMM's rate in 8 bits over its rate in bf16, as measured for FP8.
 const QUANTIZED_GAIN: f64 = 1350.0 / 690.0;
 pub(super) const VALUE_BYTES: f64 = 2.0;
-/// The share of an H100's multiprocessors that NCCL holds during an exchange over NVLink, and over PCIe for each peer.
-const HELD_BY_NVLINK: f64 = 16.0 / 132.0;
-const HELD_BY_PCIE_PEER: f64 = 2.0 / 132.0;
+/// What the small kernels around the exchanges of Ulysses or the ring add to a block. It is fitted to the same projections.
+const PACKING_SECONDS: f64 = 35e-6;
+/// Those of an H100.
+const MULTIPROCESSORS: f64 = 132.0;
 /// The values of [`Config::chunk_tokens`] to choose from. The first, which is no chunks, wins a tie.
 const CHUNK_TOKENS: [usize; 6] = [0, 256, 512, 1024, 2048, 4096];
 /// The tokens of the passes that the choice should suit: those of images from 512x512 to 2048x2048, or of batches.
@@ -31,7 +32,8 @@ pub(super) fn best_chunk_tokens(shape: &ModelShape, config: &Config, hardware: &
             .iter()
             .product()
     };
-    CHUNK_TOKENS.into_iter().min_by(|&a, &b| cost(a).total_cmp(&cost(b))).expect("there are values to choose from")
+    let costs = CHUNK_TOKENS.into_iter().map(|tokens| (tokens, cost(tokens)));
+    costs.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are values to choose from").0
 }
 
 /// One block on the busiest rank, for a sequence of so many `tokens`.
@@ -47,7 +49,12 @@ impl Block<'_> {
     pub fn seconds(&self) -> f64 {
         let chunks = chunks::ulysses_count(self.config, self.own_tokens() as usize);
         let products = if chunks > 1 { self.gathered_products(chunks) } else { self.products(1) + self.all_to_all() };
-        products + self.attention() + chunks as f64 * self.sums(self.own_tokens() / chunks as f64)
+        let packing = if chunks == 1 && self.own_tokens() < self.tokens { PACKING_SECONDS } else { 0.0 };
+        products
+            + packing
+            + self.text_stream()
+            + self.attention()
+            + chunks as f64 * self.sums(self.own_tokens() / chunks as f64)
     }
 
     fn own_tokens(&self) -> f64 {
@@ -86,10 +93,16 @@ impl Block<'_> {
         (self.own_tokens() + chunks as f64 * HALF_RATE_TOKENS) * self.token_seconds()
     }
 
+    /// What a text stream adds beside its tokens' arithmetic. Its weights must be read however few tokens a rank has.
+    fn text_stream(&self) -> f64 {
+        let flops_per_token = 2.0 * self.shape.text_weights / self.config.tensor_parallel_size as f64;
+        HALF_RATE_TOKENS * flops_per_token / self.hardware.gemm_flops_per_second
+    }
+
     /// How many times as long a product takes beside an exchange.
     fn slowdown(&self) -> f64 {
-        let over_pcie = HELD_BY_PCIE_PEER * (self.config.replica_ranks() - 1) as f64;
-        1.0 / (1.0 - if self.hardware.link.is_pcie() { over_pcie.min(HELD_BY_NVLINK) } else { HELD_BY_NVLINK })
+        let held = nccl_blocks(self.config.replica_ranks() - 1, self.hardware.link.is_pcie());
+        MULTIPROCESSORS / (MULTIPROCESSORS - held as f64)
     }
 
     /// What Ulysses' two exchanges add, without chunks.

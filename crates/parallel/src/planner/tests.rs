@@ -24,6 +24,7 @@ fn z_image(guidance_scale: f32) -> ModelInfo {
             main_blocks: 30,
             block_flops_per_token: 354e6,
             quantized_share: 0.0,
+            text_weights: 0.0,
             decode_flops_per_pixel: 9e6,
         },
     }
@@ -125,10 +126,35 @@ fn the_plan_follows_guidance_links_and_memory() {
     assert_eq!(best(0.0, Hardware { memory_bytes: 8 << 30, ..nvlink }), "-tp 2", "the nearest to fitting");
 }
 
+fn qwen_image() -> ModelInfo {
+    let mut model = z_image(4.0);
+    let (block_flops_per_token, text_weights) = (226e6, 113e6);
+    model.shape = ModelShape { heads: 24, width: 3072, blocks: 60, block_flops_per_token, text_weights, ..model.shape };
+    model.defaults.steps = 50;
+    model
+}
+
+/// The figures are from docs/performance.md.
+#[test]
+fn speed_ups_are_within_a_tenth_of_their_projections() {
+    let (z_image, qwen_image) = (&z_image(0.0), &qwen_image());
+    let rows = [
+        (z_image, "--usp 4", 4, 300e9, 2.98),
+        (z_image, "--usp 2", 2, 25e9, 1.53),
+        (qwen_image, "--cfg-parallel-size 2 --usp 4", 8, 300e9, 5.47),
+        (qwen_image, "--cfg-parallel-size 2 --usp 2", 4, 25e9, 3.01),
+    ];
+    for (model, layout, gpus, speed, projected) in rows {
+        let all = |gpus| estimates(model, gpus, &Hardware { link: link(speed), ..Hardware::default() }, false);
+        let own = all(gpus).into_iter().find(|own| own.config.to_string() == layout).unwrap();
+        let planned = all(1)[0].seconds / own.seconds;
+        assert!((planned / projected - 1.0).abs() < 0.1, "{layout}: {planned} against {projected}");
+    }
+}
+
 #[test]
 fn the_plan_orders_qwen_images_layouts_as_their_projections_do() {
-    let mut model = z_image(4.0);
-    model.shape = ModelShape { heads: 24, width: 3072, blocks: 60, block_flops_per_token: 226e6, ..model.shape };
+    let model = qwen_image();
     let projected = [&["--cfg-parallel-size 2", "--usp 2", "--ring 2"], &["--usp 4", "--usp 2 --ring 2", "--ring 4"]];
     for (gpus, quickest_first) in [2, 4].into_iter().zip(projected) {
         let names = ranked(&model, gpus, &Hardware::default()).into_iter();
