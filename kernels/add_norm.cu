@@ -36,11 +36,14 @@ struct Values {
     template <typename Combine>
     INLINE void combine(const Matrix& with, int index, Combine combine) {
         if (!with.data) return;
-        const uint4* other = row.in(with, index);
-        row.each([&](int piece, int at) {
-            const Eight operand = unpack(other[at]);
+        // Pieces past the row's end are combined with zeros, so that no branch keeps the loads from being in flight together.
+        uint4 operands[PIECES] = {};
+        row.load(operands, with, index);
+#pragma unroll
+        for (int piece = 0; piece < PIECES; ++piece) {
+            const Eight operand = unpack(operands[piece]);
             EACH(i) pieces[piece][i] = combine(pieces[piece][i], operand[i]);
-        });
+        }
     }
 
     // `per_value` is 1 / the row's width.
@@ -67,16 +70,21 @@ INLINE void add_and_norm(Matrix sum, Matrix normed, Codes quantized, Matrix x, M
     __shared__ BlockReducer::Scratch scratch;
     BlockReducer block{scratch};
     const Row row(x.cols);
-    const int index = blockIdx.x, sequence = packing.sequence_of(index);
+    // Rows are taken last to first, since those that the GEMM wrote last are the likeliest to be in L2.
+    const int index = x.rows - 1 - blockIdx.x, sequence = packing.sequence_of(index);
     const float per_value = __fdividef(1, x.cols);
     Values y{row};
     follow_previous_kernel();
 
     // All loads are issued before any is used, so that their latencies overlap.
     uint4 stream[PIECES], sums[PIECES], second_sums[PIECES];
-    if (branch.data) row.load(sums, branch, index);
-    if (TWO) row.load(second_sums, second, index);
-    row.load(stream, x, index);
+    const auto load = [&](uint4 (&pieces)[PIECES], const Matrix& m) {
+        // FP8's scales and biases need the room in L1. Without them, loads through L1 are a little quicker.
+        factors.rows ? row.load_own(pieces, m, index) : row.load(pieces, m, index);
+    };
+    if (branch.data) load(sums, branch);
+    if (TWO) load(second_sums, second);
+    load(stream, x);
 
     if (branch.data) {
         const float row_scale = factors.of_row(index);

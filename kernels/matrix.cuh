@@ -57,6 +57,9 @@ struct Packing {
 // Converts bf16 to f32.
 INLINE float widen(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 
+// Converts two bf16 values to f32.
+INLINE float2 widen_pair(u32 bits) { return {widen(bits), __uint_as_float(bits & 0xffff0000u)}; }
+
 // Two values rounded to bf16, `low` first in memory.
 INLINE u32 pack(float low, float high) {
     u32 bits;
@@ -79,7 +82,8 @@ struct Eight {
     INLINE float operator[](int i) const { return at[i]; }
 };
 
-#define EACH(i) _Pragma("unroll") for (int i = 0; i < 8; ++i)
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define EACH(i) UNROLLED(i, 8)
 
 INLINE Eight unpack(uint4 bits) {
     const u32 words[4] = {bits.x, bits.y, bits.z, bits.w};
@@ -134,6 +138,13 @@ INLINE Place place_in(const Matrix& m) {
 INLINE int2 share_of(int count, u32 index, u32 parts) {
     const u32 each = count / parts, extra = count % parts, first = index * each + min(index, extra);
     return {int(first), int(first + each + (index < extra))};
+}
+
+// Loads 16 bytes that no other thread needs. They bypass L1, and so evict none of the vectors that all rows share.
+INLINE uint4 load_once(const uint4* from) {
+    uint4 x;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from));
+    return x;
 }
 
 INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }

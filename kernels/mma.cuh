@@ -63,5 +63,3 @@ INLINE void multiply_add(float (&d)[4], uint4 a, u32 b0, u32 b1) {
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
-
-#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)

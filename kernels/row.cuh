@@ -32,6 +32,12 @@ struct Row {
         each([&](int piece, int at) { pieces[piece] = from[at]; });
     }
 
+    // `load`, for a row that no other block reads.
+    INLINE void load_own(uint4 (&pieces)[PIECES], const Matrix& m, int index) const {
+        const uint4* from = in(m, index);
+        each([&](int piece, int at) { pieces[piece] = load_once(from + at); });
+    }
+
     template <typename Packed>
     INLINE void store(const Matrix& m, int index, Packed packed) const {
         uint4* to = in(m, index);
