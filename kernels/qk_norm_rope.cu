@@ -1,69 +1,88 @@
 // Per-head RMS norm and RoPE of the queries and keys in `qkv`, after any FP8 scales (`factors`) that are still to be
-// applied. `out` may be `qkv` itself. If the grid also covers V's columns, they are written too, with only the scales
-// applied.
+// applied. `out` may be `qkv` itself. If `qkv` has V's columns, they are written too, with only the scales applied.
 //
-// The grid is (columns, ranges of rows), with a thread for every eight columns. So a head is spread over head size / 8
-// consecutive lanes, a power of two from 2 to 32, and a thread reads its norm weights and column scales only once.
+// A head is spread over head size / 8 consecutive lanes, a power of two from 2 to 32. A thread takes eight features of
+// HEADS heads in each of ROWS rows, so it uses every rotation and every column's scale more than once. The blocks
+// of a group of rows are neighbours in the grid.
 #include "fp8.cuh"
 
-// Rows whose loads a thread has in flight together.
-constexpr int BATCH = 4;
+// `ops/norm.rs` in the cuda crate mirrors these.
+constexpr int THREADS = 128, ROWS = 2, HEADS = 2;
 
-// This lane's place in its head. With `pair_halves`, RoPE pairs feature i with i + size / 2 (transformers'
+// This lane's part of one token's rotations. With HALVES, RoPE pairs feature i with i + size / 2 (transformers'
 // `rotate_half`), and otherwise it pairs adjacent features.
-struct Head {
-    int lanes, lane;
-    bool pair_halves;
+template <bool HALVES>
+struct Rotation {
+    Eight angles[HALVES ? 2 : 1];
 
-    INLINE Eight rotate(const Eight& x, const float* angles) const {
-        if (!pair_halves) return rotate_pairs(x, load_f32(angles + lane * 8));
-        angles += lane % (lanes / 2) * 16;
+    INLINE void load(const float* token, int lane, int lanes) {
+        if (HALVES) for (int part = 0; part < 2; ++part) angles[part] = load_f32(token + lane % (lanes / 2) * 16 + part * 8);
+        else angles[0] = load_f32(token + lane * 8);
+    }
+
+    // The whole warp must call this.
+    INLINE Eight apply(const Eight& x, int lane, int lanes) const {
+        if (!HALVES) return rotate_pairs(x, angles[0]);
         const float sign = lane < lanes / 2 ? -1 : 1;
         Eight y;
-        EACH(i) y[i] = x[i] * angles[2 * i] + __shfl_xor_sync(ALL_LANES, x[i], lanes / 2) * sign * angles[2 * i + 1];
+        EACH(i) y[i] = x[i] * angles[i / 4][i % 4 * 2] + __shfl_xor_sync(ALL_LANES, x[i], lanes / 2) * sign * angles[i / 4][i % 4 * 2 + 1];
         return y;
     }
 };
 
-KERNEL void __launch_bounds__(128, 6)
-    qk_norm_rope(Matrix out, Matrix qkv, Factors factors, Matrix weights, Matrix rotations, int heads, int kv_heads,
-                 float eps, int pair_halves) {
-    const int size = rotations.cols, index = blockIdx.x * blockDim.x + threadIdx.x;
-    const Head head{size / 8, index & (size / 8 - 1), bool(pair_halves)};
-    // Threads past the last column write nothing, but must take part in their warp's shuffles.
-    const bool inside = index * 8 < qkv.cols, rotates = index * 8 < (heads + kv_heads) * size;
-    const bool warp_rotates = __any_sync(ALL_LANES, rotates);
-    const int col = inside ? index * 8 : 0;
-    const float per_value = 1.0f / size;
-    const auto [first, end] = share_of(qkv.rows, blockIdx.y, gridDim.y);
+template <bool HALVES>
+INLINE void norm_and_rotate(Matrix out, Matrix qkv, Factors factors, Matrix weights, Matrix rotations, int heads, int kv_heads, float eps) {
+    const int size = rotations.cols, lanes = size / 8, lane = threadIdx.x & (lanes - 1);
+    const u32 across = (qkv.cols + 8 * THREADS * HEADS - 1) / (8 * THREADS * HEADS);
+    // Rows are taken last to first, since those that the GEMM wrote last are the likeliest to be in L2.
+    const int top = (gridDim.x - 1 - blockIdx.x) / across * ROWS;
+    const int first = (blockIdx.x % across * THREADS * HEADS + threadIdx.x) * 8;
+    const float per_value = __fdividef(1, size);
     follow_previous_kernel();
 
-    const Factors::Columns columns = factors.of_columns(col);
-    const Eight weight = weights.data ? unpack(weights.packed(col >= heads * size, head.lane * 8)) : Eight{};
-    for (int top = first; top < end; top += BATCH) {
-        uint4 loaded[BATCH] = {};
-        float scales[BATCH];
-#pragma unroll
-        for (int turn = 0; turn < BATCH; ++turn) {
-            if (!inside || top + turn >= end) break;
-            loaded[turn] = qkv.packed(top + turn, col), scales[turn] = factors.of_row(top + turn);
-            if (rotates) prefetch(rotations.f32(top + turn, head.lane * 8));
+    // All loads are issued before any is used. A row past the end repeats the last, and is not written.
+    uint4 loaded[ROWS][HEADS] = {};
+    Rotation<HALVES> rotation[ROWS];
+    float scales[ROWS];
+    UNROLLED(r, ROWS) {
+        const int row = min(top + r, qkv.rows - 1);
+        UNROLLED(head, HEADS) {
+            if (const int col = first + head * 8 * THREADS; col < qkv.cols) loaded[r][head] = load_once(&qkv.packed(row, col));
         }
-#pragma unroll
-        for (int turn = 0; turn < BATCH && top + turn < end; ++turn) {
-            Eight x = factors.rows ? columns.apply(loaded[turn], scales[turn]) : unpack(loaded[turn]);
-            uint4 result = pack(x);
-            if (warp_rotates) {
-                if (weights.data) {
-                    float squares = 0;
-                    EACH(i) squares += x[i] * x[i];
-                    const float factor = rsqrtf(fmaf(reduce_lanes(squares, Sum{}, head.lanes), per_value, eps));
-                    EACH(i) x[i] *= factor * weight[i];
-                }
-                x = head.rotate(x, rotations.f32(top + turn));
-                if (rotates) result = pack(x);
+        rotation[r].load(rotations.f32(row), lane, lanes), scales[r] = factors.of_row(row);
+    }
+    UNROLLED(head, HEADS) {
+        // Threads past the last column write nothing, but must take part in their warp's shuffles.
+        const int own = first + head * 8 * THREADS, col = min(own, qkv.cols - 8);
+        const bool rotates = own < (heads + kv_heads) * size, warp_rotates = __any_sync(ALL_LANES, rotates);
+        Eight x[ROWS];
+        if (factors.rows) {
+            const Factors::Columns columns = factors.of_columns(col);
+            UNROLLED(r, ROWS) x[r] = columns.apply(loaded[r][head], scales[r]);
+        } else {
+            UNROLLED(r, ROWS) x[r] = unpack(loaded[r][head]);
+        }
+        if (warp_rotates && weights.data) {
+            const Eight weight = unpack(weights.packed(col >= heads * size, lane * 8));
+            UNROLLED(r, ROWS) {
+                float squares = 0;
+                EACH(i) squares += x[r][i] * x[r][i];
+                const float factor = rsqrtf(fmaf(reduce_lanes(squares, Sum{}, lanes), per_value, eps));
+                if (rotates) EACH(i) x[r][i] *= factor * weight[i];
             }
-            if (inside) out.packed(top + turn, col) = result;
+        }
+        UNROLLED(r, ROWS) {
+            const uint4 rotated = pack(rotation[r].apply(x[r], lane, lanes));
+            if (own < qkv.cols && top + r < qkv.rows) out.packed(top + r, col) = rotates ? uint4(rotated) : pack(x[r]);
         }
     }
 }
+
+#define NORM_AND_ROTATE(NAME, HALVES, BLOCKS)                                                                          \
+    KERNEL void __launch_bounds__(THREADS, BLOCKS)                                                                     \
+        NAME(Matrix out, Matrix qkv, Factors factors, Matrix weights, Matrix rotations, int heads, int kv_heads, float eps) { \
+        norm_and_rotate<HALVES>(out, qkv, factors, weights, rotations, heads, kv_heads, eps);                          \
+    }
+
+NORM_AND_ROTATE(qk_norm_rope, false, 7)
+NORM_AND_ROTATE(qk_norm_rope_halves, true, 5)

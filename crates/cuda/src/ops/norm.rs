@@ -3,7 +3,7 @@
 use omni_backend::{Modulation, Norm, NormKind, Packing, Precision, QkNormRope, Residual, Result, RopePairs, Tensor};
 
 use crate::kernels::{Argument, Grid};
-use crate::routes::{check_norm, check_rope};
+use crate::routes::{VECTOR, check_norm, check_rope};
 use crate::tensor::{Starts, View};
 use crate::{Cuda, GpuTensor};
 
@@ -87,12 +87,19 @@ pub(super) fn qk_norm_rope(
     qkv: &GpuTensor,
     op: &QkNormRope<'_, GpuTensor>,
 ) -> Result<()> {
+    // The threads of a block, and the rows and the heads that each works on.
+    const THREADS: usize = 128;
+    const ROWS: usize = 2;
+    const HEADS: usize = 2;
     let (rows, size) = (qkv.rows(), op.rotations.cols());
     assert_eq!((op.rotations.rows(), op.rotations.precision), (rows, Precision::Full), "the rotations do not fit");
     check_rope(size)?;
-    let (projected, scales) = qkv.unscaled(rows, (op.heads + 2 * op.kv_heads) * size)?;
-    let arguments: [&dyn Argument; 9] = [
-        &out.bf16(rows, qkv.cols())?,
+    let (width, values_stay) = ((op.heads + 2 * op.kv_heads) * size, out.address == qkv.address && qkv.is_finished());
+    assert_eq!(qkv.cols(), width, "the heads do not fit");
+    let cols = if values_stay { width - op.kv_heads * size } else { width };
+    let (projected, scales) = qkv.slice_cols(0..cols).unscaled(rows, cols)?;
+    let arguments: [&dyn Argument; 8] = [
+        &out.bf16(rows, width)?,
         &projected,
         &scales,
         &View::optional(op.weights, 2, size)?,
@@ -100,13 +107,9 @@ pub(super) fn qk_norm_rope(
         &(op.heads as i32),
         &(op.kv_heads as i32),
         &op.eps,
-        &i32::from(op.pairs == RopePairs::Halves),
     ];
-    let values_stay = out.address == qkv.address && qkv.is_finished();
-    let cols = if values_stay { (op.heads + op.kv_heads) * size } else { qkv.cols() };
-    // More rows for each thread block save instructions, once there are enough blocks to fill the GPU.
-    let run = if rows * cols > 16 << 20 { 8 } else { 4 };
-    let blocks = [cols.div_ceil(8 * 128), rows.div_ceil(run).min(u16::MAX.into()), 1];
+    let grid = Grid::new(cols.div_ceil(VECTOR * THREADS * HEADS) * rows.div_ceil(ROWS), THREADS).early();
+    let kernel = if op.pairs == RopePairs::Halves { "qk_norm_rope_halves" } else { "qk_norm_rope" };
     // SAFETY: every shape was checked above.
-    unsafe { cuda.launch("qk_norm_rope", Grid { blocks, ..Grid::new(0, 128).early() }, &arguments) }
+    unsafe { cuda.launch(kernel, grid, &arguments) }
 }
