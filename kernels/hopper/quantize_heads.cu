@@ -82,7 +82,7 @@ struct Head {
         const float row_scale = input.factors.of_row(row);
         uint4 sums[4];
 #pragma unroll
-        for (int p = 0; p < 4; ++p) sums[p] = input.sums.packed(row, first + feature(p));
+        for (int p = 0; p < 4; ++p) sums[p] = load_once(&input.sums.packed(row, first + feature(p)));
         input.finish(pieces, sums, [&](int) { return row_scale; }, [&](int p) { return first + feature(p); });
         if (op.norm_weights.data) normalize(op.norm_weights.bf16(is_key), op.eps);
         if (op.rotations.data) rotate(op.rotations.f32(row));
@@ -106,7 +106,7 @@ struct Head {
     }
 
     // The Walsh-Hadamard transform: one butterfly for each bit of the feature index, lowest first. It multiplies L2
-    // norms by √SIZE.
+    // norms by √SIZE. Some features end up moved or negated, alike for queries and keys, which changes no dot product.
     INLINE void spread() {
         const auto within = [&](int bit) {
 #pragma unroll
@@ -116,12 +116,18 @@ struct Head {
                 (*this)[i] = a + b, (*this)[i | bit] = a - b;
             }
         };
-        const auto across = [&](int bit) {
-            const float sign = lane() & bit ? -1 : 1;
+        // `within(4)`, after which one of two lanes gets both lanes' sums and the other their differences. The next
+        // `within(4)` is then the butterfly between those lanes, for which only half the values were shuffled.
+        const auto trade = [&](int lanes) {
+            const float sign = lane() & lanes ? -1 : 1;
 #pragma unroll
-            for (int i = 0; i < 32; ++i) (*this)[i] = fmaf((*this)[i], sign, __shfl_xor_sync(ALL_LANES, (*this)[i], bit));
+            for (int i = 0; i < 32; ++i) {
+                if (i & 4) continue;
+                const float a = (*this)[i], b = (*this)[i | 4];
+                (*this)[i] = fmaf(b, sign, a), (*this)[i | 4] = __shfl_xor_sync(ALL_LANES, fmaf(b, -sign, a), lanes);
+            }
         };
-        within(1), within(2), within(4), across(1), across(2), within(8), within(16);
+        within(1), within(2), trade(1), trade(2), within(4), within(8), within(16);
     }
 
     INLINE void subtract(const float* centre) {
@@ -229,7 +235,7 @@ INLINE void write_values(const Operands& op, Slot rows, KeyBlock& out, BlockRedu
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
         const int own = rows.first + KeyBlock::token_at(place + t), row = min(own, rows.end - 1);
-        sums[t] = op.v.sums.packed(row, col), row_scales[t] = op.v.factors.of_row(row);
+        sums[t] = load_once(&op.v.sums.packed(row, col)), row_scales[t] = op.v.factors.of_row(row);
         if (own == row) ones |= FP8_ONE << 8 * t;
     }
     op.v.finish(tokens, sums, [&](int t) { return row_scales[t]; }, [&](int) { return col; });
