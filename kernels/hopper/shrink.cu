@@ -1,19 +1,20 @@
 // The work of kernels/shrink.cu on Hopper, for many rows: out = scale * x downᵀ, for several jobs.
 //
-// The time is that of reading x, and of reading `down` again for each tile. So tiles are tall, and to keep the GPU full
-// the blocks of a cluster share out the inner dimension of one tile. The grid is (BLOCKS times the tiles down, tiles
+// The time is that of reading x. To keep the GPU full, the blocks of a cluster share out the inner dimension of one tile,
+// and two blocks fit a multiprocessor. The grid is (BLOCKS times the tiles down, tiles
 // across, jobs). A block's last warp only issues copies.
 #include "shrink.cuh"
 #include "wgmma.cuh"
 
-constexpr int GROUPS = 2, WARPS = 4 * GROUPS;
+constexpr int WARPS = 4, ROWS = 16 * WARPS;
+constexpr int BLOCK_BYTES = 110 << 10;
 constexpr int BLOCKS = 2;
 // The columns of one MMA.
 constexpr int RUN = 32;
 
 // Mirrors `ShrinkOperands` in the cuda crate's `hopper` module.
 struct Operands {
-    TensorMap<64> x;
+    TensorMap<ROWS> x;
     // Their panels have as many rows as a tile has columns.
     TensorMap<0> downs[JOBS];
     Job jobs[JOBS];
@@ -31,17 +32,17 @@ INLINE float4 load_from_block(const float4* address, int block) {
     return x;
 }
 
-// A tile has GROUPS times 64 rows and WIDTH columns.
+// A tile has ROWS rows and WIDTH columns.
 template <int WIDTH, bool FP8>
 struct Tile {
     // The panels of `down` that meet one of x, and the MMAs along them.
     static constexpr int PANELS = FP8 ? 2 : 1, DEPTH = PANELS * PANEL_BYTES / MMA_BYTES;
 
     struct Stage {
-        Panel<64> x[GROUPS];
+        Panel<ROWS> x;
         Panel<WIDTH> down[PANELS];
     };
-    static constexpr int STAGES = (SHARED_BYTES - 1024) / sizeof(Stage);
+    static constexpr int STAGES = (BLOCK_BYTES - 1024) / sizeof(Stage);
 
     struct Shared {
         union {
@@ -51,10 +52,10 @@ struct Tile {
         };
         Ring<STAGES> ring;
     };
-    static_assert(sizeof(Shared) <= SHARED_BYTES);
+    static_assert(sizeof(Shared) <= BLOCK_BYTES);
 
     // This lane's operand of MMA `index` in `panel`, in bf16. Its warp has the 16 rows from `top` on.
-    static INLINE uint4 fragment(Panel<64>& panel, int top, int index) {
+    static INLINE uint4 fragment(Panel<ROWS>& panel, int top, int index) {
         const int lane = threadIdx.x % 32;
         if (!FP8) return load_fragments(shared_address(&panel.piece(top + lane % 16, 2 * index + lane / 16)));
         const uint4 upper = panel.piece(top + lane_row(), index), lower = panel.piece(top + lane_row() + 8, index);
@@ -66,7 +67,7 @@ struct Tile {
         Shared& shared = shared_memory<Shared>();
         const Job& job = op.jobs[blockIdx.z];
         const int warp = uniform(threadIdx.x / 32), block = blockIdx.x % BLOCKS;
-        const int top = blockIdx.x / BLOCKS * 64 * GROUPS, left = blockIdx.y * WIDTH;
+        const int top = blockIdx.x / BLOCKS * ROWS, left = blockIdx.y * WIDTH;
         const int2 steps = share_of(op.steps, block, BLOCKS);
         if (threadIdx.x == 0) shared.ring.init(WARPS);
         __syncthreads();
@@ -79,7 +80,7 @@ struct Tile {
                 Stage& stage = shared.stages[item % STAGES];
                 shared.ring.acquire(item);
                 uint4 x[DEPTH];
-                UNROLLED(k, DEPTH) x[k] = fragment(stage.x[warp / 4], warp % 4 * 16, k);
+                UNROLLED(k, DEPTH) x[k] = fragment(stage.x, 16 * warp, k);
                 begin_mmas();
                 UNROLLED(k, DEPTH) {
                     const Operand down(&stage.down[k * PANELS / DEPTH]);
@@ -94,7 +95,7 @@ struct Tile {
                 Stage& stage = shared.stages[item % STAGES];
                 Barrier& landed = shared.ring.produce(item, sizeof(stage));
                 const int byte = (steps.x + item) * PANEL_BYTES;
-                UNROLLED(group, GROUPS) op.x.load(&stage.x[group], job.first_row + top + 64 * group, byte, landed);
+                op.x.load(&stage.x, job.first_row + top, byte, landed);
                 UNROLLED(p, PANELS) op.downs[blockIdx.z].load(&stage.down[p], left, PANELS * byte + p * PANEL_BYTES, landed);
             }
         }
@@ -123,7 +124,7 @@ struct Tile {
     }
 };
 
-#define LAUNCH __cluster_dims__(BLOCKS) __launch_bounds__(32 * WARPS + 32, 1)
+#define LAUNCH __cluster_dims__(BLOCKS) __launch_bounds__(32 * WARPS + 32, 2)
 #define SHRINK(WIDTH)                                                                                   \
     KERNEL void LAUNCH hopper_shrink_##WIDTH(BY_VALUE Operands op) { Tile<WIDTH, false>::run(op); }     \
     KERNEL void LAUNCH hopper_shrink_##WIDTH##_fp8(BY_VALUE Operands op) { Tile<WIDTH, true>::run(op); }

@@ -3,15 +3,16 @@
 use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Precision, Result, Tensor};
 
-use super::{Hopper, PANEL_BYTES, SHARED_BYTES, WARPGROUP, tensor_map};
+use super::{Hopper, PANEL_BYTES, WARPGROUP, tensor_map};
 use crate::kernels::{Argument, Grid};
 use crate::ops::{SHRINK_JOBS, ShrinkJob};
 use crate::tensor::{CodesView, value_bytes};
 use crate::{Cuda, GpuTensor};
 
-/// The rows of a warpgroup.
+/// The rows of a tile.
 const ROWS: usize = 64;
-const GROUPS: usize = 2;
+/// The shared memory of a thread block, of which two fit a multiprocessor.
+const BLOCK_BYTES: usize = 110 << 10;
 /// The thread blocks of a cluster.
 const BLOCKS: usize = 2;
 /// The columns that a tile may have.
@@ -51,9 +52,9 @@ impl Hopper {
             (operands.jobs[index], operands.downs[index]) = (*job, tensor_map(down, width)?);
         }
         let grid = Grid {
-            blocks: [BLOCKS * rows.div_ceil(GROUPS * ROWS), rank.div_ceil(width), jobs.len()],
-            shared_bytes: SHARED_BYTES,
-            ..Grid::new(0, GROUPS * WARPGROUP + WARP).early()
+            blocks: [BLOCKS * rows.div_ceil(ROWS), rank.div_ceil(width), jobs.len()],
+            shared_bytes: BLOCK_BYTES,
+            ..Grid::new(0, WARPGROUP + WARP).early()
         };
         let kernel = format!("hopper_shrink_{width}{}", if x.precision == Precision::Fp8 { "_fp8" } else { "" });
         // SAFETY: every shape was checked when the jobs were made.
