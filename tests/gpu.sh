@@ -51,7 +51,7 @@ fi
 export LD_LIBRARY_PATH
 
 # racecheck takes so long over these that several processes share the cases of each.
-shared='^(adapters::(inputs|large)|attention::long|fp8::layers|image::conv|(int8|rows)::activations|quantized_attention::any)'
+shared='^(adapters::(inputs|large)|attention::long|epilogue::|fp8::layers|image::conv|(int8|rows)::activations|quantized_attention::any)'
 shares=4
 
 # Prints the pass, the test and the share of its cases for each process that a pass needs, the longest first.

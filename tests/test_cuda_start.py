@@ -1,5 +1,6 @@
 """Starting on a GPU, and `doctor`, on pretended machines whose driver or libraries are old, mixed or missing."""
 
+import json
 import os
 import re
 import shutil
@@ -13,8 +14,9 @@ from tests.batching import generate_together
 from tests.caching import cached
 from tests.cuda.machine import DRIVER_550, DRIVER_580, TIMEOUT, Machine
 from tests.edits import PLAIN, STARTS, referring_to
-from tests.reference.adapters import AdapterRecipe, write_adapter
+from tests.reference.adapters import ATTENTION_AND_MLPS, AdapterRecipe, write_adapter
 from tests.reference.checkpoint import Recipe, write_checkpoint
+from tests.reference.client import Request
 from tests.reference.launcher import ROOT, Launcher
 from tests.test_families import TABLE
 
@@ -99,6 +101,25 @@ def test_every_family_passes_the_checks_before_each_kernel(hopper, row, tmp_path
     ]:
         with launcher.serve(*flags.split()) as server:
             generate_together(server, requests)
+
+
+def test_passes_that_fill_a_hopper_find_its_fused_kernels(hopper, tmp_path, monkeypatch):
+    """Only a layer at its real width has enough tiles for them."""
+    model, adapter, profile = tmp_path / "model", tmp_path / "adapters" / "style.safetensors", tmp_path / "profile"
+    write_checkpoint(model, Recipe("qwen-image", dit_layers=2, text_layers=1), device=None)
+    adapter.parent.mkdir()
+    write_adapter(adapter, model, AdapterRecipe(layers=ATTENTION_AND_MLPS))
+    for name, value in hopper.variables().items():
+        monkeypatch.setenv(name, value)
+
+    plain = Request(width=1024, height=1024, steps=1, true_cfg_scale=4.0)
+    flags = ["--load-format=dummy", f"--lora-dir={adapter.parent}", f"--profile={profile}"]
+    for precision, kernels in [([], {"rope", "gelu"}), (["-q", "fp8"], {"rope"})]:
+        with Launcher(model, "cuda", flags, timeout=TIMEOUT).serve(*precision) as server:
+            for lora, prefix in [((), ""), ((("style", 1.0),), "updated_")]:
+                server.generate(replace(plain, lora=lora))
+                names = {row["name"].split()[0] for row in json.loads(profile.read_text())}
+                assert {prefix + kernel for kernel in kernels} <= names
 
 
 @pytest.mark.parametrize("flags", [[], ["--quantization=int8"]], ids=["bf16", "int8"])

@@ -46,10 +46,10 @@ INLINE void specialize(Copy copy, Compute compute) {
     static_assert(GROUPS == 2 || GROUPS == 3);
     follow_previous_kernel();
     if (const int warp = uniform(threadIdx.x / 32); warp < 4) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 40 : 32));
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 24 : 32));
         copy(warp);
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 232 : 160));
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 240 : 160));
         compute(warp - 4);
     }
 }
@@ -176,25 +176,25 @@ struct Outlet {
 
     INLINE uint4& piece(u32 row, u32 index) { return panels[index / 8].piece(row, index); }
 
-    // `pair(i)` returns values i and i + 1 of this lane's 64, in an accumulator's order.
-    template <typename Pair>
-    INLINE void fill(Pair pair) {
-        fill_packed([&](int i) {
-            const float2 values = pair(i);
-            return pack(values.x, values.y);
-        });
+    // Writes the 16 columns from `first` on. `packed(i)` returns pair i of this lane's four, in an accumulator's order.
+    template <typename Packed>
+    INLINE void put(int first, Packed packed) {
+        const u32 lane = threadIdx.x % 32;
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(shared_address(&piece(lane % 16, first / 8 + lane / 16))),
+                       "r"(packed(0)), "r"(packed(1)), "r"(packed(2)), "r"(packed(3)));
     }
 
-    // `packed(i)` returns the same two values in bf16.
-    template <typename Packed>
-    INLINE void fill_packed(Packed packed) {
-        const u32 lane = threadIdx.x % 32;
+    // Writes all the columns. `pair(i)` returns values i and i + 1 of this lane's 64, in an accumulator's order.
+    template <typename Pair>
+    INLINE void fill(Pair pair) {
         __syncwarp();
 #pragma unroll
-        for (int i = 0; i < 64; i += 8) {
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                         ::"r"(shared_address(&piece(lane % 16, i / 4 + lane / 16))),
-                           "r"(packed(i)), "r"(packed(i + 2)), "r"(packed(i + 4)), "r"(packed(i + 6)));
+        for (int first = 0; first < 128; first += 16) {
+            put(first, [&](int i) {
+                const float2 values = pair(first / 2 + 2 * i);
+                return pack(values.x, values.y);
+            });
         }
         __syncwarp();
     }
@@ -219,15 +219,13 @@ struct Outlet {
         each(out, first_row, end, first_col, [&](int turn, int row, int col) { out.packed(row, col) = own(turn); });
     }
 
-    // Like `write`, but TMA empties the buffer while the warp goes on. `packed` is as for `fill_packed`.
-    template <typename Packed>
-    INLINE void send(const TensorMap<16>& out, int first_row, int first_col, Packed packed) {
-        await_sent();
-        fill_packed(packed);
+    // Has TMA empty the buffer while the warp goes on, with the second panel so many columns `further` than the first.
+    // Nothing may be written to the buffer before `await_sent`.
+    INLINE void send(const TensorMap<16>& out, int first_row, int first_col, int further) {
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();
         if (is_lead_lane()) {
-            for (int panel = 0; panel < 2; ++panel) out.store(panels[panel], first_row, 2 * first_col + panel * PANEL_BYTES);
+            for (int panel = 0; panel < 2; ++panel) out.store(panels[panel], first_row, 2 * (first_col + panel * further));
             asm volatile("cp.async.bulk.commit_group;" ::: "memory");
         }
         __syncwarp();

@@ -136,6 +136,31 @@ pub trait Backend: 'static {
         epilogue: Epilogue,
     ) -> Result<Self::Tensor>;
 
+    /// [`linear_unscaled`](Self::linear_unscaled), with any `updates` added.
+    fn updated_unscaled(
+        &self,
+        x: &Self::Tensor,
+        layer: &Linear<Self::Tensor>,
+        updates: &[Update<Self::Tensor>],
+    ) -> Result<Unscaled<Self::Tensor>> {
+        if updates.is_empty() {
+            return self.linear_unscaled(x, layer);
+        }
+        self.updated_linear(x, layer, updates, Epilogue::NONE).map(Unscaled::from)
+    }
+
+    /// A QKV projection with any `updates`, and then [`qk_norm_rope`](Self::qk_norm_rope), as one kernel where that is quicker.
+    fn rotated_linear(
+        &self,
+        out: Option<&Self::Tensor>,
+        x: &Self::Tensor,
+        layer: &Linear<Self::Tensor>,
+        updates: &[Update<Self::Tensor>],
+        rope: &QkNormRope<'_, Self::Tensor>,
+    ) -> Result<Self::Tensor> {
+        self.qk_norm_rope(out, self.updated_unscaled(x, layer, updates)?, rope)
+    }
+
     /// `x * sigmoid(x)`.
     fn silu(&self, x: &Self::Tensor) -> Result<Self::Tensor>;
 
@@ -290,6 +315,18 @@ pub trait Backend: 'static {
     /// # Errors
     /// [`Error::NotFinite`] if any of them is NaN or infinite.
     fn pixels(&self, x: &Self::Tensor) -> Result<Vec<u8>>;
+
+    /// Does `minor` and then `major`. A GPU lets `minor` run on the multiprocessors that `major` leaves idle, and reuses no
+    /// memory until both have ended.
+    ///
+    /// Neither may read what the other writes. `minor` must not attend, upload, start an exchange or use streamed weights.
+    fn concurrently<E: From<Error>>(
+        &self,
+        minor: impl FnOnce() -> std::result::Result<(), E>,
+        major: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        minor().and_then(|()| major())
+    }
 
     /// Marks the work enqueued so far.
     fn fence(&self) -> Result<Fence>;

@@ -1,6 +1,6 @@
 //! The backend's state and its start-up. The operations themselves are in [`crate::ops`].
 
-use std::cell::{LazyCell, RefCell};
+use std::cell::{LazyCell, OnceCell, RefCell};
 use std::fmt::Arguments;
 use std::rc::Rc;
 use std::thread;
@@ -52,13 +52,14 @@ pub struct Cuda {
     /// cuDNN and Hopper's kernels are each started only if the routes use them.
     cudnn: Option<Starting<Cudnn>>,
     hopper: Option<Hopper>,
-    pub(crate) blas_workspace: GpuTensor,
+    /// cuBLASLt's scratch memory on the main stream and on the side stream. Only a model that uses the second pays for it.
+    workspaces: [OnceCell<GpuTensor>; 2],
     pub(crate) rehearses: bool,
     pub(crate) emulated_host_link: Option<f64>,
     pub(crate) staging: RefCell<Staging>,
     pub(crate) profile: Option<Profile>,
     pub(crate) weights: RefCell<WeightTally>,
-    arena: Rc<Arena>,
+    pub(crate) arena: Rc<Arena>,
     isolate_tensors: bool,
     pub(crate) gpu: Gpu,
 }
@@ -76,7 +77,6 @@ impl Cuda {
         gpu.routes = gpu.routes.batch_invariant(options.batch_invariant);
         let further = load_libraries_for(&gpu)?;
         tracing::info!("{}; {driver}, {libraries}{further}", gpu.describe()?);
-        let workspace = Rc::new(Allocation::separate(&gpu, WORKSPACE_BYTES)?);
         let hopper = gpu.routes.uses_hopper_kernels().then(|| Hopper::new(&gpu)).transpose()?;
         Ok(Self {
             kernels: Starting::new(&gpu, Kernels::load),
@@ -85,8 +85,8 @@ impl Cuda {
             hopper,
             rehearses: options.rehearse,
             emulated_host_link: options.emulated_host_link,
-            blas_workspace: GpuTensor::new(workspace, 0, [1, WORKSPACE_BYTES / 4], Precision::Full),
-            staging: RefCell::new(Staging::new(gpu.stream.clone(), STAGING_BYTES)?),
+            workspaces: [workspace(&gpu)?.into(), OnceCell::new()],
+            staging: RefCell::new(Staging::new(gpu.streams.main.clone(), STAGING_BYTES)?),
             profile: options.profile.then(Profile::default),
             weights: RefCell::default(),
             arena: Arena::new(&gpu, options.plain_allocations)?,
@@ -149,6 +149,12 @@ impl Cuda {
         self.blas.get()
     }
 
+    /// cuBLASLt's scratch memory for the current stream.
+    pub(crate) fn workspace(&self) -> Result<&GpuTensor> {
+        let place = &self.workspaces[usize::from(self.gpu.streams.is_on_side())];
+        place.get().map_or_else(|| workspace(&self.gpu).map(|new| place.get_or_init(|| new)), Ok)
+    }
+
     /// Enqueues a cuDNN operation.
     ///
     /// # Safety
@@ -160,6 +166,11 @@ impl Cuda {
         // SAFETY: the caller vouches for the operands, and the workspace is large enough.
         unsafe { cudnn.run(&plan, addresses, workspace.address) }
     }
+}
+
+fn workspace(gpu: &Gpu) -> Result<GpuTensor> {
+    let memory = Rc::new(Allocation::separate(gpu, WORKSPACE_BYTES)?);
+    Ok(GpuTensor::new(memory, 0, [1, WORKSPACE_BYTES / size_of::<f32>()], Precision::Full))
 }
 
 type Outcome<T> = std::result::Result<T, String>;

@@ -1,15 +1,16 @@
-//! One GPU: its context, its properties, and the stream that all work goes to.
+//! One GPU: its context, its properties, and the streams that all work goes to.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{CUdevice_attribute, CUevent_flags, CUstream};
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
+use cudarc::driver::{CudaContext, CudaEvent};
 use omni_backend::Result;
 
 use crate::routes::{Generation, Routes};
 use crate::status::Status;
+use crate::streams::Streams;
 
 /// Whether this process can see an NVIDIA GPU. Loads nothing.
 pub fn gpu_present() -> bool {
@@ -21,7 +22,7 @@ pub fn gpu_present() -> bool {
 #[derive(Clone, Debug)]
 pub(crate) struct Gpu {
     pub context: Arc<CudaContext>,
-    pub stream: Arc<CudaStream>,
+    pub streams: Arc<Streams>,
     pub name: String,
     pub capability: (i32, i32),
     pub routes: Routes,
@@ -44,10 +45,10 @@ impl Gpu {
         let threads_each = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?;
         let routes = Routes::new(name.clone(), capability, multiprocessors).limited_to(forced);
         routes.check(&[])?;
-        let stream = context.new_stream().or_fail(doing)?;
+        let streams = Arc::new(Streams::new(&context).or_fail(doing)?);
         Ok(Self {
             context,
-            stream,
+            streams,
             name,
             capability,
             routes,
@@ -82,11 +83,11 @@ impl Gpu {
     }
 
     pub fn raw_stream(&self) -> CUstream {
-        self.stream.cu_stream()
+        self.streams.current().cu_stream()
     }
 
     /// An event after the work enqueued so far. A thread that waits for it sleeps.
     pub fn mark(&self) -> Result<CudaEvent> {
-        self.stream.record_event(Some(CUevent_flags::CU_EVENT_BLOCKING_SYNC)).or_fail("recording an event")
+        self.streams.main.record_event(Some(CUevent_flags::CU_EVENT_BLOCKING_SYNC)).or_fail("recording an event")
     }
 }

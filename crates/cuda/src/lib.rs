@@ -23,6 +23,7 @@ mod profile;
 mod rehearsal;
 mod routes;
 mod status;
+mod streams;
 mod tensor;
 
 pub use backend::{Cuda, Options};

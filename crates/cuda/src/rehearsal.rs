@@ -49,7 +49,7 @@ fn linear(cuda: &Cuda, &LinearShape { inputs, outputs, precision, bias, epilogue
     lengths.try_for_each(|rows| {
         let (x, out) = (&x.slice_rows(0..rows), &out.slice_rows(0..rows));
         let gemm = Gemm { out, x, w: &w, transpose_w: true, bias, gelu, route: cuda.gpu.routes.layer_product() };
-        cuda.blas()?.rehearse(&gemm, &cuda.blas_workspace)
+        cuda.blas()?.rehearse(&gemm, cuda.workspace()?)
     })
 }
 
@@ -73,8 +73,8 @@ fn wide_head(cuda: &Cuda, size: usize) -> Result<()> {
         let (k, v) = (operand(1).slice_rows(0..keys), operand(2).slice_rows(0..keys));
         let (q, out) = (operand(0).slice_rows(queries.clone()), out.slice_rows(queries));
         let tile = WideHeadTile { q, k, v, scores, weights, out, route: cuda.gpu.routes.wide_head_product() };
-        tile.score(|gemm| cuda.blas()?.rehearse(gemm, &cuda.blas_workspace))?;
-        tile.mix(|gemm| cuda.blas()?.rehearse(gemm, &cuda.blas_workspace))
+        tile.score(|gemm| cuda.blas()?.rehearse(gemm, cuda.workspace()?))?;
+        tile.mix(|gemm| cuda.blas()?.rehearse(gemm, cuda.workspace()?))
     })
 }
 

@@ -17,8 +17,7 @@ pub(crate) fn scatter_heads<B: Backend>(
 ) -> Result<B::Tensor> {
     let (rank, heads, group) = (matrix.rank, &inputs[0].layout.heads, inputs[0].tokens.ulysses);
     if let ([input], 1) = (inputs, group.size) {
-        let qkv = (input.project)(0..heads.qkv_width(0))?;
-        return rank.backend.qk_norm_rope(None, qkv, &input.layout.rope(0, input.rotations));
+        return input.rotated(&rank.backend, None);
     }
 
     let filled = matrix.empty()?;
@@ -48,6 +47,10 @@ pub(crate) fn scatter_heads<B: Backend>(
         rank.exchange(group, sends, receives)?;
     }
     for (index, input @ &AttentionInput { rotations, tokens, layout, .. }) in inputs.iter().enumerate() {
+        if let (1, [rows]) = (group.size, &matrix.runs(index)[..]) {
+            input.rotated(&rank.backend, Some(&filled.slice_rows(rows.clone())))?;
+            continue;
+        }
         for (_, qkv) in project_for(input, group.size..group.size + 1, &columns)? {
             let rows = 0..tokens.packing.rows();
             matrix.fill(&filled, &Projected { input: index, member: group.me, rows, qkv, rotations, layout })?;

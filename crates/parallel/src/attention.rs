@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Backend, QkNormRope, Result, RopePairs, Unscaled};
+use omni_backend::{Backend, QkNormRope, Result, RopePairs, Tensor, Unscaled};
 
 use crate::head_matrix::HeadMatrix;
 use crate::{Arriving, Heads, Rank, Tokens, all_to_all, solo};
@@ -42,16 +42,32 @@ impl<T> HeadLayout<T> {
 /// [`Heads::weight_rows`].
 pub type Project<'a, T> = Box<dyn Fn(Range<usize>) -> Result<Unscaled<T>> + 'a>;
 
+/// Computes all the columns of a QKV projection, normalised and rotated, as [`Backend::rotated_linear`] does.
+pub type ProjectRotated<'a, T> = Box<dyn Fn(Option<&T>, &QkNormRope<'_, T>) -> Result<T> + 'a>;
+
 /// One stream of tokens entering attention. A dual-stream model has two, which attend together.
 pub struct AttentionInput<'a, T> {
     /// The stream's projection.
     pub project: Project<'a, T>,
+    /// The same together with its norm and rotation, if the two can be fused.
+    pub project_rotated: Option<ProjectRotated<'a, T>>,
     /// The rotations of this rank's tokens.
     pub rotations: &'a T,
     /// Which rank holds which tokens.
     pub tokens: &'a Tokens,
     /// The stream's heads.
     pub layout: &'a HeadLayout<T>,
+}
+
+impl<T: Tensor> AttentionInput<'_, T> {
+    /// The stream's queries, keys and values, on a rank that attends with all its heads. They go to `out`, if that is given.
+    pub(crate) fn rotated(&self, backend: &impl Backend<Tensor = T>, out: Option<&T>) -> Result<T> {
+        let rope = self.layout.rope(0, self.rotations);
+        match &self.project_rotated {
+            Some(project) => project(out, &rope),
+            None => backend.qk_norm_rope(out, (self.project)(0..self.layout.heads.qkv_width(0))?, &rope),
+        }
+    }
 }
 
 /// Each input's attention output, with this rank's tokens in the rows and [`Heads::features`] in the columns. The tokens
@@ -61,7 +77,7 @@ pub fn attend<B: Backend>(
     inputs: &[AttentionInput<'_, B::Tensor>],
     causal: bool,
 ) -> Result<Vec<Arriving<B::Tensor>>> {
-    let AttentionInput { ref project, rotations, tokens, layout } = inputs[0];
+    let AttentionInput { ref project, rotations, tokens, layout, .. } = inputs[0];
     let heads = &layout.heads;
     if heads.ulysses.size > tokens.ulysses.size {
         return Ok(solo::attend_by_block(rank, inputs, causal)?.into_iter().map(Arriving::from).collect());

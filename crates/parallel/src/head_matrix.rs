@@ -80,6 +80,13 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
         sliced.sequences().enumerate().filter(|(_, among)| !among.is_empty()).map(of_sequence).collect()
     }
 
+    /// The rows that hold this rank's tokens of one input, in as few ranges as possible.
+    pub fn runs(&self, input: usize) -> Vec<Range<usize>> {
+        let tokens = self.inputs[input];
+        let rows = self.rows(input, tokens.ulysses.me, 0..tokens.packing.rows());
+        rows.chunk_by(|[a, _], [b, _]| a.end == b.start).map(|run| run[0][0].start..run[run.len() - 1][0].end).collect()
+    }
+
     /// The views of `matrix` that hold `rows` of a member's tokens of one input.
     pub fn pieces(&self, matrix: &B::Tensor, input: usize, member: usize, rows: Range<usize>) -> Vec<B::Tensor> {
         self.rows(input, member, rows).into_iter().map(|[rows, _]| matrix.slice_rows(rows)).collect()
@@ -129,11 +136,9 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
 
     /// One input's rows of `attended`, on a rank that has all the heads. Nothing is copied if they lie together.
     fn picked_out(&self, attended: &B::Tensor, input: usize) -> Result<B::Tensor> {
-        let rows = self.rows(input, 0, 0..self.inputs[input].packing.rows());
-        let runs = rows.chunk_by(|[a, _], [b, _]| a.end == b.start);
-        let runs = runs.map(|run| attended.slice_rows(run[0][0].start..run[run.len() - 1][0].end));
-        // A rank of a ring may hold no tokens of an input.
-        let runs: Vec<_> = runs.chain(rows.is_empty().then(|| attended.slice_rows(0..0))).collect();
+        // A rank of a ring may hold no tokens of an input, so the list ends with an empty range.
+        let runs = self.runs(input).into_iter().chain(std::iter::once(0..0));
+        let runs: Vec<_> = runs.map(|rows| attended.slice_rows(rows)).collect();
         self.rank.backend.concat(&runs, Precision::Model)
     }
 

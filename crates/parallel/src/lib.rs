@@ -22,7 +22,7 @@ mod tiles;
 mod tokens;
 mod topology;
 
-pub use attention::{AttentionInput, HeadLayout, attend};
+pub use attention::{AttentionInput, HeadLayout, ProjectRotated, attend};
 pub use gathered::{GatheredInput, SharedChunk, attend_gathered, gather_rotations};
 pub use gauge::{Cluster, Gauge, LinkFault, Route, matrix_rate};
 pub use head_matrix::Arriving;

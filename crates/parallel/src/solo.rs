@@ -27,7 +27,7 @@ pub(crate) fn attend_by_block<B: Backend>(
         let block = inputs.iter().zip(&projected).zip(&layouts).map(|((input, qkv), layout)| {
             let qkv = qkv.slice_cols(columns.clone());
             let project = Box::new(move |columns| Ok(qkv.slice_cols(columns)));
-            AttentionInput { project, rotations: input.rotations, tokens: input.tokens, layout }
+            AttentionInput { project, project_rotated: None, rotations: input.rotations, tokens: input.tokens, layout }
         });
         let attended = attend(rank, &block.collect::<Vec<_>>(), causal)?;
         let attended = attended.into_iter().map(|output| output.wait(rank)).collect::<Result<Vec<_>>>()?;

@@ -21,6 +21,8 @@ struct Ledger {
     /// Whether memory is counted as on a GPU. The CPU stores every precision in f32.
     on_gpu: bool,
     held_bytes: Cell<usize>,
+    /// While two pieces of work run [concurrently](crate::Backend::concurrently), the memory that they have freed.
+    withheld_bytes: Cell<Option<usize>>,
     /// See [`DryRun::unpacked_bytes`].
     unpacked_bytes: Cell<usize>,
     /// Since the last call of [`DryRun::measure`]. Its `peak_bytes` includes what was held before.
@@ -93,6 +95,14 @@ impl DryRun {
         DryTensor::new(self.0.clone(), 0, [packed.rows(), packed.cols], packed.precision)
     }
 
+    /// Runs `work`, during which a GPU reuses no memory.
+    fn withholding<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.withheld_bytes.set(self.0.on_gpu.then_some(0));
+        let result = work();
+        self.0.held_bytes.update(|held| held - self.0.withheld_bytes.take().unwrap_or(0));
+        result
+    }
+
     fn record(&self, operation: Operation) {
         let operations = &mut self.0.cost.borrow_mut().operations;
         if !operations.contains(&operation) {
@@ -141,6 +151,16 @@ mod tests {
         assert_eq!(cost.peak_bytes, 10 * (64 + 32) * 2, "the product, and the activation's result");
         assert_eq!((cost.gemm_flops, cost.quantized_flops), (2.0 * 10.0 * (1024.0 + 512.0), 2.0 * 10.0 * 1024.0));
         assert_eq!((cost.weights_read, cost.operations.len()), (1024.0 + 512.0, 2));
+    }
+
+    #[test]
+    fn a_gpu_reuses_no_memory_during_concurrent_work() {
+        for (on_gpu, tensors) in [(true, 2), (false, 1)] {
+            let dry = DryRun::new(on_gpu);
+            let work = || dry.empty(10, 8, Precision::Full).map(drop);
+            let ((), cost) = dry.measure(|| dry.concurrently(work, work).and_then(|()| work())).unwrap();
+            assert_eq!((cost.peak_bytes, cost.kept_bytes), (tensors * 320, 0));
+        }
     }
 
     #[test]

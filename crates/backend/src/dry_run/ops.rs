@@ -234,6 +234,14 @@ impl Backend for DryRun {
         Ok(vec![0; 3 * x.rows()])
     }
 
+    fn concurrently<E: From<crate::Error>>(
+        &self,
+        minor: impl FnOnce() -> std::result::Result<(), E>,
+        major: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        self.withholding(|| minor().and_then(|()| major()))
+    }
+
     fn fence(&self) -> Result<Fence> {
         Ok(Fence::new(|| Ok(())))
     }

@@ -23,7 +23,10 @@ struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.ledger.held_bytes.update(|held| held - self.bytes);
+        match self.ledger.withheld_bytes.get() {
+            Some(withheld) => self.ledger.withheld_bytes.set(Some(withheld + self.bytes)),
+            None => self.ledger.held_bytes.update(|held| held - self.bytes),
+        }
     }
 }
 

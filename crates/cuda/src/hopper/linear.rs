@@ -1,7 +1,7 @@
-//! Launching `kernels/hopper/linear.cu`.
+//! Launching the kernels of `kernels/hopper/linear.cuh`.
 
 use cudarc::driver::sys::CUtensorMap;
-use omni_backend::{Activation, Backend, Linear, Precision, Result, Tensor, Update};
+use omni_backend::{Activation, Linear, Precision, QkNormRope, Result, Tensor, Update};
 
 use super::{Hopper, PANEL_BYTES, grid, tensor_map};
 use crate::gpu::Gpu;
@@ -37,13 +37,54 @@ impl Maps {
     }
 }
 
+/// What follows a layer's scales and bias.
+#[derive(Clone, Copy)]
+pub(crate) enum Finish<'a> {
+    Activation(Activation),
+    /// For heads of 128, and adjacent pairs.
+    Rope(&'a QkNormRope<'a, GpuTensor>),
+}
+
+/// Mirrors `Output` in `epilogue.cuh`.
+#[repr(C, align(128))]
+struct Output {
+    map: CUtensorMap,
+    matrix: View,
+    scales: ScalesView,
+    rope: Rope,
+}
+
+/// Mirrors `Rope` in `epilogue.cuh`.
+#[derive(Default)]
+#[repr(C)]
+struct Rope {
+    weights: View,
+    rotations: View,
+    first_key: i32,
+    first_value: i32,
+    eps: f32,
+}
+
+impl Rope {
+    fn new(op: &QkNormRope<'_, GpuTensor>, out: &GpuTensor) -> Result<Self> {
+        let (rotations, first_key, keys) = (op.rotations, op.heads * TILE, op.kv_heads * TILE);
+        let found = (rotations.rows(), rotations.cols(), rotations.precision, first_key + 2 * keys);
+        assert_eq!(found, (out.rows(), TILE, Precision::Full, out.cols()), "the heads do not fit");
+        Ok(Self {
+            weights: View::optional(op.weights, 2, TILE)?,
+            rotations: rotations.view()?,
+            first_key: first_key as i32,
+            first_value: (first_key + keys) as i32,
+            eps: op.eps,
+        })
+    }
+}
+
 /// Mirrors `Operands` in the kernel.
 #[repr(C, align(128))]
 struct LinearOperands {
     maps: Maps,
-    out_map: CUtensorMap,
-    out: View,
-    scales: ScalesView,
+    out: Output,
     steps: i32,
     band: i32,
 }
@@ -82,7 +123,8 @@ pub(crate) struct Tiling {
 }
 
 /// The tiling that wastes least on a layer with so many `rows` and `outputs`.
-pub(crate) fn linear_tiling(rows: usize, outputs: usize, activation: Activation, multiprocessors: usize) -> Tiling {
+/// Only one that is `plain`, with nothing but a bias, may have narrow tiles.
+pub(crate) fn linear_tiling(rows: usize, outputs: usize, plain: bool, multiprocessors: usize) -> Tiling {
     let clusters = multiprocessors / BLOCKS;
     let tiling = |width: usize| {
         let waves = (rows.div_ceil(TILE) * outputs.div_ceil(BLOCKS * width)).div_ceil(clusters);
@@ -90,7 +132,7 @@ pub(crate) fn linear_tiling(rows: usize, outputs: usize, activation: Activation,
         Tiling { width, used: if rows > 0 && outputs.is_multiple_of(width) { used } else { 0.0 } }
     };
     let (wide, narrow) = (tiling(2 * TILE), tiling(NARROW));
-    if activation == Activation::None && narrow.used > wide.used { narrow } else { wide }
+    if plain && narrow.used > wide.used { narrow } else { wide }
 }
 
 /// The clusters that can run at once. Each has a fixed share of the tiles, so one that waited for NCCL would delay them all.
@@ -102,45 +144,44 @@ fn clusters(gpu: &Gpu) -> usize {
 }
 
 impl Hopper {
-    /// `activation(x Wᵀ + b + updates)` in bf16, from `x` and W both in bf16 or both in FP8. A layer with SwiGLU must have
-    /// no bias, and any other must have updates.
+    /// `out = finish(x Wᵀ + b + updates)` in bf16, from `x` and W both in bf16 or both in FP8, for a layer that the
+    /// [routes](crate::routes) send here.
     pub fn linear(
         &self,
         cuda: &Cuda,
+        out: &GpuTensor,
         x: &GpuTensor,
         layer: &Linear<GpuTensor>,
         updates: &[Update<GpuTensor>],
-        activation: Activation,
-    ) -> Result<GpuTensor> {
+        finish: Finish<'_>,
+    ) -> Result<()> {
         let (rows, inputs, outputs) = (x.rows(), x.cols(), layer.weight.rows());
-        let (out, row_bytes) =
-            (cuda.empty(rows, activation.width(outputs), Precision::Model)?, inputs * value_bytes(x.precision));
-        let bands = (rows * row_bytes).div_ceil(BAND_BYTES);
+        let is_narrow = || linear_tiling(rows, outputs, true, self.multiprocessors).width == NARROW;
+        let (name, width, rope) = match finish {
+            Finish::Activation(Activation::Swiglu) => ("swiglu", outputs / 2, Rope::default()),
+            Finish::Activation(Activation::Gelu) => ("gelu", outputs, Rope::default()),
+            Finish::Activation(Activation::None) => {
+                (if is_narrow() { "narrow" } else { "none" }, outputs, Rope::default())
+            }
+            Finish::Rope(op) => ("rope", outputs, Rope::new(op, out)?),
+        };
+        let row_bytes = inputs * value_bytes(x.precision);
+        let scales = ScalesView::of([x.row_scales(), layer.weight.row_scales(), layer.bias.as_ref()]);
         let operands = LinearOperands {
             maps: Maps::new(x, &layer.weight)?,
-            out_map: tensor_map(&out, WARP_ROWS)?,
-            out: out.view()?,
-            scales: ScalesView::of([x.row_scales(), layer.weight.row_scales(), layer.bias.as_ref()]),
+            out: Output { matrix: out.bf16(rows, width)?, map: tensor_map(out, WARP_ROWS)?, scales, rope },
             steps: row_bytes.div_ceil(PANEL_BYTES) as i32,
-            band: rows.div_ceil(TILE).div_ceil(bands) as i32,
+            band: rows.div_ceil(TILE).div_ceil((rows * row_bytes).div_ceil(BAND_BYTES)) as i32,
         };
         let updates = (!updates.is_empty()).then(|| Updates::new(updates)).transpose()?;
         let mut arguments: Vec<&dyn Argument> = vec![&operands];
         arguments.extend(updates.iter().map(|updates| updates as &dyn Argument));
-        let is_narrow = linear_tiling(rows, outputs, activation, self.multiprocessors).width == NARROW;
-        let name = match (activation, updates.is_some()) {
-            (Activation::Swiglu, false) => "swiglu",
-            (Activation::Swiglu, true) => "updated_swiglu",
-            (Activation::Gelu, _) => "updated_gelu",
-            (Activation::None, _) if is_narrow => "updated_narrow",
-            (Activation::None, _) => "updated_none",
-        };
-        let kernel = format!("hopper_{name}{}", if x.precision == Precision::Fp8 { "_fp8" } else { "" });
+        let kind = if updates.is_some() { "updated_" } else { "" };
+        let kernel = format!("hopper_{kind}{name}{}", if x.precision == Precision::Fp8 { "_fp8" } else { "" });
         let grid = grid(clusters(&cuda.gpu) * BLOCKS, GROUPS);
-        cuda.timed(format_args!("{name} {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
+        cuda.timed(format_args!("{kind}{name} {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
             // SAFETY: every shape was checked above.
             unsafe { cuda.kernels()?.launch(&kernel, grid, &arguments) }
-        })?;
-        Ok(out)
+        })
     }
 }

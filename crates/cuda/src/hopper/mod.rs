@@ -11,7 +11,7 @@ mod tiles;
 use cudarc::driver::{result, sys};
 use omni_backend::{Result, Tensor};
 
-pub(crate) use self::linear::{MOST_UPDATES, linear_tiling};
+pub(crate) use self::linear::{Finish, MOST_UPDATES, linear_tiling};
 use crate::GpuTensor;
 use crate::gpu::Gpu;
 use crate::kernels::Grid;

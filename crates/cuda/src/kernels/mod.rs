@@ -161,7 +161,7 @@ impl Kernels {
 
 impl Drop for Kernels {
     fn drop(&mut self) {
-        let _ = self.gpu.stream.synchronize();
+        let _ = self.gpu.streams.synchronize();
         for &module in &self.modules {
             // SAFETY: no kernel is running. A failure means that the context is lost anyway.
             let _ = unsafe { result::module::unload(module) };

@@ -43,7 +43,7 @@ impl ExchangeStream {
     fn run(&self, messages: [&[Message<GpuTensor>]; 2], enqueue: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
         let spare = self.spare_events.borrow_mut().pop();
         let event = spare.map_or_else(|| self.gpu.context.new_event(None), Ok).or_fail(DOING)?;
-        event.record(&self.gpu.stream).and_then(|()| self.stream.wait(&event)).or_fail(DOING)?;
+        event.record(self.gpu.streams.current()).and_then(|()| self.stream.wait(&event)).or_fail(DOING)?;
         // A stream waits for an event as it stood at the call, so the same one can go on to mark the end.
         let (started, marked) = (enqueue(self.stream.cu_stream()), event.record(&self.stream).or_fail(DOING));
         self.in_flight.push((event, messages.concat()));
@@ -55,7 +55,7 @@ impl ExchangeStream {
         let awaited = self.in_flight.take_all_but(latest);
         self.gpu.set_exchanging(!self.in_flight.is_empty());
         if let Some((end, _)) = awaited.last() {
-            self.gpu.stream.wait(end).or_fail(DOING)?;
+            self.gpu.streams.wait(end).or_fail(DOING)?;
         }
         self.spare_events.borrow_mut().extend(awaited.into_iter().map(|(event, _)| event));
         Ok(())

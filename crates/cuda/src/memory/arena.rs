@@ -26,6 +26,8 @@ pub(crate) struct Arena {
     reserved: usize,
     mapped: Cell<usize>,
     free: RefCell<FreeList>,
+    /// See [`withholding`](Self::withholding): the offset and the length of each piece that has been freed.
+    withheld: RefCell<Option<Vec<(usize, usize)>>>,
     /// With these nothing is reserved or mapped, and `base` is 0.
     slabs: Option<RefCell<Slabs<Allocation>>>,
 }
@@ -42,7 +44,8 @@ impl Arena {
             // SAFETY: this only reserves addresses, and writes the first to a live integer.
             unsafe { sys::cuMemAddressReserve(&mut base, reserved, GROWTH, 0, 0) }.or_fail("reserving addresses")?;
         }
-        Ok(Rc::new(Self { gpu: gpu.clone(), base, reserved, mapped: Cell::new(0), free: RefCell::default(), slabs }))
+        let (free, withheld) = Default::default();
+        Ok(Rc::new(Self { gpu: gpu.clone(), base, reserved, mapped: Cell::new(0), free, withheld, slabs }))
     }
 
     /// The bytes that are backed by memory.
@@ -67,6 +70,21 @@ impl Arena {
             free.give(end, more);
         };
         Ok(Allocation { address: self.base + offset as u64, bytes, owner: Owner::Arena(self.clone()) })
+    }
+
+    /// Runs `work`, and reuses none of the memory that it frees until it returns. Reuse is safe only within one stream.
+    pub fn withholding<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.withheld.replace(Some(Vec::new()));
+        let result = work();
+        self.withheld.take().into_iter().flatten().for_each(|(offset, bytes)| self.give(offset, bytes));
+        result
+    }
+
+    fn give(&self, offset: usize, bytes: usize) {
+        match &mut *self.withheld.borrow_mut() {
+            Some(withheld) => withheld.push((offset, bytes)),
+            None => self.free.borrow_mut().give(offset, bytes),
+        }
     }
 
     fn grow(&self, bytes: usize) -> Result<()> {
@@ -101,7 +119,7 @@ impl Drop for Arena {
             return;
         }
         // A failure here means that the context is lost, and its memory with it.
-        let _ = self.gpu.stream.synchronize();
+        let _ = self.gpu.streams.synchronize();
         // SAFETY: every allocation holds the arena, so none is left, and the stream has finished with them.
         unsafe {
             if self.mapped() > 0 {
@@ -143,9 +161,9 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         match &self.owner {
-            Owner::Arena(arena) => arena.free.borrow_mut().give((self.address - arena.base) as usize, self.bytes),
+            Owner::Arena(arena) => arena.give((self.address - arena.base) as usize, self.bytes),
             Owner::Driver(gpu) => {
-                let _ = gpu.stream.synchronize();
+                let _ = gpu.streams.synchronize();
                 // SAFETY: the stream has finished with the memory. A failure means that the context is lost anyway.
                 let _ = unsafe { result::free_sync(self.address) };
             }

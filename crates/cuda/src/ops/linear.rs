@@ -1,14 +1,15 @@
 //! Linear layers and their activations.
 //!
 //! cuBLASLt does the product, and in bf16 also the bias and GELU. Whatever remains is one pass of `kernels/activate.cu`.
-//! Adapters' updates are one pass of `kernels/expand.cu` instead. A layer with SwiGLU or updates that fills a Hopper has a
-//! GEMM of its own, and so has INT8 on every GPU.
+//! Adapters' updates are one pass of `kernels/expand.cu` instead. A layer with an activation, RoPE or updates that fills a
+//! Hopper has a GEMM of its own, and so has INT8 on every GPU.
 
-use omni_backend::{Activation, Backend, Epilogue, Linear, LinearShape, Precision, Result, Tensor, Update};
+use omni_backend::{Activation, Backend, Epilogue, Linear, LinearShape, Precision, QkNormRope, Result, Tensor, Update};
 
 use super::expand::expand;
 use super::int8;
 use crate::blas::Gemm;
+use crate::hopper::Finish;
 use crate::kernels::Grid;
 use crate::routes::{LinearRoute, UpdateRoute};
 use crate::tensor::Scales;
@@ -17,7 +18,12 @@ use crate::{Cuda, GpuTensor};
 pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, epilogue: Epilogue) -> Result<GpuTensor> {
     let Epilogue { activation, precision } = epilogue;
     match cuda.gpu.routes.linear(&LinearShape::of(layer, epilogue), x.rows())? {
-        LinearRoute::Blas => rounded(cuda, &with_blas(cuda, x, layer, activation == Activation::Gelu)?, precision),
+        LinearRoute::HopperGelu if !cuda.gpu.is_exchanging() => {
+            rounded(cuda, &on_hopper(cuda, x, layer, &[], activation)?, precision)
+        }
+        LinearRoute::Blas | LinearRoute::HopperGelu => {
+            rounded(cuda, &with_blas(cuda, x, layer, activation == Activation::Gelu)?, precision)
+        }
         LinearRoute::Int8 => {
             let product = int8::multiply(cuda, &rounded(cuda, x, Precision::Int8)?, layer, activation)?;
             rounded(cuda, &product, precision)
@@ -45,6 +51,23 @@ pub(super) fn updated(
     rounded(cuda, &activated, epilogue.precision)
 }
 
+pub(super) fn rotated(
+    cuda: &Cuda,
+    out: Option<&GpuTensor>,
+    x: &GpuTensor,
+    layer: &Linear<GpuTensor>,
+    updates: &[Update<GpuTensor>],
+    rope: &QkNormRope<'_, GpuTensor>,
+) -> Result<GpuTensor> {
+    let (shape, heads) = (LinearShape::of(layer, Epilogue::NONE), (rope.rotations.cols(), rope.pairs));
+    if !cuda.gpu.routes.fuses_rope(&shape, x.rows(), updates.len(), heads) {
+        return cuda.qk_norm_rope(out, cuda.updated_unscaled(x, layer, updates)?, rope);
+    }
+    let out = out.cloned().map_or_else(|| cuda.empty(x.rows(), shape.outputs, Precision::Model), Ok)?;
+    cuda.hopper().linear(cuda, &out, &rounded(cuda, x, shape.precision)?, layer, updates, Finish::Rope(rope))?;
+    Ok(out)
+}
+
 fn on_hopper(
     cuda: &Cuda,
     x: &GpuTensor,
@@ -52,7 +75,10 @@ fn on_hopper(
     updates: &[Update<GpuTensor>],
     activation: Activation,
 ) -> Result<GpuTensor> {
-    cuda.hopper().linear(cuda, &rounded(cuda, x, layer.weight.precision)?, layer, updates, activation)
+    let x = &rounded(cuda, x, layer.weight.precision)?;
+    let out = cuda.empty(x.rows(), activation.width(layer.weight.rows()), Precision::Model)?;
+    cuda.hopper().linear(cuda, &out, x, layer, updates, Finish::Activation(activation))?;
+    Ok(out)
 }
 
 /// The activation as `Activation` in `kernels/matrix.cuh` numbers it.
@@ -117,6 +143,6 @@ fn activate(cuda: &Cuda, product: &GpuTensor, Epilogue { activation, precision }
 pub(super) fn multiply(cuda: &Cuda, gemm: &Gemm<'_>) -> Result<()> {
     let (blas, rows, inputs, outputs) = (cuda.blas()?, gemm.x.rows(), gemm.x.cols(), gemm.out.cols());
     cuda.timed(format_args!("gemm {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
-        blas.multiply(gemm, &cuda.blas_workspace)
+        blas.multiply(gemm, cuda.workspace()?)
     })
 }

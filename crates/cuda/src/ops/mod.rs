@@ -13,9 +13,9 @@ mod unpack;
 mod wide_head;
 
 use omni_backend::{
-    Attention, Backend, Conv, DeviceInfo, Epilogue, Fade, FeatureMap, Fence, GroupNorm, HostWeight, Linear, Modulation,
-    Norm, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior, Precision, QkNormRope, Rescale, Residual,
-    Result, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
+    Attention, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm, HostWeight, Linear,
+    Modulation, Norm, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior, Precision, QkNormRope, Rescale,
+    Residual, Result, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
 };
 
 pub(crate) use self::shrink::{SHRINK_JOBS, ShrinkJob};
@@ -115,6 +115,17 @@ impl Backend for Cuda {
         epilogue: Epilogue,
     ) -> Result<GpuTensor> {
         linear::updated(self, x, layer, updates, epilogue)
+    }
+
+    fn rotated_linear(
+        &self,
+        out: Option<&GpuTensor>,
+        x: &GpuTensor,
+        layer: &Linear<GpuTensor>,
+        updates: &[Update<GpuTensor>],
+        rope: &QkNormRope<'_, GpuTensor>,
+    ) -> Result<GpuTensor> {
+        linear::rotated(self, out, x, layer, updates, rope)
     }
 
     fn silu(&self, x: &GpuTensor) -> Result<GpuTensor> {
@@ -273,6 +284,18 @@ impl Backend for Cuda {
 
     fn pixels(&self, x: &GpuTensor) -> Result<Vec<u8>> {
         transfer::pixels(self, x)
+    }
+
+    fn concurrently<E: From<Error>>(
+        &self,
+        minor: impl FnOnce() -> std::result::Result<(), E>,
+        major: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        // A profile times one operation at a time.
+        if self.profile.is_some() {
+            return minor().and_then(|()| major());
+        }
+        self.arena.withholding(|| self.gpu.streams.concurrently(minor, major))
     }
 
     fn fence(&self) -> Result<Fence> {

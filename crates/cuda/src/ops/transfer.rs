@@ -77,9 +77,9 @@ pub(super) fn pixels(cuda: &Cuda, x: &GpuTensor) -> Result<Vec<u8>> {
 fn fetch<E: bytemuck::Pod>(cuda: &Cuda, x: &GpuTensor) -> Result<Vec<E>> {
     let mut values = bytemuck::zeroed_vec(x.span() / size_of::<E>());
     // A copy to pageable memory would wait too, but inside the driver, where it holds up other threads' fences.
-    cuda.gpu.stream.synchronize().or_fail("running the model")?;
+    cuda.gpu.streams.synchronize().or_fail("running the model")?;
     // SAFETY: the span lies within the tensor's memory, and the copy ends before `values` can be used or dropped.
     unsafe { result::memcpy_dtoh_async(&mut values, x.address, cuda.gpu.raw_stream()) }.or_fail("running the model")?;
-    cuda.gpu.stream.synchronize().or_fail("running the model")?;
+    cuda.gpu.streams.synchronize().or_fail("running the model")?;
     Ok(values)
 }

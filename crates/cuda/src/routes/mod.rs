@@ -6,9 +6,11 @@
 //! |---|---|---|---|
 //! | A linear layer | cuBLASLt, with our own choice among its kernels | cuBLASLt | The same |
 //! | The same in INT8, with any activation | `int8_gemm.cu` | The same | The same |
-//! | SwiGLU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt, then `activate.cu` | The same |
+//! | The same in bf16 with GELU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt | The same |
+//! | SwiGLU | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |
+//! | A QKV projection with its norm and RoPE | `hopper/linear.cu`, likewise | The layer, then `qk_norm_rope.cu` | The same |
 //! | Shrinking an input for adapters | `hopper/shrink.cu` from 2,048 rows on | `shrink.cu` | The same |
-//! | A layer with adapters, after that or `mix.cu` | `hopper/linear.cu`, if its tiles fill the GPU | The layer, then `expand.cu` | The same |
+//! | A layer with adapters, after that or `mix.cu` | `hopper/updated_linear.cu`, if its tiles fill the GPU | The layer, then `expand.cu` | The same |
 //! | Unmasked attention with heads of 128 | `hopper/attention.cu` | `attention.cu` | cuDNN beyond 512 keys |
 //! | The same in 8 bits | `hopper/quantized_attention.cu` | Refused | Refused |
 //! | Other attention with heads of 32, 64 or 128 | `attention.cu` | The same | The same |
@@ -17,11 +19,11 @@
 //! | A convolution | `hopper/conv.cu` | `conv.cu` | cuDNN |
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
-//! rows of a pass: Hopper's kernels take every layer that they can, and cuBLASLt keeps to one order of its sums.
+//! rows of a pass: Hopper's kernels take every layer with SwiGLU or adapters that they can, and no other, and cuBLASLt keeps to one order of its sums.
 
 use std::ops::RangeInclusive;
 
-use omni_backend::{Activation, AttentionShape, Error, LinearShape, Operation, Precision, Result};
+use omni_backend::{Activation, AttentionShape, Error, LinearShape, Operation, Precision, Result, RopePairs};
 use serde::{Deserialize, Serialize};
 
 use crate::hopper;
@@ -30,9 +32,12 @@ use crate::hopper;
 pub(crate) const VECTOR: usize = 8;
 /// Up to this many keys, one launch for the whole batch beats cuDNN's call for each sequence. Every prompt is this short.
 const FEW_KEYS: usize = 512;
-/// Below these shares of useful work in `hopper/linear.cu`, cuBLASLt and a further pass over the product are quicker. The
-/// first is for SwiGLU alone, and the second for a layer with adapters.
-const LEAST_USE: f64 = 0.92;
+/// Below these shares of useful work in Hopper's GEMM, cuBLASLt and any further pass over the product are quicker. The
+/// small gains are those of GELU and of RoPE in bf16. Judge a change by whole requests: at the power limit, a kernel that is
+/// quicker alone can lower the clock for all the others.
+const LEAST_USE_FOR_SMALL_GAIN: f64 = 0.95;
+const LEAST_SWIGLU_USE: f64 = 0.92;
+const LEAST_ROPE_USE: f64 = 0.9;
 const LEAST_UPDATED_USE: f64 = 0.85;
 /// Fewer rows than these would leave most of the GPU idle in `hopper/shrink.cu`.
 const LEAST_SHRUNK_ROWS: usize = 2048;
@@ -108,6 +113,8 @@ pub(crate) enum LinearRoute {
     /// cuBLASLt, and then a pass of `activate.cu` for FP8's scales, the activation and the rounding.
     BlasThenActivate,
     HopperSwiglu,
+    /// `hopper/linear.cu`, unless an exchange holds some multiprocessors, and then cuBLASLt.
+    HopperGelu,
     /// `int8_gemm.cu`, which applies the scales, the bias and the activation itself.
     Int8,
 }
@@ -144,7 +151,7 @@ pub(crate) enum ShrinkRoute {
 /// The routes of a linear layer that adapters update.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum UpdateRoute {
-    /// `hopper/linear.cu`, which adds the updates as it multiplies.
+    /// `hopper/updated_linear.cu`, which adds the updates as it multiplies.
     Hopper,
     /// The layer's own route without its activation, and then `expand.cu`.
     Expand,
@@ -244,18 +251,41 @@ impl Routes {
             // `activate.cu` rounds an input that does not come in FP8.
             check_width(inputs, WIDEST_ACTIVATION)?;
         } else if activation != Activation::Swiglu {
-            return Ok(LinearRoute::Blas);
+            let is_quicker = activation == Activation::Gelu
+                && !self.batch_invariant
+                && self.takes_hopper_gemm(shape, rows, LEAST_USE_FOR_SMALL_GAIN);
+            return Ok(if is_quicker { LinearRoute::HopperGelu } else { LinearRoute::Blas });
         }
         check_width(width, WIDEST_ACTIVATION)?;
-        let fused = activation == Activation::Swiglu && !bias && self.takes_hopper_gemm(shape, rows, LEAST_USE);
+        let fused = activation == Activation::Swiglu && !bias && self.takes_hopper_gemm(shape, rows, LEAST_SWIGLU_USE);
         Ok(if fused { LinearRoute::HopperSwiglu } else { LinearRoute::BlasThenActivate })
     }
 
     /// Whether `hopper/linear.cu` can run the layer, with more than `least_use` of its work useful. Batch-invariant routes
     /// accept any share.
     fn takes_hopper_gemm(&self, shape: &LinearShape, rows: usize, least_use: f64) -> bool {
-        let used = || hopper::linear_tiling(rows, shape.outputs, shape.epilogue.activation, self.multiprocessors).used;
+        let plain = shape.epilogue.activation == Activation::None;
+        let used = || hopper::linear_tiling(rows, shape.outputs, plain, self.multiprocessors).used;
         self.uses_hopper_kernels() && used() > if self.batch_invariant { 0.0 } else { least_use }
+    }
+
+    /// Whether Hopper's GEMM normalises and rotates a QKV projection's `heads`, given their size and their pairs.
+    pub(crate) fn fuses_rope(
+        &self,
+        shape: &LinearShape,
+        rows: usize,
+        updates: usize,
+        heads: (usize, RopePairs),
+    ) -> bool {
+        let suits = heads == (128, RopePairs::Adjacent)
+            && shape.precision != Precision::Int8
+            && updates <= hopper::MOST_UPDATES
+            && !self.batch_invariant;
+        let used = || hopper::linear_tiling(rows, shape.outputs, false, self.multiprocessors).used;
+        let is_small_gain = shape.precision == Precision::Model && updates == 0;
+        suits
+            && self.uses_hopper_kernels()
+            && used() > if is_small_gain { LEAST_USE_FOR_SMALL_GAIN } else { LEAST_ROPE_USE }
     }
 
     /// For a linear layer, whose rows may belong to several sequences.

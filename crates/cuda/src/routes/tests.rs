@@ -57,10 +57,10 @@ fn updates_are_fused_only_where_hoppers_gemm_can_take_them_and_is_full() {
 
 #[test]
 fn hoppers_tiles_are_narrowed_only_where_that_fills_the_last_wave() {
-    let used = |outputs, activation| hopper::linear_tiling(4128, outputs, activation, 132).used;
-    assert!(used(3840, Activation::None) > 0.97 && used(11_520, Activation::None) > 0.97);
-    assert!(used(3840, Activation::Gelu) < 0.92, "only a layer without an activation has narrow tiles");
-    assert_eq!(used(3840 + 128, Activation::None), 0.0);
+    let used = |outputs, plain| hopper::linear_tiling(4128, outputs, plain, 132).used;
+    assert!(used(3840, true) > 0.97 && used(11_520, true) > 0.97);
+    assert!(used(3840, false) < 0.92, "only a layer without an activation has narrow tiles");
+    assert_eq!(used(3840 + 128, true), 0.0);
 }
 
 #[test]
@@ -116,6 +116,41 @@ fn swiglu_is_fused_where_its_tiles_fill_a_hopper() {
     let route = |name, rows| gpu(name).linear(&SWIGLU, rows).unwrap();
     assert_eq!(route("H100", 4128), LinearRoute::HopperSwiglu);
     assert_eq!([route("H100", 32), route("L40S", 4128)], [LinearRoute::BlasThenActivate; 2]);
+}
+
+#[test]
+fn gelu_leaves_cublaslt_only_in_bf16_and_with_full_tiles() {
+    let epilogue = Epilogue { activation: Activation::Gelu, ..Epilogue::NONE };
+    let gelu = LinearShape { inputs: 3072, outputs: 12_288, bias: true, epilogue, ..SWIGLU };
+    let is_own = |routes: Routes, shape, rows| routes.linear(&shape, rows).unwrap() == LinearRoute::HopperGelu;
+    assert!(is_own(gpu("H100"), gelu, 8192) && !is_own(gpu("H100"), gelu, 4608));
+    assert!(!is_own(gpu("L40S"), gelu, 8192) && !is_own(gpu("H100").batch_invariant(true), gelu, 8192));
+    let others = [LinearShape { precision: Precision::Fp8, ..gelu }, LinearShape { epilogue: Epilogue::NONE, ..gelu }];
+    assert!(others.into_iter().all(|shape| !is_own(gpu("H100"), shape, 8192)));
+}
+
+#[test]
+fn rope_is_fused_for_a_dits_heads_where_the_tiles_fill_a_hopper() {
+    use Precision::{Fp8, Int8, Model};
+    let (hopper, heads) = (&gpu("H100"), (128, RopePairs::Adjacent));
+    let shape = |precision, outputs| LinearShape { outputs, precision, epilogue: Epilogue::NONE, ..SWIGLU };
+    let fused = |precision, outputs, rows| hopper.fuses_rope(&shape(precision, outputs), rows, 0, heads);
+    assert_eq!([Model, Fp8, Int8].map(|precision| fused(precision, 9216, 8192)), [true, true, false]);
+    assert_eq!([fused(Fp8, 11_520, 4128), fused(Fp8, 11_520, 1056), fused(Fp8, 9216, 22)], [true, false, false]);
+    assert!(!fused(Model, 11_520, 4128) && hopper.fuses_rope(&shape(Model, 11_520), 4128, 3, heads));
+    let others = [
+        (hopper, 13, heads),
+        (hopper, 0, (64, RopePairs::Adjacent)),
+        (hopper, 0, (128, RopePairs::Halves)),
+        (&gpu("L40S"), 0, heads),
+        (&gpu("H100").batch_invariant(true), 0, heads),
+    ];
+    assert!(others.into_iter().all(|(routes, updates, heads)| !routes.fuses_rope(
+        &shape(Model, 9216),
+        8192,
+        updates,
+        heads
+    )));
 }
 
 #[test]

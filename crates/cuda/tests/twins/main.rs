@@ -8,6 +8,7 @@ mod harness;
 
 mod adapters;
 mod attention;
+mod epilogue;
 mod fp8;
 mod image;
 mod int8;

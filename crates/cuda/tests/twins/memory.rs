@@ -1,7 +1,7 @@
 //! Getting values onto the GPU, and the memory that they take.
 
 use omni_backend::{Backend, Dtype, Epilogue, Error, Linear, Precision, StoredRows, Weight};
-use omni_cuda::{Cuda, Options};
+use omni_cuda::{Cuda, GpuTensor, Options};
 
 use crate::harness::{Inputs, gpu, gpu_with};
 
@@ -86,4 +86,24 @@ fn weights_that_were_freed_do_not_add_to_the_peak() {
     let (before, _kept) = (gpu.peak_bytes(), load());
     (0..3).for_each(|_| drop(load()));
     assert_eq!(gpu.peak_bytes() - before, 2 * bytes.len());
+}
+
+/// Both pieces of work free tensors of one size as they go, which the other would take if it could.
+#[test]
+#[ignore = "needs a GPU"]
+fn concurrent_work_gives_the_bits_that_it_does_in_turn() {
+    let gpu = &open(false);
+    let mut random = Inputs::new(gpu);
+    let (inputs, weight) = ([(); 2].map(|()| random.model(300, 4096)), random.weight(4096, 4096));
+    let layer = &Linear { weight, bias: None };
+    let work = |x: &mut GpuTensor| (0..8).try_for_each(|_| gpu.linear(x, layer, Epilogue::NONE).map(|next| *x = next));
+    let [in_turn, together] = [false, true].map(|at_once| {
+        let [mut minor, mut major] = inputs.each_ref().map(|x| gpu.silu(x).unwrap());
+        let outcome = match at_once {
+            true => gpu.concurrently(|| work(&mut minor), || work(&mut major)),
+            false => work(&mut minor).and_then(|()| work(&mut major)),
+        };
+        gpu.download(&outcome.and_then(|()| gpu.concat(&[minor, major], Precision::Model)).unwrap()).unwrap()
+    });
+    assert!(in_turn == together && in_turn.iter().any(|&value| value != 0.0));
 }

@@ -1,7 +1,7 @@
 //! From residual streams to attention's heads, in the form that the streams' tokens call for: whole or in chunks.
 
 use omni_backend::{Backend, Precision};
-use omni_parallel::{Arriving, AttentionInput, GatheredInput, SharedChunk, attend_gathered};
+use omni_parallel::{Arriving, AttentionInput, GatheredInput, ProjectRotated, SharedChunk, attend_gathered};
 
 use super::attention::Share;
 use super::{Normed, ResidualStream};
@@ -72,7 +72,15 @@ impl<'s, 'a, B: Backend> Read<'s, 'a, B> {
 fn whole<B: Backend>(shares: &[&Share<B>], read: &[Read<'_, '_, B>]) -> Result<Vec<Arriving<B::Tensor>>> {
     let inputs = shares.iter().zip(read).map(|(Share { qkv, layout, .. }, Read { stream, inputs, .. })| {
         let project = Box::new(move |outputs| qkv.unscaled(stream.context(), &inputs[0], outputs));
-        AttentionInput { project, rotations: &stream.rotations, tokens: &stream.tokens, layout }
+        let rotated: ProjectRotated<'_, _> =
+            Box::new(move |out, rope| qkv.rotated(stream.context(), out, &inputs[0], rope));
+        AttentionInput {
+            project,
+            project_rotated: Some(rotated),
+            rotations: &stream.rotations,
+            tokens: &stream.tokens,
+            layout,
+        }
     });
     let first = read[0].stream;
     Ok(omni_parallel::attend(first.context().rank, &inputs.collect::<Vec<_>>(), first.causal)?)

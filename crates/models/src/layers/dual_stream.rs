@@ -3,7 +3,7 @@
 
 use omni_backend::{Backend, RopePairs};
 
-use super::{AttentionSpec, FeedForward, Normed, ResidualStream, SelfAttention, Slot};
+use super::{AttentionSpec, FeedForward, Normed, Output, Projection, ResidualStream, SelfAttention, Slot};
 use crate::Result;
 use crate::weights::Weights;
 
@@ -44,6 +44,8 @@ pub(crate) struct DualStreamSpec<'a, B: Backend> {
 pub(crate) struct DualStreamBlock<B: Backend> {
     image: StreamLayers<B>,
     text: StreamLayers<B>,
+    /// Whether the two streams' layers after attention can run [concurrently](Backend::concurrently).
+    may_overlap: bool,
 }
 
 impl<B: Backend> DualStreamBlock<B> {
@@ -73,10 +75,11 @@ impl<B: Backend> DualStreamBlock<B> {
                 mlp: (!ends).then(|| (spec.mlp)(&weights.at(spec.mlp_names[index]))).transpose()?,
             })
         };
-        Ok(Self {
-            image: stream(0, weights, &IMAGE, false)?,
-            text: stream(1, &weights.text_stream(), &TEXT, spec.text_ends)?,
-        })
+        let image = stream(0, weights, &IMAGE, false)?;
+        let text = stream(1, &weights.text_stream(), &TEXT, spec.text_ends)?;
+        let has_sums = weights.policy.topology.tensor().size > 1;
+        let may_overlap = !has_sums && !spec.text_ends && image.are_resident() && text.are_resident();
+        Ok(Self { image, text, may_overlap })
     }
 
     /// What attention reads from the `image` stream.
@@ -85,18 +88,17 @@ impl<B: Backend> DualStreamBlock<B> {
     }
 
     pub fn forward(&self, [image, text]: [&mut ResidualStream<'_, B>; 2]) -> Result<()> {
-        let outputs = SelfAttention::jointly([
+        let mut outputs = SelfAttention::jointly([
             (&self.image.attention, self.image_input(image)),
             (&self.text.attention, self.text.normed(text, ATTENTION)),
         ])?;
-        // The text comes first, since its layers hide the transfer of the image's heads between ranks.
-        for ((layers, stream), output) in [(&self.image, image), (&self.text, text)].into_iter().zip(outputs).rev() {
-            let Some(mlp) = &layers.mlp else { continue };
-            stream.add_gated(output, layers.modulation, ATTENTION + 2)?;
-            let output = mlp.forward(layers.normed(stream, MLP));
-            stream.add_gated(output, layers.modulation, MLP + 2)?;
-        }
-        Ok(())
+        let (backend, may_overlap) = (image.context().backend(), self.may_overlap && !image.tokens.are_chunked());
+        let (text_output, image_output) = (outputs.remove(1), outputs.remove(0));
+        let text = || self.text.finish(text, text_output);
+        let image = || self.image.finish(image, image_output);
+        // The text's few tokens fit into the gaps of the image's layers. Failing that they come first, and so hide the transfer
+        // of the image's heads between ranks.
+        if may_overlap { backend.concurrently(text, image) } else { text().and_then(|()| image()) }
     }
 }
 
@@ -112,5 +114,19 @@ struct StreamLayers<B: Backend> {
 impl<B: Backend> StreamLayers<B> {
     fn normed<'s, 'a>(&self, stream: &'s mut ResidualStream<'a, B>, sublayer: usize) -> Normed<'s, 'a, B> {
         stream.modulated(self.eps, self.modulation, [sublayer, sublayer + 1])
+    }
+
+    /// Adds attention's `output` to the stream, and then the MLP's.
+    fn finish(&self, stream: &mut ResidualStream<'_, B>, output: Output<B>) -> Result<()> {
+        let Some(mlp) = &self.mlp else { return Ok(()) };
+        stream.add_gated(output, self.modulation, ATTENTION + 2)?;
+        let output = mlp.forward(self.normed(stream, MLP));
+        stream.add_gated(output, self.modulation, MLP + 2)
+    }
+
+    /// Whether the weights that [`finish`](Self::finish) uses are [resident](Projection::is_resident).
+    fn are_resident(&self) -> bool {
+        let out = self.attention.share.iter().flat_map(|share| &share.out);
+        out.chain(self.mlp.iter().flat_map(FeedForward::projections)).all(Projection::is_resident)
     }
 }

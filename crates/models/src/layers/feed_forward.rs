@@ -96,6 +96,11 @@ impl<B: Backend> FeedForward<B> {
         self.share.as_deref().map(|[up, _]| up.input_precision(cx))
     }
 
+    /// This rank's layers.
+    pub(super) fn projections(&self) -> impl Iterator<Item = &Projection<B>> {
+        self.share.as_deref().into_iter().flatten()
+    }
+
     /// The projection down and the hidden features that it reads, if this rank has any.
     pub(super) fn hidden(&self, cx: &Context<'_, B>, x: &B::Tensor) -> Result<Option<(&Projection<B>, B::Tensor)>> {
         let Some([up, down]) = self.share.as_deref() else { return Ok(None) };

@@ -5,7 +5,9 @@
 
 use std::ops::Range;
 
-use omni_backend::{Activation, Backend, Epilogue, Linear, Precision, Residual, StoredRows, Tensor, Unscaled, Weight};
+use omni_backend::{
+    Activation, Backend, Epilogue, Linear, Precision, QkNormRope, Residual, StoredRows, Tensor, Unscaled, Weight,
+};
 
 use super::Context;
 use crate::Result;
@@ -198,6 +200,11 @@ impl<B: Backend> Projection<B> {
         Ok(Linear { weight: self.weight.get(backend)?, bias: self.bias.clone() })
     }
 
+    /// Whether the weight is ready on the device: neither streamed nor unpacked for each use.
+    pub(super) fn is_resident(&self) -> bool {
+        matches!(self.weight, Placed::Resident(_))
+    }
+
     /// The precision that the operation before this layer should round its result to. All the ranks that share a pass's
     /// tokens get the same answer.
     pub(super) fn input_precision(&self, cx: &Context<'_, B>) -> Precision {
@@ -238,10 +245,21 @@ impl<B: Backend> Projection<B> {
         let (backend, bias) = (backend_for(cx, x), self.bias.as_ref().map(|bias| bias.slice_rows(outputs.clone())));
         let updates = cx.adapted.updates(backend, self.target, x, &outputs)?;
         let layer = Linear { weight: self.weight.get_rows(backend, outputs)?, bias };
-        if updates.is_empty() {
-            return backend.linear_unscaled(x, &layer);
-        }
-        backend.updated_linear(x, &layer, &updates, Epilogue::NONE).map(Unscaled::from)
+        backend.updated_unscaled(x, &layer, &updates)
+    }
+
+    /// See [`Backend::rotated_linear`].
+    pub(super) fn rotated(
+        &self,
+        cx: &Context<'_, B>,
+        out: Option<&B::Tensor>,
+        x: &B::Tensor,
+        rope: &QkNormRope<'_, B::Tensor>,
+    ) -> omni_backend::Result<B::Tensor> {
+        let backend = backend_for(cx, x);
+        let layer = self.linear(backend)?;
+        let updates = cx.adapted.updates(backend, self.target, x, &(0..layer.weight.rows()))?;
+        backend.rotated_linear(out, x, &layer, &updates, rope)
     }
 
     /// A sublayer's output, `width` wide: the sum over the tensor-parallel ranks of each one's

@@ -1,0 +1,50 @@
+//! Layers that fill Hopper's own GEMM, which finishes each tile during the next. Those with SwiGLU or adapters are elsewhere.
+
+use omni_backend::Precision::{Fp8, Full, Model};
+use omni_backend::{Activation, Backend, Linear, QkNormRope, RopePairs, Tensor, Update};
+
+use crate::harness::{ROUNDED_THRICE, activated, first_for_races, gpu};
+
+/// With so many rows, the last tiles are ragged, and each thread block has several tiles of these layers.
+const ROWS: usize = 1390;
+
+/// The values start within a tile. With few inputs, a tile has fewer steps than its epilogue needs.
+#[test]
+#[ignore = "needs a GPU"]
+fn large_projections_are_normalised_and_rotated() {
+    let (gpu, heads, kv_heads) = (&gpu(), 24, 23);
+    let (rows, width) = (ROWS, (heads + 2 * kv_heads) * 128);
+    let cases = [(1400, Model, true, false), (208, Fp8, true, false), (208, Model, false, true), (48, Fp8, true, true)];
+    for case @ (inputs, precision, normed, updated) in cases {
+        twins!(gpu, ROUNDED_THRICE, case, |b, random| {
+            let layer = match precision {
+                Model => Linear { weight: random.weight(width, inputs), bias: normed.then(|| random.model(width, 1)) },
+                _ => random.quantized_layer(precision, width, inputs, true),
+            };
+            let (shrunk, up) = (random.model(900, 24), random.weight(6000, 24));
+            let updates = Vec::from_iter(updated.then_some(Update { first_row: 300, first_output: 1003, shrunk, up }));
+            // The sums are rounded before they are rotated. Where two terms then cancel, only small rotations bound the error.
+            let (weights, rotations) = (random.model(2, 128), &random.between(rows, 128, [-0.25, 0.25], Full));
+            let (weights, pairs) = (normed.then_some(&weights), RopePairs::Adjacent);
+            let rope = QkNormRope { heads, kv_heads, weights, eps: 0.01, rotations, pairs };
+            // The rows around the result must stay as they are.
+            let all = random.model(3 + rows + 5, width);
+            let x = random.uneven(rows, inputs);
+            let result =
+                b.rotated_linear(updated.then(|| all.slice_rows(3..3 + rows)).as_ref(), &x, &layer, &updates, &rope);
+            if updated { result.map(|_| all) } else { result }.unwrap()
+        });
+    }
+}
+
+/// GELU is applied to sums that have been rounded, as in diffusers.
+#[test]
+#[ignore = "needs a GPU"]
+fn large_layers_apply_gelu() {
+    for inputs in first_for_races([208, 1160]) {
+        twins!(&gpu(), ROUNDED_THRICE, inputs, |b, random| {
+            let layer = Linear { weight: random.weight(36 * 256, inputs), bias: Some(random.model(36 * 256, 1)) };
+            activated(b, &random.uneven(ROWS, inputs), &layer, Activation::Gelu, Model)
+        });
+    }
+}

@@ -1,0 +1,184 @@
+// The epilogue of `linear.cuh`, which finishes one tile while the tensor cores work on the next.
+//
+// When a tile's sums are complete, a warp adds the bias and rounds them to bf16, which frees the accumulators. It then finishes one
+// *slice* of 16 columns during each step of the next tile. Done at once, that work would leave the tensor cores idle. A
+// step takes about as long as one load from L2, so nothing here may wait for one.
+#pragma once
+#include "fp8.cuh"
+#include "wgmma.cuh"
+
+// The columns of a *run*. A tile has two runs, which for SwiGLU are of the gate projection and of the up projection.
+constexpr int RUN = 128;
+// A lane's pairs of values in a slice.
+constexpr int PAIRS = 4;
+
+// What follows the scales and the bias. `Rope` is the work of `qk_norm_rope.cu`, for heads of RUN and adjacent pairs.
+enum class Finish { None, Gelu, Swiglu, Rope };
+
+// The operands of `Finish::Rope`, whose `weights` are optional. Mirrors `Rope` in the cuda crate.
+struct Rope {
+    Matrix weights, rotations;
+    // The columns at which the keys and the values start.
+    int first_key, first_value;
+    float eps;
+};
+
+// Mirrors `Output` in the cuda crate.
+struct Output {
+    TensorMap<16> map;
+    // Its columns are a whole number of tiles.
+    Matrix matrix;
+    // For FP8, the scales of the rows of x and of W. The bias is added in either precision, unless in SwiGLU.
+    Factors factors;
+    Rope rope;
+};
+
+// Value `i` of group `index`, among the COUNT from `first` on. Registers cannot be indexed, so each bit halves the choice.
+// A plain `?:` would be turned into an indexed load, which moves the whole array out of registers.
+template <int COUNT, int GROUPS, int VALUES>
+INLINE u32 pick(const u32 (&groups)[GROUPS][VALUES], int index, int i, int first = 0) {
+    if constexpr (COUNT == 1) return groups[first][i];
+    else {
+        u32 value = pick<COUNT / 2>(groups, index, i, first);
+        asm("{ .reg .pred upper; setp.ne.s32 upper, %2, 0; selp.b32 %0, %1, %0, upper; }"
+            : "+r"(value) : "r"(pick<COUNT / 2>(groups, index, i, first + COUNT / 2)), "r"(index & COUNT / 2));
+        return value;
+    }
+}
+
+// SiLU with one special function instead of two. Its error, up to |x| / 4096, is lost beside FP8's.
+INLINE float coarse_silu(float x) { return fmaf(0.5f * x, tanh_fast(0.5f * x), 0.5f * x); }
+
+// The norm and RoPE of a warp's 16 rows of two heads.
+//
+// L1 answers loads in order, so one that hits still waits for those before it that missed. The rotations always miss, so
+// they are the only loads that a slice makes, and the norm's weights are passed between lanes instead.
+struct Heads {
+    const Rope& rope;
+    // For each head and each of the lane's two rows, the inverse of the root mean square.
+    float norms[2][2];
+    // The lane's pair of weights in the first half of a head and in the second. No tile has both a query and a key.
+    u32 weights[2];
+    // The cosine and sine of each of the lane's pairs, in the present 16 features and in the next.
+    float2 angles[PAIRS], next_angles[PAIRS];
+
+    // Starts to load the rotations of group `index` of 16 features, for the rows from `top` on, if they are `wanted`.
+    // With a branch around the loads, the compiler would copy their results at its end, and so wait for them.
+    INLINE void load_angles(int top, int index, bool wanted) {
+        UNROLLED(i, PAIRS) {
+            const float* from = rope.rotations.f32(min(top + row_of(2 * i), rope.rotations.rows - 1), 16 * index + column_of(0));
+            asm volatile("{ .reg .pred wanted; setp.ne.s32 wanted, %3, 0; @wanted ld.global.L1::no_allocate.v2.f32 {%0, %1}, [%2]; }"
+                         : "+f"(next_angles[i].x), "+f"(next_angles[i].y) : "l"(from + i / 2 * 8), "r"(int(wanted)));
+        }
+    }
+
+    INLINE void load_weights(int left) {
+        UNROLLED(half, 2) {
+            const u16* own = rope.weights.bf16(left >= rope.first_key, half * RUN / 2 + threadIdx.x % 32 * 2);
+            weights[half] = rope.weights.data ? __ldg(reinterpret_cast<const u32*>(own)) : 0;
+        }
+    }
+
+    INLINE void measure(const float (&sums)[RUN], bool wanted) {
+        UNROLLED(head, 2) norms[head][0] = norms[head][1] = 0;
+        if (wanted && rope.weights.data) UNROLLED(head, 2) {
+            float squares[4] = {};
+            UNROLLED(i, RUN / 2) squares[i % 4] = fmaf(sums[head * RUN / 2 + i], sums[head * RUN / 2 + i], squares[i % 4]);
+            UNROLLED(half, 2) {
+                const float total = reduce_lanes(squares[2 * half] + squares[2 * half + 1], Sum{}, 4);
+                norms[head][half] = rsqrtf(fmaf(total, 1.0f / RUN, rope.eps));
+            }
+        }
+    }
+
+    // Normalises and rotates group `index` of a head's features, whose rotations are in `angles`.
+    INLINE void apply(float2 (&x)[PAIRS], int head, u32 index) const {
+        if (rope.weights.data) UNROLLED(part, 2) {
+            const u32 own = index < 4 ? u32(weights[0]) : u32(weights[1]);
+            const float2 weight = widen_pair(__shfl_sync(ALL_LANES, own, index % 4 * 8 + part * 4 + threadIdx.x % 4));
+            UNROLLED(half, 2) {
+                float2& pair = x[2 * part + half];
+                pair = {pair.x * norms[head][half] * weight.x, pair.y * norms[head][half] * weight.y};
+            }
+        }
+        UNROLLED(i, PAIRS) x[i] = {x[i].x * angles[i].x - x[i].y * angles[i].y, x[i].y * angles[i].x + x[i].x * angles[i].y};
+    }
+};
+
+// One warp's 16 rows of a tile that multiplies so many ROWS of W. With SCALED, which is only for SwiGLU, FP8's scales are
+// still to be applied.
+template <Finish FINISH, bool SCALED, int ROWS>
+struct Epilogue {
+    static constexpr bool GATED = FINISH == Finish::Swiglu, ROPE = FINISH == Finish::Rope;
+    // Slices are taken in turn from the output's two *sides*, which are so many columns apart. With RoPE each side is a
+    // head, so two slices share their rotations. In a tile that is narrower than two runs, the sides overlap.
+    static constexpr int SIDE = GATED ? RUN / 2 : ROWS - RUN, SIDE_SLICES = (GATED ? RUN / 2 : RUN) / 16;
+    // The slices of a side that fill a panel of the outlet.
+    static constexpr int PANEL_SLICES = 4;
+
+    const Output& out;
+    Outlet& outlet;
+    Heads heads{out.rope};
+    // The sums of each slice, in an accumulator's order. For SwiGLU, the gate's are followed by the up projection's.
+    u32 pairs[2][SIDE_SLICES][GATED ? 2 * PAIRS : PAIRS] = {};
+    // The tile's corner. `top` is negative while there is no tile.
+    int top = -1, left = 0;
+    // With SCALED, the scale of each of the lane's two rows.
+    float row_scales[2] = {};
+
+    INLINE bool is_rotated(int side) const { return ROPE && left + side * RUN < out.rope.first_value; }
+
+    // Turns to the tile whose sums are still being made, once the slices of the tile before are done.
+    INLINE void prepare(int first_row, int first_col) {
+        top = first_row, left = first_col;
+        if (ROPE) heads.load_weights(left), heads.load_angles(top, 0, is_rotated(0));
+    }
+
+    // Takes over that tile's `sums`.
+    INLINE void begin(float (&sums)[ROWS / 2], const float (&scales)[2]) {
+        if (!GATED && out.factors.bias) UNROLLED(i, ROWS / 8) {
+            const float2 bias = widen_pair(__ldg(reinterpret_cast<const u32*>(out.factors.bias + left + column_of(0)) + 4 * i));
+            UNROLLED(half, 2) sums[4 * i + 2 * half] += bias.x, sums[4 * i + 2 * half + 1] += bias.y;
+        }
+        if constexpr (ROPE) heads.measure(sums, is_rotated(0));
+        UNROLLED(side, 2) UNROLLED(slice, SIDE_SLICES) UNROLLED(i, GATED ? 2 * PAIRS : PAIRS) {
+            const int first = (side * SIDE + 16 * slice + i / PAIRS * RUN) / 2 + i % PAIRS * 2;
+            pairs[side][slice][i] = pack(sums[first], sums[first + 1]);
+        }
+        if (SCALED) UNROLLED(half, 2) row_scales[half] = scales[half];
+    }
+
+    // Pair `i` of a slice. `first` is the row of W that gives the slice's first column.
+    INLINE float2 value(int side, int slice, int i, int first) const {
+        if (!SCALED) return widen_pair(pick<SIDE_SLICES>(pairs[side], slice, i));
+        const float2 x = widen_pair(pairs[side][slice][i]);
+        const float2 scales = __ldg(reinterpret_cast<const float2*>(out.factors.cols + first + column_of(0)) + i % PAIRS / 2 * 4);
+        return {x.x * row_scales[i % 2] * scales.x, x.y * row_scales[i % 2] * scales.y};
+    }
+
+    // Finishes one slice of one side. With SCALED that fits in a step only if `slice` is a constant.
+    INLINE void finish(int side, int slice) {
+        if (ROPE && side == 0) {
+            UNROLLED(i, PAIRS) heads.angles[i] = heads.next_angles[i];
+            heads.load_angles(top, slice + 1, top >= 0 && is_rotated(0) && slice + 1 < SIDE_SLICES);
+        }
+        if (top < 0) return;
+        const int first = left + side * SIDE + 16 * slice;
+        float2 x[PAIRS];
+        UNROLLED(i, PAIRS) {
+            x[i] = value(side, slice, i, first);
+            if constexpr (GATED) {
+                const auto gate = [](float x) { return SCALED ? coarse_silu(x) : silu(x); };
+                const float2 up = value(side, slice, PAIRS + i, first + out.matrix.cols);
+                x[i] = {gate(x[i].x) * up.x, gate(x[i].y) * up.y};
+            }
+            if (FINISH == Finish::Gelu) x[i] = {gelu(x[i].x), gelu(x[i].y)};
+        }
+        if (is_rotated(side)) heads.apply(x, side, slice);
+
+        const u32 place = u32(slice) % PANEL_SLICES;
+        if (side == 0 && place == 0) Outlet::await_sent(), __syncwarp();
+        outlet.put(16 * (side * PANEL_SLICES + place), [&](int i) { return pack(x[i].x, x[i].y); });
+        if (side == 1 && place == PANEL_SLICES - 1) outlet.send(out.map, top, left + 16 * (slice - place), SIDE);
+    }
+};

@@ -1,0 +1,255 @@
+// Linear layers on Hopper, in bf16 or FP8. They fuse what cuBLASLt cannot: SwiGLU, whose gate and up projections are never
+// written to memory; the norm and RoPE of queries and keys; and adapters' updates, which are a few more steps along the
+// inner dimension. GELU is here too, since `epilogue.cuh` hides its time and cuBLASLt does not.
+//
+// The kernel is persistent: one block for each multiprocessor loops over tiles of 128 rows of x by two *runs* of 128
+// rows of W. For SwiGLU the first run is of the gate projection and the second of the up projection, so that a gate
+// value and its up value end in the same thread. Two blocks with the same rows of x form a cluster, and each fetches
+// half of those rows and multicasts them to both. A block's first warpgroup only issues copies. The other two each
+// multiply 64 rows of x.
+//
+// Without SwiGLU the two runs are neighbours, and a tile may be cut to 240 columns where that fills the GPU's last wave.
+//
+// The kernels are spread over the files that include this one, so that they are compiled side by side.
+#pragma once
+#include "epilogue.cuh"
+
+constexpr int GROUPS = 2;
+constexpr int BLOCKS = 2;
+constexpr int STAGES = 4;
+// The rows of x in a tile.
+constexpr int TILE = 128;
+constexpr int UPDATES = 12;
+
+struct Shared {
+    struct Stage {
+        Panel<TILE / GROUPS> x[GROUPS];
+        Panel<RUN> w[2];
+    } stages[STAGES];
+    Outlet outlets[4 * GROUPS];
+    Ring<STAGES, BLOCKS> ring;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// The two matrices of a product x wᵀ. Mirrors `Maps` in the cuda crate.
+struct Maps {
+    TensorMap<TILE / GROUPS> x;
+    TensorMap<RUN> w;
+};
+
+// Mirrors `LinearOperands` in the cuda crate.
+struct Operands {
+    Maps maps;
+    Output out;
+    // The number of panels along the inner dimension.
+    int steps;
+    // The height of a band, in tiles. A band's rows of x stay in L2 while all the weights stream past.
+    int band;
+};
+
+// Products in bf16 that are added to rectangles of x Wᵀ. TMA reads zeros outside their matrices, so a rectangle may cover
+// any part of a tile. Mirrors `Updates` in the cuda crate.
+struct Updates {
+    Maps maps[UPDATES];
+    struct Rectangle {
+        int top, bottom, left, right;
+        // The length of the update's inner dimension.
+        int bytes;
+    } rectangles[UPDATES];
+    int count;
+};
+
+// A tile multiplies so many ROWS of W.
+template <Finish FINISH, bool FP8, bool UPDATED, int ROWS>
+struct Layer {
+    static constexpr bool GATED = FINISH == Finish::Swiglu;
+    // The columns of `out` in a tile.
+    static constexpr int WIDTH = GATED ? RUN : ROWS;
+    using Sums = float[ROWS / 2];
+
+    const Operands& op;
+    const Output& out;
+    const Updates* updates;
+    Shared& shared;
+    // The stages that this warp has handled.
+    u32 item = 0;
+
+    // The rows of W from a tile's first run to its second.
+    INLINE int gap() const { return GATED ? out.matrix.cols : RUN; }
+
+    // The corner of one of this block's tiles. After its last tile, `exists` is false.
+    struct Tile {
+        int top, col;
+        bool exists;
+    };
+
+    INLINE Tile tile(int round) const {
+        const int down = (out.matrix.rows + TILE - 1) / TILE, across = (out.matrix.cols / WIDTH + BLOCKS - 1) / BLOCKS;
+        const int pair = blockIdx.x / BLOCKS + round * (gridDim.x / BLOCKS);
+        if (pair >= down * across) return {};
+        const int band = pair / (op.band * across), top = band * op.band;
+        const int height = min(op.band, down - top), within = pair - top * across;
+        // Every other band runs backwards, starting with the weights that are still in L2.
+        const int col = band % 2 ? across - 1 - within / height : within / height;
+        return {(top + within % height) * TILE, int(col * BLOCKS + blockIdx.x % BLOCKS) * WIDTH, true};
+    }
+
+    // Calls `visit(index, byte)` for each panel of each update that touches a tile. Both blocks of a cluster must fill the
+    // same stages, so it is enough that the update touches the tile of either.
+    template <typename Visit>
+    INLINE void each_update_step(int row, int col, Visit visit) const {
+        if (!UPDATED) return;
+        const int left = col - blockIdx.x % BLOCKS * WIDTH;
+#pragma unroll 1
+        for (int index = 0; index < updates->count; ++index) {
+            const Updates::Rectangle& own = updates->rectangles[index];
+            const auto touches = [&](int first) { return own.left < first + BLOCKS * WIDTH && own.right > first; };
+            if (own.top >= row + TILE || own.bottom <= row || !(touches(left) || (GATED && touches(left + gap())))) continue;
+#pragma unroll 1
+            for (int byte = 0; byte < own.bytes; byte += PANEL_BYTES) visit(index, byte);
+        }
+    }
+
+    INLINE void fetch_stage(const Maps& maps, int row, int col, int byte) {
+        const int half = blockIdx.x % BLOCKS;
+        Shared::Stage& stage = shared.stages[item % STAGES];
+        Barrier& landed = shared.ring.produce(item++, sizeof(stage));
+        maps.x.load<BLOCKS>(&stage.x[half], row + half * TILE / GROUPS, byte, landed);
+        maps.w.load(&stage.w[0], col, byte, landed);
+        maps.w.load(&stage.w[1], col + gap(), byte, landed);
+    }
+
+    INLINE void fetch() {
+        for (int round = 0; tile(round).exists; ++round) {
+            const int row = tile(round).top, col = tile(round).col;
+#pragma unroll 1
+            for (int byte = 0; byte < op.steps * PANEL_BYTES; byte += PANEL_BYTES) fetch_stage(op.maps, row, col, byte);
+            each_update_step(row, col, [&](int index, int byte) {
+                fetch_stage(updates->maps[index], row - updates->rectangles[index].top, col - updates->rectangles[index].left, byte);
+            });
+        }
+    }
+
+    // One step along the inner dimension. It leaves its MMAs running, and their stage taken.
+    INLINE void multiply(Sums& sums, int group, bool is_first) {
+        const Operand x(&shared.stages[item % STAGES].x[group]), w(shared.stages[item % STAGES].w);
+        shared.ring.acquire(item);
+        begin_mmas();
+#pragma unroll
+        for (int byte = 0; byte < PANEL_BYTES; byte += MMA_BYTES) {
+            const bool accumulate = byte > 0 || !is_first;
+            FP8 ? mma_fp8(sums, x.at(byte), w.at(byte), accumulate) : mma(sums, x.at(byte), w.at(byte), accumulate);
+        }
+        commit_mmas();
+        await_mmas<1>();
+        if (!is_first) shared.ring.release(item - 1);
+        ++item;
+    }
+
+    // Follows on from `multiply`, and ends as it does.
+    INLINE void update(Sums& sums, int group, int row, int col) {
+        each_update_step(row, col, [&](int index, int first) {
+            const Operand x(&shared.stages[item % STAGES].x[group]), w(shared.stages[item % STAGES].w);
+            shared.ring.acquire(item);
+#pragma unroll 1
+            for (int byte = 0; byte < min(PANEL_BYTES, updates->rectangles[index].bytes - first); byte += 2 * MMA_BYTES) {
+                begin_mmas();
+                mma(sums, x.at(byte), w.at(byte), true);
+                mma(sums, x.at(byte + MMA_BYTES), w.at(byte + MMA_BYTES), true);
+                commit_mmas();
+                await_mmas<1>();
+                if (byte == 0) shared.ring.release(item - 1);
+            }
+            ++item;
+        });
+    }
+
+    // Applies FP8's scales to a tile's `sums`.
+    INLINE void scale(Sums& sums, const float (&row_scales)[2], int col) {
+#pragma unroll
+        for (int i = 0; i < ROWS / 2; i += 2) {
+            const float* run = out.factors.cols + col + i / (RUN / 2) * gap() + column_of(0);
+            const float2 scales = __ldg(reinterpret_cast<const float2*>(run) + i % (RUN / 2) / 4 * 4);
+            const float2 scaled{sums[i] * row_scales[i / 2 % 2] * scales.x, sums[i + 1] * row_scales[i / 2 % 2] * scales.y};
+            // The MMAs of the updates need the results in the same registers.
+            if (UPDATED) asm volatile("mov.f32 %0, %2; mov.f32 %1, %3;" : "+f"(sums[i]), "+f"(sums[i + 1]) : "f"(scaled.x), "f"(scaled.y) : "memory");
+            else sums[i] = scaled.x, sums[i + 1] = scaled.y;
+        }
+    }
+
+    // Loads a word from each sector of a tile's scales and biases, which brings them into L1 as no prefetch does. The
+    // loads are made only if the result goes to `keep`.
+    INLINE uint2 touch_factors(int col) const {
+        const int lane = threadIdx.x % 32;
+        const auto word = [](const auto* at) { return __ldg(reinterpret_cast<const u32*>(at)); };
+        const bool has_bias = !GATED && out.factors.bias && lane * 16 < ROWS, has_scale = FP8 && lane * 8 < ROWS;
+        return {has_scale ? word(out.factors.cols + col + lane / 16 * gap() + lane % 16 * 8) : 0,
+                has_bias ? word(out.factors.bias + col + lane * 16) : 0};
+    }
+
+    // Uses `words` to no effect, so that the compiler keeps their loads.
+    static INLINE void keep(uint2 words) {
+        if (words.x == ~0u || words.y == ~0u) __nanosleep(0);
+    }
+
+    INLINE void compute(int warp) {
+        // Updates and a head's norm need the scales at once.
+        constexpr bool SCALES_LATER = FP8 && GATED && !UPDATED;
+        Epilogue<FINISH, SCALES_LATER, ROWS> pending{out, shared.outlets[warp]};
+        const int group = warp / 4;
+        // The round after the last tile only finishes that tile.
+        for (int round = 0;; ++round) {
+            const auto [top, col, exists] = tile(round);
+            const bool has_work = exists && top + group * TILE / GROUPS < out.matrix.rows && col < out.matrix.cols;
+            if (exists && !has_work) {
+                for (int step = 0; step < op.steps; ++step) shared.ring.skip(item++);
+                each_update_step(top, col, [&](int, int) { shared.ring.skip(item++); });
+                continue;
+            }
+            const int row = top + 16 * warp, steps = exists ? op.steps : 0;
+            Sums sums;
+#pragma unroll(SCALES_LATER ? pending.SIDE_SLICES : 1)
+            for (int slice = 0; slice < pending.SIDE_SLICES; ++slice) UNROLLED(side, 2) {
+                if (2 * slice + side < steps) multiply(sums, group, slice + side == 0);
+                pending.finish(side, slice);
+            }
+            if (!exists) {
+                // No MMA is running, but the compiler cannot tell, and would make every one wait for the one before.
+                finish_mmas(sums);
+                break;
+            }
+            float row_scales[2];
+            if (FP8) UNROLLED(half, 2) row_scales[half] = out.factors.rows[min(row + row_of(2 * half), out.matrix.rows - 1)];
+            const uint2 touched = touch_factors(col);
+            pending.prepare(row, col);
+#pragma unroll 1
+            for (int step = 2 * pending.SIDE_SLICES; step < steps; ++step) multiply(sums, group, false);
+            keep(touched);
+            // RoPE needs no wait here, but without one the compiler runs out of registers.
+            if (UPDATED && (FP8 || FINISH == Finish::Rope)) finish_mmas(sums);
+            if (UPDATED && FP8) scale(sums, row_scales, col);
+            update(sums, group, top, col);
+            finish_mmas(sums);
+            shared.ring.release(item - 1);
+            if (FP8 && !UPDATED && !SCALES_LATER) scale(sums, row_scales, col);
+            pending.begin(sums, row_scales);
+        }
+        Outlet::await_sent();
+        // A block must not exit while the cluster's other block may still arrive at its barriers.
+        sync_cluster();
+    }
+};
+
+template <Finish FINISH, bool FP8, bool UPDATED, int ROWS>
+INLINE void linear(const Operands& op, const Updates* updates) {
+    Layer<FINISH, FP8, UPDATED, ROWS> layer{op, op.out, updates, shared_memory<Shared>()};
+    if (threadIdx.x == 0) layer.shared.ring.init(4 * GROUPS);
+    sync_cluster();
+    specialize<GROUPS>([&](int warp) { if (warp == 0 && is_lead_lane()) layer.fetch(); }, [&](int warp) { layer.compute(warp); });
+}
+
+#define LAUNCH __cluster_dims__(BLOCKS) __launch_bounds__(128 * (1 + GROUPS), 1)
+#define PLAIN(NAME, FINISH, FP8) \
+    KERNEL void LAUNCH hopper_##NAME(BY_VALUE Operands op) { linear<Finish::FINISH, FP8, false, 2 * RUN>(op, nullptr); }
+#define UPDATED(NAME, FINISH, FP8, ROWS) \
+    KERNEL void LAUNCH hopper_updated_##NAME(BY_VALUE Operands op, BY_VALUE Updates updates) { linear<Finish::FINISH, FP8, true, ROWS>(op, &updates); }
