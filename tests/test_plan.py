@@ -74,6 +74,17 @@ def test_a_small_gpu_streams_no_more_than_it_must(plan, model, flags, cap):
     assert 0 < streamed - (float(resident[1]) - float(capped[1])) < 1  # the buffer that the weights pass through
 
 
+def test_a_pass_has_room_for_what_the_text_stream_keeps_from_being_reused(plan):
+    """While the text runs beside the image in FP8, a block holds 9.5 matrices of the image's tokens, and otherwise 7.5."""
+
+    def gib(side):
+        flags = f"-q fp8 --vae-use-tiling --gpu-memory 200 --size {side}x{side}"
+        return float(re.search(r"^--vae-use-tiling +([\d.]+)", plan("qwen-image", flags), re.MULTILINE)[1])
+
+    matrix = 2 * (256**2 - 128**2) * 3072 * 2 / 2**30
+    assert (gib(4096) - gib(2048)) / matrix > 1.25 * 9.5
+
+
 def test_exempt_layers_cost_their_memory_and_time(plan):
     def row(flags):
         return [float(figure) for figure in plan("z-image-turbo", flags).splitlines()[3].split()[2:4]]

@@ -57,7 +57,8 @@ struct Heads {
     const Rope& rope;
     // For each head and each of the lane's two rows, the inverse of the root mean square.
     float norms[2][2];
-    // The lane's pair of weights in the first half of a head and in the second. No tile has both a query and a key.
+    // The lane's pair of weights in the first half of a head and in the second. Q, K and V fill whole tiles together,
+    // so the queries' heads are even in number, and no tile has both a query and a key.
     u32 weights[2];
     // The cosine and sine of each of the lane's pairs, in the present 16 features and in the next.
     float2 angles[PAIRS], next_angles[PAIRS];

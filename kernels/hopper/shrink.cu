@@ -1,8 +1,8 @@
 // The work of kernels/shrink.cu on Hopper, for many rows: out = scale * x downᵀ, for several jobs.
 //
 // The time is that of reading x. To keep the GPU full, the blocks of a cluster share out the inner dimension of one tile,
-// and two blocks fit a multiprocessor. The grid is (BLOCKS times the tiles down, tiles
-// across, jobs). A block's last warp only issues copies.
+// and two blocks fit a multiprocessor. The grid is (BLOCKS times the tiles down, tiles across, jobs). A block's last warp
+// only issues copies.
 #include "shrink.cuh"
 #include "wgmma.cuh"
 

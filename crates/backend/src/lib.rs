@@ -24,6 +24,7 @@ mod streaming;
 mod tensor;
 mod transport;
 mod weight;
+mod withheld;
 
 pub use adapter::{Down, RANK_ALIGNMENT, Shrink, Update};
 pub use candle_core::quantized::GgmlDType;
@@ -44,6 +45,7 @@ pub use streaming::{BUFFER_ALIGNMENT, HostWeight, WeightBuffer};
 pub use tensor::{Tensor, Unscaled};
 pub use transport::{InFlight, Message, Transport};
 pub use weight::Weight;
+pub use withheld::Withheld;
 
 /// The width of the result of [`Backend::distances`]. It is the narrowest matrix that a GPU's operations take.
 pub const DISTANCE_COLUMNS: usize = 8;
@@ -316,10 +318,10 @@ pub trait Backend: 'static {
     /// [`Error::NotFinite`] if any of them is NaN or infinite.
     fn pixels(&self, x: &Self::Tensor) -> Result<Vec<u8>>;
 
-    /// Does `minor` and then `major`. A GPU lets `minor` run on the multiprocessors that `major` leaves idle, and reuses no
-    /// memory until both have ended.
+    /// Does `minor` and then `major`. A GPU lets `minor` run on the multiprocessors that `major` leaves idle, and
+    /// [withholds](Withheld) the memory that it may use until both have ended.
     ///
-    /// Neither may read what the other writes. `minor` must not attend, upload, start an exchange or use streamed weights.
+    /// Neither may read what the other writes, or call this again. `minor` must not attend, upload, start an exchange or use streamed weights.
     fn concurrently<E: From<Error>>(
         &self,
         minor: impl FnOnce() -> std::result::Result<(), E>,

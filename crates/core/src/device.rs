@@ -22,11 +22,11 @@ impl Device {
         }
     }
 
-    /// The memory that a worker holds without any tensor: the context, and the libraries' kernels and workspace.
+    /// The memory that a worker holds without any tensor: the context, and the libraries' kernels and two workspaces.
     pub fn runtime_bytes(self) -> u64 {
         match self {
             Self::Cpu => 0,
-            Self::Cuda => self.context_bytes() + (160 << 20),
+            Self::Cuda => self.context_bytes() + (192 << 20),
         }
     }
 }

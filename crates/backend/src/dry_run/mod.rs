@@ -10,7 +10,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 pub use self::tensor::DryTensor;
-use crate::{InFlight, Message, Operation, Packed, Precision, Result, Tensor, Transport};
+use crate::{InFlight, Message, Operation, Packed, Precision, Result, Tensor, Transport, Withheld};
 
 /// The backend, and also a [`Transport`] that sends nothing. Clones share their counts.
 #[derive(Clone)]
@@ -21,8 +21,8 @@ struct Ledger {
     /// Whether memory is counted as on a GPU. The CPU stores every precision in f32.
     on_gpu: bool,
     held_bytes: Cell<usize>,
-    /// While two pieces of work run [concurrently](crate::Backend::concurrently), the memory that they have freed.
-    withheld_bytes: Cell<Option<usize>>,
+    /// The sizes of freed tensors that still count as held.
+    withheld: Withheld<usize>,
     /// See [`DryRun::unpacked_bytes`].
     unpacked_bytes: Cell<usize>,
     /// Since the last call of [`DryRun::measure`]. Its `peak_bytes` includes what was held before.
@@ -95,14 +95,6 @@ impl DryRun {
         DryTensor::new(self.0.clone(), 0, [packed.rows(), packed.cols], packed.precision)
     }
 
-    /// Runs `work`, during which a GPU reuses no memory.
-    fn withholding<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.0.withheld_bytes.set(self.0.on_gpu.then_some(0));
-        let result = work();
-        self.0.held_bytes.update(|held| held - self.0.withheld_bytes.take().unwrap_or(0));
-        result
-    }
-
     fn record(&self, operation: Operation) {
         let operations = &mut self.0.cost.borrow_mut().operations;
         if !operations.contains(&operation) {
@@ -154,11 +146,20 @@ mod tests {
     }
 
     #[test]
-    fn a_gpu_reuses_no_memory_during_concurrent_work() {
-        for (on_gpu, tensors) in [(true, 2), (false, 1)] {
+    fn a_gpu_reuses_only_the_major_works_own_memory_during_concurrent_work() {
+        for (on_gpu, tensors) in [(true, 3), (false, 2)] {
             let dry = DryRun::new(on_gpu);
-            let work = || dry.empty(10, 8, Precision::Full).map(drop);
-            let ((), cost) = dry.measure(|| dry.concurrently(work, work).and_then(|()| work())).unwrap();
+            let make = || dry.empty(10, 8, Precision::Full);
+            let (_, cost) = dry
+                .measure(|| {
+                    let shared = make()?;
+                    let major = || {
+                        drop(shared);
+                        (0..5).try_for_each(|_| make().map(drop))
+                    };
+                    dry.concurrently(|| make().map(drop), major)
+                })
+                .unwrap();
             assert_eq!((cost.peak_bytes, cost.kept_bytes), (tensors * 320, 0));
         }
     }

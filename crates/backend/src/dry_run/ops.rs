@@ -239,7 +239,13 @@ impl Backend for DryRun {
         minor: impl FnOnce() -> std::result::Result<(), E>,
         major: impl FnOnce() -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        self.withholding(|| minor().and_then(|()| major()))
+        let super::Ledger { on_gpu, withheld, held_bytes, .. } = &*self.0;
+        if !on_gpu {
+            return minor().and_then(|()| major());
+        }
+        let (outcome, freed) = withheld.during(|| minor().and_then(|()| withheld.major(major)));
+        held_bytes.update(|held| held - freed.iter().sum::<usize>());
+        outcome
     }
 
     fn fence(&self) -> Result<Fence> {

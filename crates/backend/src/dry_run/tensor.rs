@@ -18,15 +18,14 @@ pub struct DryTensor {
 
 struct Allocation {
     ledger: Rc<Ledger>,
+    number: u64,
     bytes: usize,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        match self.ledger.withheld_bytes.get() {
-            Some(withheld) => self.ledger.withheld_bytes.set(Some(withheld + self.bytes)),
-            None => self.ledger.held_bytes.update(|held| held - self.bytes),
-        }
+        let freed = self.ledger.withheld.free(self.number, self.bytes).unwrap_or(0);
+        self.ledger.held_bytes.update(|held| held - freed);
     }
 }
 
@@ -36,7 +35,13 @@ impl DryTensor {
         let mut cost = ledger.cost.borrow_mut();
         cost.peak_bytes = cost.peak_bytes.max(ledger.held_bytes.get());
         drop(cost);
-        Self { _allocation: Rc::new(Allocation { ledger, bytes }), rows, cols, stride: cols, precision }
+        Self {
+            _allocation: Rc::new(Allocation { number: ledger.withheld.next_number(), ledger, bytes }),
+            rows,
+            cols,
+            stride: cols,
+            precision,
+        }
     }
 }
 

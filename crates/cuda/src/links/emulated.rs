@@ -1,6 +1,6 @@
 //! Links to ranks that do not exist, for projecting a layout's speed from one GPU.
 //!
-//! An exchange holds the second stream, and the multiprocessors that NCCL would, for as long as its traffic would take. So
+//! An exchange holds its stream, and the multiprocessors that NCCL would, for as long as its traffic would take. So
 //! it is hidden behind other work only where the code really overlaps the two, and slows that work as a real one does.
 //! What arrives is a copy of what was sent: the picture means nothing, but the values stay as finite and as varied as
 //! real ones, which the GPU's speed depends on.

@@ -1,4 +1,4 @@
-//! Transports between GPUs. They work on a second stream, so that an exchange overlaps the work enqueued after it.
+//! Transports between GPUs. They work on a stream of their own, so that an exchange overlaps the work enqueued after it.
 
 mod emulated;
 mod nccl;
@@ -21,12 +21,12 @@ pub use settings::nccl_settings;
 
 const DOING: &str = "exchanging tensors";
 
-/// The stream that exchanges run on, and its ordering against the compute stream.
+/// The stream that exchanges run on, and its ordering against those of the operations.
 struct ExchangeStream {
     gpu: Gpu,
     stream: Arc<CudaStream>,
-    /// The end of each exchange, and its tensors. Memory is reused in the compute stream's order, so they are kept alive
-    /// until that stream has waited.
+    /// The end of each exchange, and its tensors. Memory is reused in the order of the operations, so they are kept
+    /// alive until those have waited.
     in_flight: InFlight<(CudaEvent, Vec<Message<GpuTensor>>)>,
     spare_events: RefCell<Vec<CudaEvent>>,
 }

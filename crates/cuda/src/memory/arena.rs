@@ -9,7 +9,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use cudarc::driver::{result, sys};
-use omni_backend::{Error, Result};
+use omni_backend::{Error, Result, Withheld};
 
 use super::ALIGNMENT;
 use super::free_list::FreeList;
@@ -26,8 +26,7 @@ pub(crate) struct Arena {
     reserved: usize,
     mapped: Cell<usize>,
     free: RefCell<FreeList>,
-    /// See [`withholding`](Self::withholding): the offset and the length of each piece that has been freed.
-    withheld: RefCell<Option<Vec<(usize, usize)>>>,
+    pub withheld: Withheld<(usize, usize)>,
     /// With these nothing is reserved or mapped, and `base` is 0.
     slabs: Option<RefCell<Slabs<Allocation>>>,
 }
@@ -69,22 +68,16 @@ impl Arena {
             self.grow(more)?;
             free.give(end, more);
         };
-        Ok(Allocation { address: self.base + offset as u64, bytes, owner: Owner::Arena(self.clone()) })
+        Ok(Allocation {
+            address: self.base + offset as u64,
+            bytes,
+            owner: Owner::Arena(self.clone(), self.withheld.next_number()),
+        })
     }
 
-    /// Runs `work`, and reuses none of the memory that it frees until it returns. Reuse is safe only within one stream.
-    pub fn withholding<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.withheld.replace(Some(Vec::new()));
-        let result = work();
-        self.withheld.take().into_iter().flatten().for_each(|(offset, bytes)| self.give(offset, bytes));
-        result
-    }
-
-    fn give(&self, offset: usize, bytes: usize) {
-        match &mut *self.withheld.borrow_mut() {
-            Some(withheld) => withheld.push((offset, bytes)),
-            None => self.free.borrow_mut().give(offset, bytes),
-        }
+    /// Lets these pieces be used again, each given by its offset and its length.
+    pub fn release(&self, pieces: impl IntoIterator<Item = (usize, usize)>) {
+        pieces.into_iter().for_each(|(offset, bytes)| self.free.borrow_mut().give(offset, bytes));
     }
 
     fn grow(&self, bytes: usize) -> Result<()> {
@@ -120,7 +113,7 @@ impl Drop for Arena {
         }
         // A failure here means that the context is lost, and its memory with it.
         let _ = self.gpu.streams.synchronize();
-        // SAFETY: every allocation holds the arena, so none is left, and the stream has finished with them.
+        // SAFETY: every allocation holds the arena, so none is left, and the streams have finished with them.
         unsafe {
             if self.mapped() > 0 {
                 sys::cuMemUnmap(self.base, self.mapped());
@@ -137,7 +130,7 @@ fn allocated<T>(outcome: std::result::Result<T, result::DriverError>, bytes: usi
     }
 }
 
-/// Some GPU memory, freed when dropped. Work that is already on the stream may go on using it.
+/// Some GPU memory, freed when dropped. Work that is already enqueued may go on using it.
 pub(crate) struct Allocation {
     pub address: u64,
     pub bytes: usize,
@@ -145,7 +138,8 @@ pub(crate) struct Allocation {
 }
 
 enum Owner {
-    Arena(Rc<Arena>),
+    /// With the allocation's number.
+    Arena(Rc<Arena>, u64),
     Driver(Gpu),
 }
 
@@ -161,10 +155,12 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         match &self.owner {
-            Owner::Arena(arena) => arena.give((self.address - arena.base) as usize, self.bytes),
+            Owner::Arena(arena, number) => {
+                arena.release(arena.withheld.free(*number, ((self.address - arena.base) as usize, self.bytes)))
+            }
             Owner::Driver(gpu) => {
                 let _ = gpu.streams.synchronize();
-                // SAFETY: the stream has finished with the memory. A failure means that the context is lost anyway.
+                // SAFETY: the streams have finished with the memory. A failure means that the context is lost anyway.
                 let _ = unsafe { result::free_sync(self.address) };
             }
         }

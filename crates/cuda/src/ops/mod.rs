@@ -295,7 +295,10 @@ impl Backend for Cuda {
         if self.profile.is_some() {
             return minor().and_then(|()| major());
         }
-        self.arena.withholding(|| self.gpu.streams.concurrently(minor, major))
+        let withheld = &self.arena.withheld;
+        let (outcome, freed) = withheld.during(|| self.gpu.streams.concurrently(minor, || withheld.major(major)));
+        self.arena.release(freed);
+        outcome
     }
 
     fn fence(&self) -> Result<Fence> {

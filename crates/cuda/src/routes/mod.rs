@@ -19,7 +19,8 @@
 //! | A convolution | `hopper/conv.cu` | `conv.cu` | cuDNN |
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
-//! rows of a pass: Hopper's kernels take every layer with SwiGLU or adapters that they can, and no other, and cuBLASLt keeps to one order of its sums.
+//! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU and RoPE at none. cuBLASLt keeps to
+//! one order of its sums.
 
 use std::ops::RangeInclusive;
 
@@ -261,7 +262,7 @@ impl Routes {
         Ok(if fused { LinearRoute::HopperSwiglu } else { LinearRoute::BlasThenActivate })
     }
 
-    /// Whether `hopper/linear.cu` can run the layer, with more than `least_use` of its work useful. Batch-invariant routes
+    /// Whether Hopper's GEMM can run the layer, with more than `least_use` of its work useful. Batch-invariant routes
     /// accept any share.
     fn takes_hopper_gemm(&self, shape: &LinearShape, rows: usize, least_use: f64) -> bool {
         let plain = shape.epilogue.activation == Activation::None;

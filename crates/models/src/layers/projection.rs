@@ -202,7 +202,7 @@ impl<B: Backend> Projection<B> {
 
     /// Whether the weight is ready on the device: neither streamed nor unpacked for each use.
     pub(super) fn is_resident(&self) -> bool {
-        matches!(self.weight, Placed::Resident(_))
+        matches!(self.weight, Placed::Resident(_) | Placed::Surveyed(..))
     }
 
     /// The precision that the operation before this layer should round its result to. All the ranks that share a pass's

@@ -108,11 +108,7 @@ impl<N: ?Sized> Part<DryRun, N> {
                 origin.map(|origin| Streamable { id: log.add(host_bytes - scale_bytes), origin, host_bytes });
             listed.borrow_mut().push(Listed { weight, streamable });
             let Some(Streamable { id, .. }) = streamable else { return Placed::Resident(tensor) };
-            let get = move || {
-                log.note_use(id);
-                Ok(tensor.clone())
-            };
-            Placed::OnDemand(precision, Box::new(get))
+            Placed::Surveyed(tensor, Box::new(move || log.note_use(id)))
         };
         Ok((self.construct(checkpoint, policy, Rc::new(note))?, list.take()))
     }

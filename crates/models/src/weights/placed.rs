@@ -27,6 +27,8 @@ pub(crate) enum Placed<T> {
     Resident(T),
     /// The function gives a tensor that is good for the next operation only.
     OnDemand(Precision, Box<dyn Fn() -> Result<T>>),
+    /// A survey's weight that could be streamed. It counts as resident, and the function is told of each use.
+    Surveyed(T, Box<dyn Fn()>),
     /// A quantised file's blocks, which are themselves resident or streamed, and are unpacked for each use.
     Packed(Packed, Box<Self>),
 }
@@ -34,7 +36,7 @@ pub(crate) enum Placed<T> {
 impl<T: Tensor> Placed<T> {
     pub fn precision(&self) -> Precision {
         match self {
-            Self::Resident(tensor) => tensor.precision(),
+            Self::Resident(tensor) | Self::Surveyed(tensor, _) => tensor.precision(),
             Self::OnDemand(precision, _) => *precision,
             Self::Packed(packed, _) => packed.precision,
         }
@@ -45,6 +47,10 @@ impl<T: Tensor> Placed<T> {
         match self {
             Self::Resident(tensor) => Ok(tensor.clone()),
             Self::OnDemand(_, get) => get(),
+            Self::Surveyed(tensor, note_use) => {
+                note_use();
+                Ok(tensor.clone())
+            }
             Self::Packed(packed, words) => backend.unpack(&words.get(backend)?, packed),
         }
     }

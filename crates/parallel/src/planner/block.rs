@@ -13,9 +13,10 @@ const HOP_OVERHEAD: f64 = 0.3;
 /// A GEMM's rate in 8 bits over its rate in bf16, as measured for FP8.
 const QUANTIZED_GAIN: f64 = 1350.0 / 690.0;
 pub(super) const VALUE_BYTES: f64 = 2.0;
-/// What the small kernels around the exchanges of Ulysses or the ring add to a block. It is fitted to the same projections.
+/// What the small kernels around the exchanges of Ulysses or the ring add to a block. It is fitted to the
+/// projections in docs/performance.md.
 const PACKING_SECONDS: f64 = 35e-6;
-/// Those of an H100.
+/// An H100's multiprocessors, of which NCCL holds some during an exchange.
 const MULTIPROCESSORS: f64 = 132.0;
 /// The values of [`Config::chunk_tokens`] to choose from. The first, which is no chunks, wins a tie.
 const CHUNK_TOKENS: [usize; 6] = [0, 256, 512, 1024, 2048, 4096];
