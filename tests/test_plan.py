@@ -75,7 +75,7 @@ def test_a_small_gpu_streams_no_more_than_it_must(plan, model, flags, cap):
 
 
 def test_a_pass_has_room_for_what_the_text_stream_keeps_from_being_reused(plan):
-    """While the text runs beside the image in FP8, a block holds 9.5 matrices of the image's tokens, and otherwise 7.5."""
+    """In FP8, a block holds 9.5 matrices of the image's tokens with the text beside it, and otherwise 7.5."""
 
     def gib(side):
         flags = f"-q fp8 --vae-use-tiling --gpu-memory 200 --size {side}x{side}"
