@@ -47,7 +47,9 @@ pub(crate) fn scatter_heads<B: Backend>(
         rank.exchange(group, sends, receives)?;
     }
     for (index, input @ &AttentionInput { rotations, tokens, layout, .. }) in inputs.iter().enumerate() {
-        if let (1, [rows]) = (group.size, &matrix.runs(index)[..]) {
+        if group.size == 1
+            && let [rows] = &matrix.runs(index)[..]
+        {
             input.rotated(&rank.backend, Some(&filled.slice_rows(rows.clone())))?;
             continue;
         }
