@@ -118,15 +118,18 @@ def test_all_ranks_leave_a_cancelled_image_at_the_same_step(turbo_folder):
         assert 3 <= first == second < 200
 
 
-def test_a_client_that_leaves_frees_the_worker(server):
-    running = start(server, **ENDLESS)
-    queued = order(server.port, **ENDLESS | {"size": "144x144"})
-    eventually(lambda: jobs_held(server.port) == 2 * ENDLESS["n"])
-    queued.close()
-    eventually(lambda: jobs_held(server.port) == ENDLESS["n"])
-    running.close()
-    assert draw(server.port).status == 200
-    assert "size=144x144" not in server.stderr
+def test_a_client_that_leaves_frees_the_worker(turbo_folder):
+    """A pass has room for one job, so the second request must wait."""
+    with launch(turbo_folder, "--usp", 2, "--max-num-batched-tokens", 100, **STEPS_LOGGED) as server:
+        server.await_health()
+        running = start(server, **ENDLESS)
+        queued = order(server.port, **ENDLESS | {"size": "144x144"})
+        eventually(lambda: jobs_held(server.port) == 2 * ENDLESS["n"])
+        queued.close()
+        eventually(lambda: jobs_held(server.port) == ENDLESS["n"])
+        running.close()
+        assert draw(server.port).status == 200
+        assert "size=144x144" not in server.stderr
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=lambda how: how.name)
