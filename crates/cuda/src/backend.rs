@@ -52,7 +52,7 @@ pub struct Cuda {
     /// cuDNN and Hopper's kernels are each started only if the routes use them.
     cudnn: Option<Starting<Cudnn>>,
     hopper: Option<Hopper>,
-    /// cuBLASLt's scratch memory on the main stream and on the side stream. Only a model that uses the second pays for it.
+    /// cuBLASLt's scratch memory on the main stream and on the side stream. The budget counts both, even if one is unused.
     workspaces: [OnceCell<GpuTensor>; 2],
     pub(crate) rehearses: bool,
     pub(crate) emulated_host_link: Option<f64>,
