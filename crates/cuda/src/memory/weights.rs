@@ -18,6 +18,8 @@ use crate::tensor::{GpuTensor, value_bytes};
 const PIECE_BYTES: usize = 4 << 20;
 /// More threads than this only queue for the bus.
 const MOST_THREADS: usize = 16;
+/// A thread first pins memory for two pieces, which is so slow that it must have this much to send.
+const LEAST_BYTES_EACH: usize = 64 << 20;
 
 struct Piece<'a> {
     weight: &'a Weight<'a>,
@@ -95,8 +97,10 @@ pub(crate) fn load_weights(
         }
         stream.synchronize().or_fail("loading weights")
     };
-    let threads =
-        thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS).min(offset.div_ceil(PIECE_BYTES));
+    let threads = thread::available_parallelism()
+        .map_or(1, NonZero::get)
+        .min(MOST_THREADS)
+        .min(offset.div_ceil(LEAST_BYTES_EACH));
     thread::scope(|scope| {
         let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
         workers.into_iter().try_for_each(|worker| worker.join().expect("converting weights does not panic"))

@@ -22,6 +22,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, LazyLock};
 
+use memmap2::MmapMut;
 use omni_backend::{Backend, Dtype, StoredRows, Weight};
 use omni_core::{AdapterId, Device};
 use rayon::prelude::*;
@@ -86,8 +87,8 @@ pub struct HostAdapter {
     /// The memory that it takes on the device.
     pub bytes: u64,
     share: Share,
-    /// The values of each of the share's matrices.
-    values: Vec<Vec<u8>>,
+    /// The values of the share's matrices, end to end.
+    values: MmapMut,
     dtype: Dtype,
 }
 
@@ -144,7 +145,11 @@ impl AdapterReader {
             Ok(())
         };
         let share = Share::new(&self.changes(length, &read, config.as_deref())?, &self.ranks[0]);
-        let values = share.matrices.par_iter().map(|recipe| recipe.make(&file, self.dtype)).collect::<Outcome<_>>()?;
+        let mut values = zeros(share.matrices.iter().map(|recipe| recipe.bytes(self.dtype)).sum())?;
+        let mut rest = &mut values[..];
+        let places = share.matrices.iter().filter_map(|recipe| rest.split_off_mut(..recipe.bytes(self.dtype)));
+        let places: Vec<_> = places.collect();
+        share.matrices.par_iter().zip(places).try_for_each(|(recipe, out)| recipe.make(&file, self.dtype, out))?;
         // Freeing so much memory takes long enough to delay the first image.
         READERS.spawn(move || drop(file));
         Ok(HostAdapter { digest, bytes: self.bytes(&share), share, values, dtype: self.dtype })
@@ -157,16 +162,18 @@ impl AdapterReader {
 
     fn bytes(&self, share: &Share) -> u64 {
         let [matrix, allocation] = if self.dtype == Dtype::Bf16 { ALIGNMENTS } else { [1, 1] };
-        let sizes = share.matrices.iter().map(|recipe| recipe.rows * recipe.cols * self.dtype.block_bytes());
-        sizes.map(|bytes| bytes.next_multiple_of(matrix)).sum::<usize>().next_multiple_of(allocation) as u64
+        let sizes = share.matrices.iter().map(|recipe| recipe.bytes(self.dtype).next_multiple_of(matrix));
+        sizes.sum::<usize>().next_multiple_of(allocation) as u64
     }
 }
 
 impl HostAdapter {
     /// Copies the matrices to the device.
     pub(crate) fn load<B: Backend>(self, backend: &B, id: AdapterId) -> omni_backend::Result<Adapter<B::Tensor>> {
-        let stored = self.share.matrices.iter().zip(&self.values);
-        let stored = stored.map(|(recipe, bytes)| StoredRows::matrix(bytes, self.dtype, recipe.rows, recipe.cols));
+        let mut rest = &self.values[..];
+        let stored = self.share.matrices.iter().filter_map(|recipe| {
+            Some(StoredRows::matrix(rest.split_off(..recipe.bytes(self.dtype))?, self.dtype, recipe.rows, recipe.cols))
+        });
         let weights: Vec<_> = stored.map(|rows| Weight::stack(vec![rows])).collect();
         let tensors = if weights.is_empty() { Vec::new() } else { backend.load(&weights, &|_| ())? };
         let adapter = self.share.with_tensors(id, &tensors);
@@ -187,7 +194,11 @@ fn read_config(files: &AdapterFiles) -> Outcome<Option<Vec<u8>>> {
 }
 
 /// A buffer whose size a file decides, so that running out of memory is an error rather than an abort.
-fn zeros(length: usize) -> Outcome<Vec<u8>> {
-    let refusal = |()| BadAdapter(format!("the host lacks {} MiB of memory to read it; free some", length >> 20));
-    bytemuck::allocation::try_zeroed_vec(length).map_err(refusal)
+fn zeros(length: usize) -> Outcome<MmapMut> {
+    let refusal = |_| BadAdapter(format!("the host lacks {} MiB of memory to read it; free some", length >> 20));
+    let buffer = MmapMut::map_anon(length).map_err(refusal)?;
+    // Faulting in small pages takes longer than filling them. A system without huge ones refuses, which does no harm.
+    #[cfg(target_os = "linux")]
+    buffer.advise(memmap2::Advice::HugePage).ok();
+    Ok(buffer)
 }

@@ -88,11 +88,15 @@ impl Recipe {
         Self::new(shape, Kind::Padded(self))
     }
 
-    /// The values, row by row, in `dtype`: bf16 or f32.
-    pub fn make(&self, file: &[u8], dtype: Dtype) -> Outcome<Vec<u8>> {
-        let row_bytes = self.cols * dtype.block_bytes();
-        let (mut bytes, mut values) = (super::zeros(self.rows * row_bytes)?, vec![0.0; self.cols]);
-        for (row, out) in bytes.chunks_exact_mut(row_bytes).enumerate() {
+    /// The matrix's size in `dtype`.
+    pub fn bytes(&self, dtype: Dtype) -> usize {
+        self.rows * self.cols * dtype.block_bytes()
+    }
+
+    /// Writes the values to `out`, row by row, in `dtype`: bf16 or f32.
+    pub fn make(&self, file: &[u8], dtype: Dtype, out: &mut [u8]) -> Outcome<()> {
+        let mut values = vec![0.0; self.cols];
+        for (row, out) in out.chunks_exact_mut(self.cols * dtype.block_bytes()).enumerate() {
             self.write_row(file, row, &mut values)?;
             // The kernels keep an adapter from other requests' rows by multiplying it by zero, so it must be finite.
             if !are_within_range(&values) {
@@ -106,7 +110,7 @@ impl Recipe {
                 *out = <bf16 as Element>::from_f32(value).to_le_bytes();
             }
         }
-        Ok(bytes)
+        Ok(())
     }
 
     fn row(&self, file: &[u8], row: usize) -> Outcome<Vec<f32>> {

@@ -110,7 +110,7 @@ fn a_layer_under_both_its_names_is_changed_once() {
     let split = [LORA[0], LORA[1], ("blocks.0.k.diff", &[WIDTH, WIDTH])];
     let both = [&split[..], &[("blocks.0.qk.diff", &[2 * WIDTH, WIDTH])]].concat();
     let [split, both] = [&split[..], &both].map(|tensors| open(&file(tensors, 1.0), None));
-    assert_eq!(reader().read(&both).unwrap().values, reader().read(&split).unwrap().values);
+    assert_eq!(reader().read(&both).unwrap().values[..], reader().read(&split).unwrap().values[..]);
     assert!(reader().inspect(&both).unwrap().warnings[0].contains("`blocks.0.qk.diff`"));
 }
 
