@@ -4,9 +4,12 @@
 //
 // The kernel is persistent: one block for each multiprocessor loops over tiles of 128 rows of x by two *runs* of 128
 // rows of W. For SwiGLU the first run is of the gate projection and the second of the up projection, so that a gate
-// value and its up value end in the same thread. Two blocks with the same rows of x form a cluster, and each fetches
-// half of those rows and multicasts them to both. A block's first warpgroup only issues copies. The other two each
+// value and its up value end in the same thread. A block's first warpgroup only issues copies. The other two each
 // multiply 64 rows of x.
+//
+// Two blocks form a cluster, whose tiles have an operand in common. Each block fetches half of it and multicasts that to
+// both. The two tiles are *stacked*, one above the other, so that they share W, the larger operand. Only in an odd last
+// row of tiles do they lie side by side, and share x.
 //
 // Without SwiGLU the two runs are neighbours, and a tile may be cut to 240 columns where that fills the GPU's last wave.
 //
@@ -43,7 +46,7 @@ struct Operands {
     Output out;
     // The number of panels along the inner dimension.
     int steps;
-    // The height of a band, in tiles. A band's rows of x stay in L2 while all the weights stream past.
+    // The height of a band, in tiles, which is even. A band's rows of x stay in L2 while all the weights stream past.
     int band;
 };
 
@@ -77,6 +80,9 @@ struct Layer {
     // The rows of W from a tile's first run to its second.
     INLINE int gap() const { return GATED ? out.matrix.cols : RUN; }
 
+    // Whether the tile that starts at `row` has another above or below it in its cluster.
+    INLINE bool is_stacked(int row) const { return (row | TILE) < out.matrix.rows; }
+
     // The corner of one of this block's tiles. After its last tile, `exists` is false.
     struct Tile {
         int top, col;
@@ -91,41 +97,49 @@ struct Layer {
         const int height = min(op.band, down - top), within = pair - top * across;
         // Every other band runs backwards, starting with the weights that are still in L2.
         const int col = band % 2 ? across - 1 - within / height : within / height;
-        return {(top + within % height) * TILE, int(col * BLOCKS + blockIdx.x % BLOCKS) * WIDTH, true};
+        // Two clusters in a row take a *square* of two tiles by two.
+        const int row = top + within % height, own = blockIdx.x % BLOCKS;
+        if (is_stacked(row * TILE)) return {(row - row % BLOCKS + own) * TILE, (col * BLOCKS + row % BLOCKS) * WIDTH, true};
+        return {row * TILE, (col * BLOCKS + own) * WIDTH, true};
     }
 
     // Calls `visit(index, byte)` for each panel of each update that touches a tile. Both blocks of a cluster must fill the
-    // same stages, so it is enough that the update touches the tile of either.
+    // same stages, so it is enough that the update touches the tile's square.
     template <typename Visit>
     INLINE void each_update_step(int row, int col, Visit visit) const {
         if (!UPDATED) return;
-        const int left = col - blockIdx.x % BLOCKS * WIDTH;
+        const int top = row - u32(row) % (BLOCKS * TILE), left = col - u32(col) % (BLOCKS * WIDTH);
 #pragma unroll 1
         for (int index = 0; index < updates->count; ++index) {
             const Updates::Rectangle& own = updates->rectangles[index];
             const auto touches = [&](int first) { return own.left < first + BLOCKS * WIDTH && own.right > first; };
-            if (own.top >= row + TILE || own.bottom <= row || !(touches(left) || (GATED && touches(left + gap())))) continue;
+            if (own.top >= top + BLOCKS * TILE || own.bottom <= top || !(touches(left) || (GATED && touches(left + gap())))) continue;
 #pragma unroll 1
             for (int byte = 0; byte < own.bytes; byte += PANEL_BYTES) visit(index, byte);
         }
     }
 
-    INLINE void fetch_stage(const Maps& maps, int row, int col, int byte) {
-        const int half = blockIdx.x % BLOCKS;
+    INLINE void fetch_stage(const Maps& maps, int row, int col, int byte, bool shares_w) {
+        const int own = blockIdx.x % BLOCKS;
         Shared::Stage& stage = shared.stages[item % STAGES];
         Barrier& landed = shared.ring.produce(item++, sizeof(stage));
-        maps.x.load<BLOCKS>(&stage.x[half], row + half * TILE / GROUPS, byte, landed);
-        maps.w.load(&stage.w[0], col, byte, landed);
-        maps.w.load(&stage.w[1], col + gap(), byte, landed);
+        if (shares_w) {
+            maps.w.load<BLOCKS>(&stage.w[own], col + own * gap(), byte, landed);
+            UNROLLED(half, 2) maps.x.load(&stage.x[half], row + half * TILE / GROUPS, byte, landed);
+        } else {
+            maps.x.load<BLOCKS>(&stage.x[own], row + own * TILE / GROUPS, byte, landed);
+            UNROLLED(run, 2) maps.w.load(&stage.w[run], col + run * gap(), byte, landed);
+        }
     }
 
     INLINE void fetch() {
         for (int round = 0; tile(round).exists; ++round) {
             const int row = tile(round).top, col = tile(round).col;
 #pragma unroll 1
-            for (int byte = 0; byte < op.steps * PANEL_BYTES; byte += PANEL_BYTES) fetch_stage(op.maps, row, col, byte);
+            for (int byte = 0; byte < op.steps * PANEL_BYTES; byte += PANEL_BYTES) fetch_stage(op.maps, row, col, byte, is_stacked(row));
             each_update_step(row, col, [&](int index, int byte) {
-                fetch_stage(updates->maps[index], row - updates->rectangles[index].top, col - updates->rectangles[index].left, byte);
+                const Updates::Rectangle& own = updates->rectangles[index];
+                fetch_stage(updates->maps[index], row - own.top, col - own.left, byte, is_stacked(row));
             });
         }
     }

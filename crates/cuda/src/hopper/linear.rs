@@ -171,7 +171,7 @@ impl Hopper {
             maps: Maps::new(x, &layer.weight)?,
             out: Output { matrix: out.bf16(rows, width)?, map: tensor_map(out, WARP_ROWS)?, scales, rope },
             steps: row_bytes.div_ceil(PANEL_BYTES) as i32,
-            band: rows.div_ceil(TILE).div_ceil((rows * row_bytes).div_ceil(BAND_BYTES)) as i32,
+            band: rows.div_ceil(TILE).div_ceil((rows * row_bytes).div_ceil(BAND_BYTES)).next_multiple_of(BLOCKS) as i32,
         };
         let updates = (!updates.is_empty()).then(|| Updates::new(updates)).transpose()?;
         let mut arguments: Vec<&dyn Argument> = vec![&operands];
