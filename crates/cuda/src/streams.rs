@@ -19,7 +19,9 @@ pub(crate) struct Streams {
 
 impl Streams {
     pub fn new(context: &Arc<CudaContext>) -> Result<Self, DriverError> {
-        let (main, side, event) = (context.new_stream()?, context.new_stream()?, context.new_event(None)?);
+        // The main stream is one step above the usual priority, so that the side stream's work waits for idle multiprocessors.
+        let (main, side, event) =
+            (context.new_stream_with_priority(-1)?, context.new_stream()?, context.new_event(None)?);
         Ok(Self { main, side, is_on_side: AtomicBool::new(false), event })
     }
 

@@ -51,6 +51,8 @@ pub struct AttentionInput<'a, T> {
     pub project: Project<'a, T>,
     /// The same together with its norm and rotation, if the two can be fused.
     pub project_rotated: Option<ProjectRotated<'a, T>>,
+    /// Whether the projection may run [concurrently](Backend::concurrently) with another stream's.
+    pub may_overlap: bool,
     /// The rotations of this rank's tokens.
     pub rotations: &'a T,
     /// Which rank holds which tokens.
@@ -59,7 +61,12 @@ pub struct AttentionInput<'a, T> {
     pub layout: &'a HeadLayout<T>,
 }
 
-impl<T: Tensor> AttentionInput<'_, T> {
+impl<'a, T: Tensor> AttentionInput<'a, T> {
+    /// The same stream, whose projection is `qkv` and has been computed already.
+    pub(crate) fn projected(&self, qkv: Unscaled<T>) -> Self {
+        Self { project: Box::new(move |columns| Ok(qkv.slice_cols(columns))), project_rotated: None, ..*self }
+    }
+
     /// The stream's queries, keys and values, on a rank that attends with all its heads. They go to `out`, if that is given.
     pub(crate) fn rotated(&self, backend: &impl Backend<Tensor = T>, out: Option<&T>) -> Result<T> {
         let rope = self.layout.rope(0, self.rotations);

@@ -55,10 +55,15 @@ impl Heads {
         self.attended_by(member).len() * (self.queries_per_key + 2) * self.size
     }
 
-    /// The columns of the projection that this rank attends with, which are its last.
+    /// The projection's columns for the members that are so many `steps` on from this one, from one step to a whole round.
+    pub(crate) fn qkv_columns(&self, steps: Range<usize>) -> Range<usize> {
+        let before = |end: usize| (1..end).map(|steps| self.qkv_width(self.ulysses.after(steps))).sum();
+        before(steps.start)..before(steps.end)
+    }
+
+    /// The projection's columns that this rank attends with, which are its last.
     pub(crate) fn own_qkv_columns(&self) -> Range<usize> {
-        let first = self.ulysses.others().map(|member| self.qkv_width(member)).sum();
-        first..first + self.qkv_width(self.ulysses.me)
+        self.qkv_columns(self.ulysses.size..self.ulysses.size + 1)
     }
 
     pub(crate) fn query_features(&self, heads: Range<usize>) -> Range<usize> {

@@ -24,10 +24,10 @@ pub(crate) fn attend_by_block<B: Backend>(
         let own = Heads::whole(Topology::SINGLE, queries.len() / heads.size, keys.len() / heads.size, heads.size);
         let layouts = inputs.iter().map(|input| HeadLayout { heads: own.clone(), ..input.layout.clone() });
         let layouts: Vec<_> = layouts.collect();
-        let block = inputs.iter().zip(&projected).zip(&layouts).map(|((input, qkv), layout)| {
-            let qkv = qkv.slice_cols(columns.clone());
-            let project = Box::new(move |columns| Ok(qkv.slice_cols(columns)));
-            AttentionInput { project, project_rotated: None, rotations: input.rotations, tokens: input.tokens, layout }
+        let block = inputs.iter().zip(&projected).zip(&layouts).map(|((input, qkv), layout)| AttentionInput {
+            layout,
+            may_overlap: false,
+            ..input.projected(qkv.slice_cols(columns.clone()))
         });
         let attended = attend(rank, &block.collect::<Vec<_>>(), causal)?;
         let attended = attended.into_iter().map(|output| output.wait(rank)).collect::<Result<Vec<_>>>()?;

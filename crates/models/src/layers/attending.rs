@@ -77,6 +77,7 @@ fn whole<B: Backend>(shares: &[&Share<B>], read: &[Read<'_, '_, B>]) -> Result<V
         AttentionInput {
             project,
             project_rotated: Some(rotated),
+            may_overlap: qkv.is_resident(),
             rotations: &stream.rotations,
             tokens: &stream.tokens,
             layout,
