@@ -1,11 +1,11 @@
 """Check that sharing a pass leaves every pixel of a picture as it is, and exit with 1 if it does not.
 
-    python -m tests.invariance /tmp/turbo --device cuda -- --load-format dummy
-    python -m tests.invariance /tmp/turbo --device cuda -- --load-format dummy -q fp8 --usp 2 --share-gpu
+    python -m tests.invariance /tmp/turbo --device cuda
+    python -m tests.invariance /tmp/turbo --device cuda -- -q fp8 --usp 2 --share-gpu --vae-patch-parallel-size 1
 
 Requests of random sizes, prompts, steps, adapters and step caches are first drawn alone, and then in random mixes. The
-model is a checkpoint's folder, which with dummy weights needs only the configs. The server has `--batch-invariant`. To
-see what changes without it, pass `--batch-invariant=false` after the `--`.
+model is a checkpoint's folder. Dummy weights will not do, since their pictures hide what the DiT computes. The server has
+`--batch-invariant`. To see what changes without it, pass `--batch-invariant=false` after the `--`.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import random
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,13 @@ def random_request(rng: random.Random, longest_side: int) -> Request:
     if rng.random() < 1 / 5:
         return cached(request, "cache_dit", residual_diff_threshold=1, max_warmup_steps=1)
     return request
+
+
+def _check_sensitivity(server: Server, request: Request) -> None:
+    """Exit unless another seed changes most of a picture. If it does not, no rounding error would show either."""
+    first, second = (server.generate(replace(request, seed=seed)).pictures[0].pixels() for seed in (0, 1))
+    if np.mean(first == second) > 1 / 2:
+        sys.exit("error: the pictures hardly depend on the seed, so no change would show; use random or real weights")
 
 
 def _count_changed(server: Server, alone: dict[Request, Pixels], mixes: int, rng: random.Random) -> int:
@@ -87,6 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         rng = random.Random(args.seed)
         requests = [random_request(rng, args.side) for _ in range(args.requests)]
         with launcher.serve(*flags) as server:
+            _check_sensitivity(server, requests[0])
             alone = {request: server.generate(request).pictures[0].pixels() for request in requests}
         # A second server has none of the prompts in its cache, so it encodes them in mixes too.
         with launcher.serve(*flags) as server:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests import invariance
 from tests.adapted import Adapted, load_adapters, pixels, using
 from tests.batching import generate_in_one_batch
 from tests.caching import cached
@@ -89,3 +90,11 @@ def test_two_ranks_in_fp8_give_the_same_bits_alone_and_in_a_batch(magnified, req
     """The batches are long enough to be cut into chunks, and most of the requests alone are not."""
     with magnified.serve("--batch-invariant", "--usp=2", "--chunk-tokens=5", "--quantization=fp8") as server:
         assert changed_in_mixes(server, requests) == set()
+
+
+def test_the_check_of_random_mixes_refuses_weights_that_would_hide_any_change(checkpoint_for, capsys):
+    line = [str(checkpoint_for(Recipe("flux2-klein-base-4b", tiny=True))), "--mixes=1", "--requests=5", "--side=48"]
+    assert invariance.main(line) == 0
+    assert "1 of 1 mixes shared a pass" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="hardly depend on the seed"):
+        invariance.main([*line, "--", "--load-format=dummy"])
