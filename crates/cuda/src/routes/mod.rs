@@ -254,18 +254,18 @@ impl Routes {
         } else if activation != Activation::Swiglu {
             let is_quicker = activation == Activation::Gelu
                 && !self.batch_invariant
-                && self.takes_hopper_gemm(shape, rows, LEAST_USE_FOR_SMALL_GAIN);
+                && self.takes_hopper_gemm(shape, rows, false, LEAST_USE_FOR_SMALL_GAIN);
             return Ok(if is_quicker { LinearRoute::HopperGelu } else { LinearRoute::Blas });
         }
         check_width(width, WIDEST_ACTIVATION)?;
-        let fused = activation == Activation::Swiglu && !bias && self.takes_hopper_gemm(shape, rows, LEAST_SWIGLU_USE);
+        let fused =
+            activation == Activation::Swiglu && !bias && self.takes_hopper_gemm(shape, rows, false, LEAST_SWIGLU_USE);
         Ok(if fused { LinearRoute::HopperSwiglu } else { LinearRoute::BlasThenActivate })
     }
 
     /// Whether Hopper's GEMM can run the layer, with more than `least_use` of its work useful. Batch-invariant routes
-    /// accept any share.
-    fn takes_hopper_gemm(&self, shape: &LinearShape, rows: usize, least_use: f64) -> bool {
-        let plain = shape.epilogue.activation == Activation::None;
+    /// accept any share. A `plain` layer ends with its bias.
+    fn takes_hopper_gemm(&self, shape: &LinearShape, rows: usize, plain: bool, least_use: f64) -> bool {
         let used = || hopper::linear_tiling(rows, shape.outputs, plain, self.multiprocessors).used;
         self.uses_hopper_kernels() && used() > if self.batch_invariant { 0.0 } else { least_use }
     }
@@ -282,11 +282,9 @@ impl Routes {
             && shape.precision != Precision::Int8
             && updates <= hopper::MOST_UPDATES
             && !self.batch_invariant;
-        let used = || hopper::linear_tiling(rows, shape.outputs, false, self.multiprocessors).used;
         let is_small_gain = shape.precision == Precision::Model && updates == 0;
-        suits
-            && self.uses_hopper_kernels()
-            && used() > if is_small_gain { LEAST_USE_FOR_SMALL_GAIN } else { LEAST_ROPE_USE }
+        let least_use = if is_small_gain { LEAST_USE_FOR_SMALL_GAIN } else { LEAST_ROPE_USE };
+        suits && self.takes_hopper_gemm(shape, rows, false, least_use)
     }
 
     /// For a linear layer, whose rows may belong to several sequences.
@@ -318,7 +316,8 @@ impl Routes {
         let gated_with_bias = shape.epilogue.activation == Activation::Swiglu && shape.bias;
         let suits =
             shape.precision != Precision::Int8 && !gated_with_bias && (1..=hopper::MOST_UPDATES).contains(&updates);
-        let fused = suits && self.takes_hopper_gemm(shape, rows, LEAST_UPDATED_USE);
+        let plain = shape.epilogue.activation == Activation::None;
+        let fused = suits && self.takes_hopper_gemm(shape, rows, plain, LEAST_UPDATED_USE);
         if fused { UpdateRoute::Hopper } else { UpdateRoute::Expand }
     }
 

@@ -120,13 +120,13 @@ impl<'a, B: Backend> ResidualStream<'a, B> {
 
     /// The tokens, with everything added.
     pub fn values(&mut self) -> Result<B::Tensor> {
-        let chunks = self.chunks.iter_mut().map(Chunk::values).collect::<Result<_>>()?;
-        self.join(chunks)
+        let chunks = self.chunks.iter_mut().map(Chunk::values).collect::<Result<Vec<_>>>()?;
+        self.join(&chunks)
     }
 
     /// A matrix for each chunk, as one.
-    fn join(&self, mut chunks: Vec<B::Tensor>) -> Result<B::Tensor> {
-        Ok(if chunks.len() == 1 { chunks.remove(0) } else { self.cx.backend().concat(&chunks, Precision::Model)? })
+    fn join(&self, chunks: &[B::Tensor]) -> Result<B::Tensor> {
+        Ok(self.cx.backend().concat(chunks, Precision::Model)?)
     }
 }
 
@@ -170,14 +170,14 @@ impl<'s, 'a, B: Backend> Normed<'s, 'a, B> {
     /// The normed tokens themselves.
     pub fn values(self) -> Result<B::Tensor> {
         let (chunks, stream) = self.read(Precision::Model, |_, _, x| Ok(x))?;
-        stream.join(chunks)
+        stream.join(&chunks)
     }
 
     /// The normed tokens, through `projection`.
     pub fn project(self, projection: &Projection<B>) -> Result<B::Tensor> {
         let precision = projection.input_precision(&self.stream.cx);
         let (chunks, stream) = self.read(precision, |_, cx, x| projection.forward(cx, &x))?;
-        stream.join(chunks)
+        stream.join(&chunks)
     }
 }
 
