@@ -184,13 +184,15 @@ pub fn assert_close(gpu: &[f32], cpu: &[f32], tolerance: Tolerance, case: &str) 
 
 /// Evaluates the body with each backend and its inputs, and compares the tensors that it gives.
 macro_rules! twins {
-    ($gpu:expr, $tolerance:expr, $case:expr, |$backend:ident, $inputs:ident| $body:expr) => {
+    ($gpu:expr, $tolerance:expr, $case:expr, |$backend:ident, $inputs:ident| $body:expr) => {{
+        // The GPU is opened even for another process's case, since compute-sanitizer fails a process that never opens it.
+        let gpu = $gpu;
         if crate::harness::takes_next_case() {
-            let found = twins!(@run $gpu, |$backend, $inputs| $body);
+            let found = twins!(@run gpu, |$backend, $inputs| $body);
             let expected = twins!(@run &omni_cpu::CPU, |$backend, $inputs| $body);
             crate::harness::assert_close(&found, &expected, $tolerance, &format!("{:?}", $case));
         }
-    };
+    }};
     (@run $on:expr, |$backend:ident, $inputs:ident| $body:expr) => {{
         let $backend = $on;
         let mut $inputs = crate::harness::Inputs::new($backend);
