@@ -4,8 +4,9 @@
     python -m tests.invariance /tmp/turbo --device cuda -- -q fp8 --usp 2 --share-gpu --vae-patch-parallel-size 1
 
 Requests of random sizes, prompts, steps, adapters and step caches are first drawn alone, and then in random mixes. The
-model is a checkpoint's folder. Dummy weights will not do, since their pictures hide what the DiT computes. The server has
-`--batch-invariant`. To see what changes without it, pass `--batch-invariant=false` after the `--`.
+model is a checkpoint's folder. Its DiT needs at least two blocks, so that a step cache can skip one. Dummy weights will
+not do, since their pictures hide what the DiT computes. The server has `--batch-invariant`. To see what changes without
+it, pass `--batch-invariant=false` after the `--`.
 """
 
 import argparse
