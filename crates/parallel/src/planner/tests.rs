@@ -139,10 +139,14 @@ fn qwen_image() -> ModelInfo {
 fn speed_ups_are_within_a_tenth_of_their_projections() {
     let (z_image, qwen_image) = (&z_image(0.0), &qwen_image());
     let rows = [
-        (z_image, "--usp 4", 4, 300e9, 2.98),
-        (z_image, "--usp 2", 2, 25e9, 1.53),
-        (qwen_image, "--cfg-parallel-size 2 --usp 4", 8, 300e9, 5.47),
-        (qwen_image, "--cfg-parallel-size 2 --usp 2", 4, 25e9, 3.01),
+        (z_image, "--usp 2", 2, 300e9, 1.76),
+        (z_image, "--usp 2", 2, 25e9, 1.52),
+        (z_image, "--usp 4", 4, 300e9, 3.01),
+        (z_image, "--usp 4", 4, 25e9, 1.73),
+        (qwen_image, "--cfg-parallel-size 2 --usp 2", 4, 300e9, 3.40),
+        (qwen_image, "--cfg-parallel-size 2 --usp 2", 4, 25e9, 2.96),
+        (qwen_image, "--cfg-parallel-size 2 --usp 4", 8, 300e9, 5.66),
+        (qwen_image, "--cfg-parallel-size 2 --usp 4", 8, 25e9, 2.91),
     ];
     for (model, layout, gpus, speed, projected) in rows {
         let all = |gpus| estimates(model, gpus, &Hardware { link: link(speed), ..Hardware::default() }, false);
