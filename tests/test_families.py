@@ -286,13 +286,16 @@ def test_8_bit_attention_stays_near_one_rank(pixels_for, row, layout):
 
 
 @for_each_row("flags", lambda row: row.streamed)
-def test_streaming_under_the_least_cap_changes_no_pixel(checkpoint_for, pixels_for, row, flags):
+def test_streaming_under_the_least_cap_changes_no_pixel(checkpoint_for, pixels_for, monkeypatch, row, flags):
+    monkeypatch.setenv("RUST_LOG", "info,omni_models::streaming=debug")
     # Caches spare the second request its prompts and modulation, and the third only its prompts.
     requests = row.fit(replace(ROUNDED, steps=3), replace(ROUNDED, steps=3, seed=1), ONE_TOKEN)
     folder, flags = checkpoint_for(row.recipe), flags.split()
     with Launcher(folder, DEVICE, DEVICE_FLAGS).serve(*flags, *least_cap(folder, *flags)) as server:
         streamed = joined([pixels(server.generate(request)) for request in requests])
-        assert "of weights from host memory" in server.run.stderr.read_text()
+        log = server.run.stderr.read_text()
+    assert "of weights from host memory" in log
+    assert "--chunk-tokens" in flags or "out of turn" not in log
     assert np.array_equal(streamed, pixels_for(row.recipe, requests, *flags))
 
 

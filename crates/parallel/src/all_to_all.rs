@@ -48,9 +48,10 @@ fn with_all_heads<B: Backend>(
         [rows] => inputs[index].rotated(backend, Some(&filled.slice_rows(rows.clone()))).map(drop),
         _ => fill_own(matrix, &filled, index, &inputs[index]),
     };
+    // The text, which is the last input, comes first either way. Weights are streamed in the order of a dry run, which overlaps.
     match inputs {
         [image, text] if image.may_overlap && text.may_overlap => backend.concurrently(|| fill(1), || fill(0))?,
-        _ => (0..inputs.len()).try_for_each(fill)?,
+        _ => (0..inputs.len()).rev().try_for_each(fill)?,
     }
     Ok(filled)
 }

@@ -28,6 +28,8 @@ pub(crate) struct Streamer<T> {
     groups: Vec<Vec<Member>>,
     /// By a weight's id.
     members: HashMap<usize, Member>,
+    /// See [`Order::start_of_pass`].
+    start_of_pass: usize,
 }
 
 /// A streamed weight.
@@ -63,7 +65,8 @@ impl<T: 'static> Streamer<T> {
         }
         let buffer = backend.weight_buffer(host::share::<B>(file, &weights, progress)?, order.buffer_bytes())?;
         tracing::info!("{}", describe(order.streamed(), buffer.bytes_per_second()));
-        Ok(Rc::new(Self { buffer, ring: RefCell::new(Ring::new(order)), groups, members }))
+        let (ring, start_of_pass) = (RefCell::new(Ring::new(order)), order.start_of_pass());
+        Ok(Rc::new(Self { buffer, ring, groups, members, start_of_pass }))
     }
 
     /// A handle that fetches `listed` for each use, if it is streamed.
@@ -75,6 +78,10 @@ impl<T: 'static> Streamer<T> {
     /// The tensor is good until a weight of another group is asked for.
     fn get(&self, member: Member) -> omni_backend::Result<T> {
         let (offset, copies) = self.ring.borrow_mut().advance(member.group);
+        // Only chunks and a step cache should make a pass stray from the dry run's order.
+        if member.group > self.start_of_pass && copies.iter().any(|slot| slot.group == member.group) {
+            tracing::debug!("a pass waits for a streamed weight that it uses out of turn");
+        }
         for slot in copies {
             self.groups[slot.group]
                 .iter()

@@ -54,8 +54,8 @@ impl UseLog {
     }
 }
 
-/// Weights that must be on the device together, because their uses interleave. Most groups have one weight. Under Ulysses
-/// the QKV projections of a joint attention form one: all project the other ranks' heads, then all project the rank's own.
+/// Weights that must be on the device together, because their uses interleave. Uses in the order A, B, A make one group,
+/// and A, A, B two.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Group {
     /// Each weight's id, and its offset from the group's start.
@@ -82,11 +82,16 @@ impl Order {
         self.stages().into_iter().flatten()
     }
 
+    /// The place of a pass's first group among the [groups](Self::groups).
+    pub fn start_of_pass(&self) -> usize {
+        self.modulation.len() + self.prompt.len()
+    }
+
     /// For each group, the one that is likeliest to be used next. Every stage leads on to a pass.
     pub fn successors(&self) -> Vec<usize> {
         let [modulation, prompt, pass] = self.stages().map(Vec::len);
         let after_stage = match (prompt, pass) {
-            (_, 1..) => modulation + prompt,
+            (_, 1..) => self.start_of_pass(),
             (1.., 0) => modulation,
             (0, 0) => 0,
         };
