@@ -97,10 +97,10 @@ struct Layer {
         const int height = min(op.band, down - top), within = pair - top * across;
         // Every other band runs backwards, starting with the weights that are still in L2.
         const int col = band % 2 ? across - 1 - within / height : within / height;
-        // Two clusters in a row take a *square* of two tiles by two.
-        const int row = top + within % height, own = blockIdx.x % BLOCKS;
-        if (is_stacked(row * TILE)) return {(row - row % BLOCKS + own) * TILE, (col * BLOCKS + row % BLOCKS) * WIDTH, true};
-        return {row * TILE, (col * BLOCKS + own) * WIDTH, true};
+        // Two consecutive clusters fill a *square* of two tiles by two: the first its left half, and the second its right.
+        const int tile_row = top + within % height, block = blockIdx.x % BLOCKS;
+        if (is_stacked(tile_row * TILE)) return {(tile_row - tile_row % BLOCKS + block) * TILE, (col * BLOCKS + tile_row % BLOCKS) * WIDTH, true};
+        return {tile_row * TILE, (col * BLOCKS + block) * WIDTH, true};
     }
 
     // Calls `visit(index, byte)` for each panel of each update that touches a tile. Both blocks of a cluster must fill the
@@ -120,14 +120,14 @@ struct Layer {
     }
 
     INLINE void fetch_stage(const Maps& maps, int row, int col, int byte, bool shares_w) {
-        const int own = blockIdx.x % BLOCKS;
+        const int block = blockIdx.x % BLOCKS;
         Shared::Stage& stage = shared.stages[item % STAGES];
         Barrier& landed = shared.ring.produce(item++, sizeof(stage));
         if (shares_w) {
-            maps.w.load<BLOCKS>(&stage.w[own], col + own * gap(), byte, landed);
+            maps.w.load<BLOCKS>(&stage.w[block], col + block * gap(), byte, landed);
             UNROLLED(half, 2) maps.x.load(&stage.x[half], row + half * TILE / GROUPS, byte, landed);
         } else {
-            maps.x.load<BLOCKS>(&stage.x[own], row + own * TILE / GROUPS, byte, landed);
+            maps.x.load<BLOCKS>(&stage.x[block], row + block * TILE / GROUPS, byte, landed);
             UNROLLED(run, 2) maps.w.load(&stage.w[run], col + run * gap(), byte, landed);
         }
     }

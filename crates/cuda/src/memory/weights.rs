@@ -18,7 +18,7 @@ use crate::tensor::{GpuTensor, value_bytes};
 const PIECE_BYTES: usize = 4 << 20;
 /// More threads than this only queue for the bus.
 const MOST_THREADS: usize = 16;
-/// A thread first pins memory for two pieces, which is so slow that it must have this much to send.
+/// Pinning a thread's staging memory is slow, so each thread gets about this much to send, or more.
 const LEAST_BYTES_EACH: usize = 64 << 20;
 
 struct Piece<'a> {

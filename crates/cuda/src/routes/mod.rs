@@ -264,7 +264,7 @@ impl Routes {
     }
 
     /// Whether Hopper's GEMM can run the layer, with more than `least_use` of its work useful. Batch-invariant routes
-    /// accept any share. A `plain` layer ends with its bias.
+    /// accept any share. Only a `plain` layer, with neither an activation nor RoPE, may have narrow tiles.
     fn takes_hopper_gemm(&self, shape: &LinearShape, rows: usize, plain: bool, least_use: f64) -> bool {
         let used = || hopper::linear_tiling(rows, shape.outputs, plain, self.multiprocessors).used;
         self.uses_hopper_kernels() && used() > if self.batch_invariant { 0.0 } else { least_use }

@@ -34,6 +34,7 @@ pub(crate) use self::applied::{AdaptedRows, Adapter, Adapters};
 use self::changes::Changes;
 use self::header::Header;
 pub(crate) use self::modules::Modules;
+use self::recipe::Recipe;
 use self::share::Share;
 use crate::weights::Targets;
 
@@ -147,8 +148,8 @@ impl AdapterReader {
         let share = Share::new(&self.changes(length, &read, config.as_deref())?, &self.ranks[0]);
         let mut values = zeros(share.matrices.iter().map(|recipe| recipe.bytes(self.dtype)).sum())?;
         let mut rest = &mut values[..];
-        let places = share.matrices.iter().filter_map(|recipe| rest.split_off_mut(..recipe.bytes(self.dtype)));
-        let places: Vec<_> = places.collect();
+        let place = |recipe: &Recipe| rest.split_off_mut(..recipe.bytes(self.dtype)).expect("each matrix has room");
+        let places: Vec<_> = share.matrices.iter().map(place).collect();
         share.matrices.par_iter().zip(places).try_for_each(|(recipe, out)| recipe.make(&file, self.dtype, out))?;
         // Freeing so much memory takes long enough to delay the first image.
         READERS.spawn(move || drop(file));
@@ -171,8 +172,9 @@ impl HostAdapter {
     /// Copies the matrices to the device.
     pub(crate) fn load<B: Backend>(self, backend: &B, id: AdapterId) -> omni_backend::Result<Adapter<B::Tensor>> {
         let mut rest = &self.values[..];
-        let stored = self.share.matrices.iter().filter_map(|recipe| {
-            Some(StoredRows::matrix(rest.split_off(..recipe.bytes(self.dtype))?, self.dtype, recipe.rows, recipe.cols))
+        let stored = self.share.matrices.iter().map(|recipe| {
+            let bytes = rest.split_off(..recipe.bytes(self.dtype)).expect("each matrix has room");
+            StoredRows::matrix(bytes, self.dtype, recipe.rows, recipe.cols)
         });
         let weights: Vec<_> = stored.map(|rows| Weight::stack(vec![rows])).collect();
         let tensors = if weights.is_empty() { Vec::new() } else { backend.load(&weights, &|_| ())? };
