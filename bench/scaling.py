@@ -143,7 +143,8 @@ def _time_layout(
     with launcher.serve(*shlex.split(layout), *emulation) as client:
         for case in cases:
             timed = replace(case, steps=min(case.steps, args.timed_steps or case.steps))
-            client.generate(requests.one(replace(timed, steps=min(timed.steps, 3))))  # warms up this size
+            # A time that is scaled up must not include the schedule's modulation, so the warm-up has the same schedule.
+            client.generate(requests.one(timed if timed != case else replace(case, steps=min(case.steps, 3))))
             seconds, _, stages = time_runs(client, timed, requests, args.runs or RUNS)
             encode, denoise, decode = (stages[name] for name in ("encode", "denoise", "decode"))
             outside = max(0, statistics.median(seconds) - encode - denoise - decode)
