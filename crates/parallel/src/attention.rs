@@ -64,7 +64,8 @@ pub struct AttentionInput<'a, T> {
 impl<'a, T: Tensor> AttentionInput<'a, T> {
     /// The same stream, whose projection is `qkv` and has been computed already.
     pub(crate) fn projected(&self, qkv: Unscaled<T>) -> Self {
-        Self { project: Box::new(move |columns| Ok(qkv.slice_cols(columns))), project_rotated: None, ..*self }
+        let project = Box::new(move |columns| Ok(qkv.slice_cols(columns)));
+        Self { project, project_rotated: None, may_overlap: false, ..*self }
     }
 
     /// The stream's queries, keys and values, on a rank that attends with all its heads. They go to `out`, if that is given.

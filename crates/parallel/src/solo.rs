@@ -29,7 +29,6 @@ pub(crate) fn attend_by_block<B: Backend>(
         let layouts: Vec<_> = layouts.collect();
         let block = inputs.iter().zip(&projected).zip(&layouts).map(|((input, qkv), layout)| AttentionInput {
             layout,
-            may_overlap: false,
             ..input.projected(qkv.slice_cols(columns.clone()))
         });
         let attended = attend(rank, &block.collect::<Vec<_>>(), causal)?;
