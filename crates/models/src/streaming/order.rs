@@ -95,7 +95,7 @@ impl Order {
             (1.., 0) => modulation,
             (0, 0) => 0,
         };
-        let stage_ends = [modulation, modulation + prompt, modulation + prompt + pass];
+        let stage_ends = [modulation, self.start_of_pass(), self.start_of_pass() + pass];
         (1..=stage_ends[2]).map(|next| if stage_ends.contains(&next) { after_stage } else { next }).collect()
     }
 
