@@ -199,7 +199,7 @@ fn read_config(files: &AdapterFiles) -> Outcome<Option<Vec<u8>>> {
 fn zeros(length: usize) -> Outcome<MmapMut> {
     let refusal = |_| BadAdapter(format!("the host lacks {} MiB of memory to read it; free some", length >> 20));
     let buffer = MmapMut::map_anon(length).map_err(refusal)?;
-    // Faulting in small pages takes longer than filling them. A system without huge ones refuses, which does no harm.
+    // Huge pages take fewer faults to fill. A system without them refuses, which does no harm.
     #[cfg(target_os = "linux")]
     buffer.advise(memmap2::Advice::HugePage).ok();
     Ok(buffer)
