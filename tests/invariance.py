@@ -28,6 +28,7 @@ from tests.reference.launcher import Launcher, Server, parse_with_launcher_flags
 ADAPTER_RANKS = {"small": 4, "large": 32}
 WORDS = ("a", "red", "kettle", "on", "wooden", "table", "in", "soft", "morning", "light")
 MOST_IN_A_MIX = 5
+MIXES_A_REPORT = 25
 
 
 def random_request(rng: random.Random, longest_side: int) -> Request:
@@ -60,7 +61,9 @@ def _check_sensitivity(server: Server, request: Request) -> None:
 def _count_changed(server: Server, alone: dict[Request, Pixels], mixes: int, rng: random.Random) -> int:
     """Print the first few pictures that a mix changes, and a summary. Return how many there were."""
     requests, differences, shared = list(alone), [], 0
-    for _ in range(mixes):
+    for done in range(mixes):
+        if done and done % MIXES_A_REPORT == 0:
+            print(f"After {done} mixes, {np.count_nonzero(differences)} pictures have changed.", flush=True)
         mix = rng.sample(requests, rng.randint(2, MOST_IN_A_MIX))
         replies, largest_pass = generate_together(server, mix)
         shared += largest_pass > 1
