@@ -4,8 +4,7 @@
 // *slice* of 16 columns during each step of the next tile. Done at once, that work would leave the tensor cores idle. A
 // step takes about as long as one load from L2, so nothing here may wait for one.
 #pragma once
-#include "fp8.cuh"
-#include "wgmma.cuh"
+#include "segments.cuh"
 
 // The columns of a *run*. A tile has two runs, which for SwiGLU are of the gate projection and of the up projection.
 constexpr int RUN = 128;
@@ -28,6 +27,8 @@ struct Output {
     TensorMap<16> map;
     // Its columns are a whole number of tiles.
     Matrix matrix;
+    // The same matrix if it is in FP8, as it may be for a layer in FP8 with an activation.
+    Segments segments;
     // For FP8, the scales of the rows of x and of W. The bias is added in either precision, unless in SwiGLU.
     Factors factors;
     Rope rope;
@@ -106,16 +107,19 @@ struct Heads {
     }
 };
 
-// One warp's 16 rows of a tile that multiplies so many ROWS of W. With SCALED, which is only for SwiGLU, FP8's scales are
-// still to be applied.
-template <Finish FINISH, bool SCALED, int ROWS>
+// One warp's 16 rows of a tile that multiplies so many ROWS of W. With SCALED, which is only for an activation, FP8's
+// scales and the bias are still to be applied.
+template <Finish FINISH, bool FP8, bool SCALED, int ROWS>
 struct Epilogue {
     static constexpr bool GATED = FINISH == Finish::Swiglu, ROPE = FINISH == Finish::Rope;
+    static constexpr bool MAY_ENCODE = FP8 && (GATED || FINISH == Finish::Gelu);
     // Slices are taken in turn from the output's two *sides*, which are so many columns apart. With RoPE each side is a
     // head, so two slices share their rotations. In a tile that is narrower than two runs, the sides overlap.
     static constexpr int SIDE = GATED ? RUN / 2 : ROWS - RUN, SIDE_SLICES = (GATED ? RUN / 2 : RUN) / 16;
     // The slices of a side that fill a panel of the outlet.
     static constexpr int PANEL_SLICES = 4;
+    // The steps that a side takes: one for each slice, and with MAY_ENCODE one more for each panel.
+    static constexpr int TURNS = SIDE_SLICES + MAY_ENCODE * SIDE_SLICES / PANEL_SLICES;
 
     const Output& out;
     Outlet& outlet;
@@ -127,6 +131,8 @@ struct Epilogue {
     // With SCALED, the scale of each of the lane's two rows.
     float row_scales[2] = {};
 
+    INLINE bool is_encoded() const { return MAY_ENCODE && out.segments.bounds; }
+
     INLINE bool is_rotated(int side) const { return ROPE && left + side * RUN < out.rope.first_value; }
 
     // Turns to the tile whose sums are still being made, once the slices of the tile before are done.
@@ -137,7 +143,7 @@ struct Epilogue {
 
     // Takes over that tile's `sums`.
     INLINE void begin(float (&sums)[ROWS / 2], const float (&scales)[2]) {
-        if (!GATED && out.factors.bias) UNROLLED(i, ROWS / 8) {
+        if (!GATED && !SCALED && out.factors.bias) UNROLLED(i, ROWS / 8) {
             const float2 bias = widen_pair(__ldg(reinterpret_cast<const u32*>(out.factors.bias + left + column_of(0)) + 4 * i));
             UNROLLED(half, 2) sums[4 * i + 2 * half] += bias.x, sums[4 * i + 2 * half + 1] += bias.y;
         }
@@ -154,10 +160,20 @@ struct Epilogue {
         if (!SCALED) return widen_pair(pick<SIDE_SLICES>(pairs[side], slice, i));
         const float2 x = widen_pair(pairs[side][slice][i]);
         const float2 scales = __ldg(reinterpret_cast<const float2*>(out.factors.cols + first + column_of(0)) + i % PAIRS / 2 * 4);
-        return {x.x * row_scales[i % 2] * scales.x, x.y * row_scales[i % 2] * scales.y};
+        if (GATED) return {x.x * row_scales[i % 2] * scales.x, x.y * row_scales[i % 2] * scales.y};
+        const u32* biases = reinterpret_cast<const u32*>(out.factors.bias + first + column_of(0));
+        const float2 bias = widen_pair(out.factors.bias ? __ldg(biases + i / 2 * 4) : 0);
+        return {fmaf(x.x * row_scales[i % 2], scales.x, bias.x), fmaf(x.y * row_scales[i % 2], scales.y, bias.y)};
     }
 
-    // Finishes one slice of one side. With SCALED that fits in a step only if `slice` is a constant.
+    // Does one step's work on a side. With SCALED that fits in a step only if `turn` is a constant.
+    INLINE void advance(int side, int turn) {
+        const int panel = MAY_ENCODE ? turn / (PANEL_SLICES + 1) : 0;
+        if (!MAY_ENCODE || turn % (PANEL_SLICES + 1) < PANEL_SLICES) finish(side, turn - panel);
+        else if (top >= 0 && is_encoded()) out.segments.write(outlet.panels[side], top, left + side * SIDE + panel * SEGMENT);
+    }
+
+    // Puts one slice of one side in the outlet.
     INLINE void finish(int side, int slice) {
         if (ROPE && side == 0) {
             UNROLLED(i, PAIRS) heads.angles[i] = heads.next_angles[i];
@@ -180,6 +196,6 @@ struct Epilogue {
         const u32 place = u32(slice) % PANEL_SLICES;
         if (side == 0 && place == 0) Outlet::await_sent(), __syncwarp();
         outlet.put(16 * (side * PANEL_SLICES + place), [&](int i) { return pack(x[i].x, x[i].y); });
-        if (side == 1 && place == PANEL_SLICES - 1) outlet.send(out.map, top, left + 16 * (slice - place), SIDE);
+        if (side == 1 && place == PANEL_SLICES - 1 && !is_encoded()) outlet.send(out.map, top, left + 16 * (slice - place), SIDE);
     }
 };

@@ -1,6 +1,7 @@
 // Linear layers on Hopper, in bf16 or FP8. They fuse what cuBLASLt cannot: SwiGLU, whose gate and up projections are never
 // written to memory; the norm and RoPE of queries and keys; and adapters' updates, which are a few more steps along the
-// inner dimension. GELU is here too, since `epilogue.cuh` hides its time and cuBLASLt does not.
+// inner dimension. GELU is here too, since `epilogue.cuh` hides its time and cuBLASLt does not. In FP8, an activation's
+// result can leave in FP8 for the next layer, as `segments.cuh` describes.
 //
 // The kernel is persistent: one block for each multiprocessor loops over tiles of 128 rows of x by two *runs* of 128
 // rows of W. For SwiGLU the first run is of the gate projection and the second of the up projection, so that a gate
@@ -208,8 +209,8 @@ struct Layer {
 
     INLINE void compute(int warp) {
         // Updates and a head's norm need the scales at once.
-        constexpr bool SCALES_LATER = FP8 && GATED && !UPDATED;
-        Epilogue<FINISH, SCALES_LATER, ROWS> pending{out, shared.outlets[warp]};
+        constexpr bool SCALES_LATER = FP8 && FINISH != Finish::Rope && !UPDATED;
+        Epilogue<FINISH, FP8, SCALES_LATER, ROWS> pending{out, shared.outlets[warp]};
         const int group = warp / 4;
         // The round after the last tile only finishes that tile.
         for (int round = 0;; ++round) {
@@ -222,10 +223,10 @@ struct Layer {
             }
             const int row = top + 16 * warp, steps = exists ? op.steps : 0;
             Sums sums;
-#pragma unroll(SCALES_LATER ? pending.SIDE_SLICES : 1)
-            for (int slice = 0; slice < pending.SIDE_SLICES; ++slice) UNROLLED(side, 2) {
-                if (2 * slice + side < steps) multiply(sums, group, slice + side == 0);
-                pending.finish(side, slice);
+#pragma unroll(SCALES_LATER ? pending.TURNS : 1)
+            for (int turn = 0; turn < pending.TURNS; ++turn) UNROLLED(side, 2) {
+                if (2 * turn + side < steps) multiply(sums, group, turn + side == 0);
+                pending.advance(side, turn);
             }
             if (!exists) {
                 // No MMA is running, but the compiler cannot tell, and would make every one wait for the one before.
@@ -237,7 +238,7 @@ struct Layer {
             const uint2 touched = touch_factors(col);
             pending.prepare(row, col);
 #pragma unroll 1
-            for (int step = 2 * pending.SIDE_SLICES; step < steps; ++step) multiply(sums, group, false);
+            for (int step = 2 * pending.TURNS; step < steps; ++step) multiply(sums, group, false);
             keep(touched);
             // RoPE needs no wait here, but without one the compiler runs out of registers.
             if (UPDATED && (FP8 || FINISH == Finish::Rope)) finish_mmas(sums);

@@ -3,6 +3,7 @@
 use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Activation, Linear, Precision, QkNormRope, Result, Tensor, Update};
 
+use super::segments::{Segments, SegmentsView};
 use super::{Hopper, PANEL_BYTES, grid, tensor_map};
 use crate::gpu::Gpu;
 use crate::kernels::Argument;
@@ -50,6 +51,7 @@ pub(crate) enum Finish<'a> {
 struct Output {
     map: CUtensorMap,
     matrix: View,
+    segments: SegmentsView,
     scales: ScalesView,
     rope: Rope,
 }
@@ -144,8 +146,8 @@ fn clusters(gpu: &Gpu) -> usize {
 }
 
 impl Hopper {
-    /// `out = finish(x Wᵀ + b + updates)` in bf16, from `x` and W both in bf16 or both in FP8, for a layer that the
-    /// [routes](crate::routes) send here.
+    /// `out = finish(x Wᵀ + b + updates)`, from `x` and W both in bf16 or both in FP8, for a layer that the
+    /// [routes](crate::routes) send here. `out` is in bf16, or in FP8 if they [allow](crate::Routes::rounds_in_gemm) that.
     pub fn linear(
         &self,
         cuda: &Cuda,
@@ -167,9 +169,12 @@ impl Hopper {
         };
         let row_bytes = inputs * value_bytes(x.precision);
         let scales = ScalesView::of([x.row_scales(), layer.weight.row_scales(), layer.bias.as_ref()]);
+        out.bf16_or_codes(rows, width)?;
+        let in_fp8 = (out.precision == Precision::Fp8).then(|| Segments::new(cuda, out)).transpose()?;
+        let segments = in_fp8.as_ref().map(|segments| segments.view).unwrap_or_default();
         let operands = LinearOperands {
             maps: Maps::new(x, &layer.weight)?,
-            out: Output { matrix: out.bf16(rows, width)?, map: tensor_map(out, WARP_ROWS)?, scales, rope },
+            out: Output { map: tensor_map(out, WARP_ROWS)?, matrix: out.storage().view()?, segments, scales, rope },
             steps: row_bytes.div_ceil(PANEL_BYTES) as i32,
             band: rows.div_ceil(TILE).div_ceil((rows * row_bytes).div_ceil(BAND_BYTES)).next_multiple_of(BLOCKS) as i32,
         };
@@ -182,6 +187,7 @@ impl Hopper {
         cuda.timed(format_args!("{kind}{name} {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
             // SAFETY: every shape was checked above.
             unsafe { cuda.kernels()?.launch(&kernel, grid, &arguments) }
-        })
+        })?;
+        in_fp8.map_or(Ok(()), |segments| segments.unify_scales(cuda))
     }
 }

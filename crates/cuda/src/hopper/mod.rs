@@ -5,6 +5,7 @@ mod attention;
 mod conv;
 mod linear;
 mod quantized_attention;
+mod segments;
 mod shrink;
 mod tiles;
 

@@ -18,9 +18,8 @@ use crate::{Cuda, GpuTensor};
 pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, epilogue: Epilogue) -> Result<GpuTensor> {
     let Epilogue { activation, precision } = epilogue;
     match cuda.gpu.routes.linear(&LinearShape::of(layer, epilogue), x.rows())? {
-        LinearRoute::HopperGelu if !cuda.gpu.is_exchanging() => {
-            rounded(cuda, &on_hopper(cuda, x, layer, &[], activation)?, precision)
-        }
+        LinearRoute::Hopper => on_hopper(cuda, x, layer, &[], epilogue),
+        LinearRoute::HopperGelu if !cuda.gpu.is_exchanging() => on_hopper(cuda, x, layer, &[], epilogue),
         LinearRoute::Blas | LinearRoute::HopperGelu => {
             rounded(cuda, &with_blas(cuda, x, layer, activation == Activation::Gelu)?, precision)
         }
@@ -33,7 +32,6 @@ pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, epil
             int8::quantize(cuda, &linear(cuda, x, layer, Epilogue { activation, ..Epilogue::NONE })?)
         }
         LinearRoute::BlasThenActivate => activate(cuda, &with_blas(cuda, x, layer, false)?, epilogue),
-        LinearRoute::HopperSwiglu => rounded(cuda, &on_hopper(cuda, x, layer, &[], activation)?, precision),
     }
 }
 
@@ -44,11 +42,13 @@ pub(super) fn updated(
     updates: &[Update<GpuTensor>],
     epilogue: Epilogue,
 ) -> Result<GpuTensor> {
-    let activated = match cuda.gpu.routes.updated_linear(&LinearShape::of(layer, epilogue), x.rows(), updates.len()) {
-        UpdateRoute::Hopper => on_hopper(cuda, x, layer, updates, epilogue.activation)?,
-        UpdateRoute::Expand => expand(cuda, &unscaled(cuda, x, layer)?, updates, epilogue.activation)?,
-    };
-    rounded(cuda, &activated, epilogue.precision)
+    match cuda.gpu.routes.updated_linear(&LinearShape::of(layer, epilogue), x.rows(), updates.len()) {
+        UpdateRoute::Hopper => on_hopper(cuda, x, layer, updates, epilogue),
+        UpdateRoute::Expand => {
+            let activated = expand(cuda, &unscaled(cuda, x, layer)?, updates, epilogue.activation)?;
+            rounded(cuda, &activated, epilogue.precision)
+        }
+    }
 }
 
 pub(super) fn rotated(
@@ -73,12 +73,15 @@ fn on_hopper(
     x: &GpuTensor,
     layer: &Linear<GpuTensor>,
     updates: &[Update<GpuTensor>],
-    activation: Activation,
+    epilogue @ Epilogue { activation, precision }: Epilogue,
 ) -> Result<GpuTensor> {
-    let x = &rounded(cuda, x, layer.weight.precision)?;
-    let out = cuda.empty(x.rows(), activation.width(layer.weight.rows()), Precision::Model)?;
-    cuda.hopper().linear(cuda, &out, x, layer, updates, Finish::Activation(activation))?;
-    Ok(out)
+    let shape = LinearShape::of(layer, epilogue);
+    let written = if cuda.gpu.routes.rounds_in_gemm(&shape) { precision } else { Precision::Model };
+    let (x, finish) = (rounded(cuda, x, shape.precision)?, Finish::Activation(activation));
+    let out = cuda.empty(x.rows(), activation.width(shape.outputs), written)?;
+    cuda.hopper().linear(cuda, &out, &x, layer, updates, finish)?;
+    drop(x);
+    rounded(cuda, &out, precision)
 }
 
 /// The activation as `Activation` in `kernels/matrix.cuh` numbers it.

@@ -7,7 +7,8 @@
 //! | A linear layer | cuBLASLt, with our own choice among its kernels | cuBLASLt | The same |
 //! | The same in INT8, with any activation | `int8_gemm.cu` | The same | The same |
 //! | The same in bf16 with GELU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt | The same |
-//! | SwiGLU | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |
+//! | SwiGLU, and GELU in FP8 | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |
+//! | Rounding the result of either to FP8 | The same kernel, then `hopper/unify_scales.cu` | The same pass of `activate.cu` | The same |
 //! | A QKV projection with its norm and RoPE | `hopper/linear.cu`, likewise | The layer, then `qk_norm_rope.cu` | The same |
 //! | Shrinking an input for adapters | `hopper/shrink.cu` from 2,048 rows on | `shrink.cu` | The same |
 //! | A layer with adapters, after that or `mix.cu` | `hopper/updated_linear.cu`, if its tiles fill the GPU | The layer, then `expand.cu` | The same |
@@ -19,8 +20,8 @@
 //! | A convolution | `hopper/conv.cu` | `conv.cu` | cuDNN |
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
-//! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU and RoPE at none. cuBLASLt keeps to
-//! one order of its sums.
+//! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU, RoPE and rounding to FP8 at none.
+//! cuBLASLt keeps to one order of its sums.
 
 use std::ops::RangeInclusive;
 
@@ -39,6 +40,7 @@ const FEW_KEYS: usize = 512;
 const LEAST_USE_FOR_SMALL_GAIN: f64 = 0.95;
 const LEAST_SWIGLU_USE: f64 = 0.92;
 const LEAST_ROPE_USE: f64 = 0.9;
+const LEAST_ROUNDING_USE: f64 = 0.88;
 const LEAST_UPDATED_USE: f64 = 0.85;
 /// Fewer rows than these would leave most of the GPU idle in `hopper/shrink.cu`.
 const LEAST_SHRUNK_ROWS: usize = 2048;
@@ -113,7 +115,8 @@ pub(crate) enum LinearRoute {
     Blas,
     /// cuBLASLt, and then a pass of `activate.cu` for FP8's scales, the activation and the rounding.
     BlasThenActivate,
-    HopperSwiglu,
+    /// `hopper/linear.cu`, for SwiGLU, or for an activation that it also [rounds](Routes::rounds_in_gemm).
+    Hopper,
     /// `hopper/linear.cu`, unless an exchange holds some multiprocessors, and then cuBLASLt.
     HopperGelu,
     /// `int8_gemm.cu`, which applies the scales, the bias and the activation itself.
@@ -258,9 +261,18 @@ impl Routes {
             return Ok(if is_quicker { LinearRoute::HopperGelu } else { LinearRoute::Blas });
         }
         check_width(width, WIDEST_ACTIVATION)?;
-        let fused =
-            activation == Activation::Swiglu && !bias && self.takes_hopper_gemm(shape, rows, false, LEAST_SWIGLU_USE);
-        Ok(if fused { LinearRoute::HopperSwiglu } else { LinearRoute::BlasThenActivate })
+        let rounds = self.rounds_in_gemm(shape);
+        let suits = if activation == Activation::Swiglu { !bias } else { rounds };
+        let least_use = if rounds { LEAST_ROUNDING_USE } else { LEAST_SWIGLU_USE };
+        let fused = suits && self.takes_hopper_gemm(shape, rows, false, least_use);
+        Ok(if fused { LinearRoute::Hopper } else { LinearRoute::BlasThenActivate })
+    }
+
+    /// Whether Hopper's GEMM, if it runs the layer, also rounds the result to FP8. It picks other scales than `activate.cu`.
+    pub(crate) fn rounds_in_gemm(&self, &LinearShape { precision, epilogue, .. }: &LinearShape) -> bool {
+        [precision, epilogue.precision] == [Precision::Fp8; 2]
+            && epilogue.activation != Activation::None
+            && !self.batch_invariant
     }
 
     /// Whether Hopper's GEMM can run the layer, with more than `least_use` of its work useful. Batch-invariant routes

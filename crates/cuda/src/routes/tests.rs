@@ -114,7 +114,7 @@ fn only_a_b200_needs_cudnn() {
 #[test]
 fn swiglu_is_fused_where_its_tiles_fill_a_hopper() {
     let route = |name, rows| gpu(name).linear(&SWIGLU, rows).unwrap();
-    assert_eq!(route("H100", 4128), LinearRoute::HopperSwiglu);
+    assert_eq!(route("H100", 4128), LinearRoute::Hopper);
     assert_eq!([route("H100", 32), route("L40S", 4128)], [LinearRoute::BlasThenActivate; 2]);
 }
 
@@ -221,7 +221,7 @@ fn batch_invariant_routes_ignore_the_rows() {
 #[test]
 fn batch_invariant_routes_keep_hoppers_kernels_for_any_rows_but_none() {
     let [hopper, ada] = ["H100", "L40S"].map(|name| gpu(name).batch_invariant(true));
-    let fused = (LinearRoute::HopperSwiglu, ShrinkRoute::Hopper, UpdateRoute::Hopper);
+    let fused = (LinearRoute::Hopper, ShrinkRoute::Hopper, UpdateRoute::Hopper);
     let portable = (LinearRoute::BlasThenActivate, ShrinkRoute::PortableOneTile, UpdateRoute::Expand);
     assert_eq!([&hopper, &ada].map(|routes| choices_by_rows(routes, &SWIGLU, 1)), [fused, portable]);
     assert_eq!(hopper.linear(&SWIGLU, 0).unwrap(), LinearRoute::BlasThenActivate, "TMA takes no empty matrix");

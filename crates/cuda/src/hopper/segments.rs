@@ -1,0 +1,46 @@
+//! The host's side of `kernels/hopper/segments.cuh`, by which the GEMM writes FP8, and of `unify_scales.cu`.
+
+use omni_backend::{Backend, Precision, Result, Tensor};
+
+use crate::kernels::{Argument, Grid};
+use crate::tensor::CodesView;
+use crate::{Cuda, GpuTensor};
+
+/// The columns of a segment.
+const SEGMENT: usize = 64;
+const WARP: usize = 32;
+
+/// Mirrors `Segments` in the kernels. The default stands for a result in bf16.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct SegmentsView {
+    codes: CodesView,
+    bounds: u64,
+    rows: i32,
+    count: i32,
+}
+
+impl Argument for SegmentsView {}
+
+/// An FP8 matrix whose segments each have a scale of their own.
+pub(super) struct Segments {
+    pub view: SegmentsView,
+    _bounds: GpuTensor,
+}
+
+impl Segments {
+    /// For a GEMM that is to write `out`.
+    pub fn new(cuda: &Cuda, out: &GpuTensor) -> Result<Self> {
+        let (rows, count) = (out.rows(), out.cols() / SEGMENT);
+        let (_, codes) = out.bf16_or_codes(rows, count * SEGMENT)?;
+        let bounds = cuda.empty(1, (rows * count).div_ceil(size_of::<f32>()), Precision::Full)?;
+        let view = SegmentsView { codes, bounds: bounds.address, rows: rows as i32, count: count as i32 };
+        Ok(Self { view, _bounds: bounds })
+    }
+
+    /// Turns what the GEMM wrote into an ordinary FP8 matrix, in place.
+    pub fn unify_scales(self, cuda: &Cuda) -> Result<()> {
+        // SAFETY: `new` checked the shape, and there is a warp for each row.
+        unsafe { cuda.launch("unify_scales", Grid::covering(self.view.rows as usize * WARP).early(), &[&self.view]) }
+    }
+}
