@@ -11,6 +11,7 @@ struct Copies {
 KERNEL void copy(BY_VALUE Copies copies) {
     const auto& [out, x] = copies.pairs[blockIdx.y];
     const auto [row, col, inside] = place_in(out);
+    follow_previous_kernel();
     if (inside) store(out, row, col, load(x, row, col));
 }
 

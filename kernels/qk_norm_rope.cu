@@ -3,11 +3,25 @@
 //
 // A head is spread over head size / 8 consecutive lanes, a power of two from 2 to 32. A thread takes eight features of
 // HEADS heads in each of ROWS rows, so it uses every rotation and every column's scale more than once. The blocks
-// of a group of rows are neighbours in the grid.
+// of a group of rows are neighbours in the grid. A launch takes several jobs, one for each blockIdx.y, and its grid's x
+// covers the largest.
 #include "fp8.cuh"
 
-// `ops/norm.rs` in the cuda crate mirrors these.
-constexpr int THREADS = 128, ROWS = 2, HEADS = 2;
+// `ops/rope.rs` in the cuda crate mirrors these.
+constexpr int THREADS = 128, ROWS = 2, HEADS = 2, JOBS = 8;
+
+// Mirrors `Job` in the cuda crate.
+struct Job {
+    Matrix out, qkv;
+    Factors factors;
+    Matrix weights, rotations;
+    int heads, kv_heads;
+    float eps;
+};
+
+struct Jobs {
+    Job each[JOBS];
+};
 
 // This lane's part of one token's rotations. With HALVES, RoPE pairs feature i with i + size / 2 (transformers'
 // `rotate_half`), and otherwise it pairs adjacent features.
@@ -31,7 +45,8 @@ struct Rotation {
 };
 
 template <bool HALVES>
-INLINE void norm_and_rotate(Matrix out, Matrix qkv, Factors factors, Matrix weights, Matrix rotations, int heads, int kv_heads, float eps) {
+INLINE void norm_and_rotate(const Job& job) {
+    const auto& [out, qkv, factors, weights, rotations, heads, kv_heads, eps] = job;
     const int size = rotations.cols, lanes = size / 8, lane = threadIdx.x & (lanes - 1);
     const u32 across = (qkv.cols + 8 * THREADS * HEADS - 1) / (8 * THREADS * HEADS);
     // Rows are taken last to first, since those that the GEMM wrote last are the likeliest to be in L2.
@@ -39,6 +54,7 @@ INLINE void norm_and_rotate(Matrix out, Matrix qkv, Factors factors, Matrix weig
     const int first = (blockIdx.x % across * THREADS * HEADS + threadIdx.x) * 8;
     const float per_value = __fdividef(1, size);
     follow_previous_kernel();
+    if (top >= qkv.rows) return;
 
     // All loads are issued before any is used. A row past the end repeats the last, and is not written.
     uint4 loaded[ROWS][HEADS] = {};
@@ -78,11 +94,5 @@ INLINE void norm_and_rotate(Matrix out, Matrix qkv, Factors factors, Matrix weig
     }
 }
 
-#define NORM_AND_ROTATE(NAME, HALVES, BLOCKS)                                                                          \
-    KERNEL void __launch_bounds__(THREADS, BLOCKS)                                                                     \
-        NAME(Matrix out, Matrix qkv, Factors factors, Matrix weights, Matrix rotations, int heads, int kv_heads, float eps) { \
-        norm_and_rotate<HALVES>(out, qkv, factors, weights, rotations, heads, kv_heads, eps);                          \
-    }
-
-NORM_AND_ROTATE(qk_norm_rope, false, 7)
-NORM_AND_ROTATE(qk_norm_rope_halves, true, 5)
+KERNEL void __launch_bounds__(THREADS, 7) qk_norm_rope(BY_VALUE Jobs jobs) { norm_and_rotate<false>(jobs.each[blockIdx.y]); }
+KERNEL void __launch_bounds__(THREADS, 5) qk_norm_rope_halves(BY_VALUE Jobs jobs) { norm_and_rotate<true>(jobs.each[blockIdx.y]); }

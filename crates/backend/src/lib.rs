@@ -34,7 +34,7 @@ pub use dtype::Dtype;
 pub use error::{Error, Result};
 pub use operands::{
     Activation, Attention, Conv, Epilogue, Fade, FeatureMap, Gate, GroupNorm, Linear, Modulation, Norm, NormKind,
-    PIXEL_CHANNELS, Partial, Patches, Posterior, QkNormRope, Rescale, Residual, RopePairs,
+    PIXEL_CHANNELS, Partial, Patches, Posterior, QkNormRope, Rescale, Residual, RopeJob, RopePairs,
 };
 pub use operation::{AttentionShape, LinearShape, Operation, WIDE_HEAD_SCORES};
 pub use packed::{Packed, PackedRun, RowFormat};
@@ -213,6 +213,15 @@ pub trait Backend: 'static {
         op: &QkNormRope<'_, Self::Tensor>,
     ) -> Result<Self::Tensor>;
 
+    /// [`qk_norm_rope`](Self::qk_norm_rope) for each of `jobs`, none of which reads what another writes. A GPU does several in
+    /// one launch.
+    fn qk_norm_ropes(&self, jobs: &[RopeJob<'_, Self::Tensor>]) -> Result<()> {
+        jobs.iter().try_for_each(|job| {
+            let op = QkNormRope { rotations: &job.rotations(), ..job.op };
+            self.qk_norm_rope(Some(&job.out), job.qkv.clone(), &op).map(drop)
+        })
+    }
+
     /// Scaled dot-product attention within each sequence.
     fn attention(&self, op: &Attention<'_, Self::Tensor>) -> Result<Self::Tensor>;
 
@@ -328,6 +337,17 @@ pub trait Backend: 'static {
         major: impl FnOnce() -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
         minor().and_then(|()| major())
+    }
+
+    /// [`concurrently`](Self::concurrently) if the two `may_overlap`, and otherwise one after the other. Either way `minor` is
+    /// enqueued first, so weights are used in one order, which streaming relies on.
+    fn concurrently_if<E: From<Error>>(
+        &self,
+        may_overlap: bool,
+        minor: impl FnOnce() -> std::result::Result<(), E>,
+        major: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        if may_overlap { self.concurrently(minor, major) } else { minor().and_then(|()| major()) }
     }
 
     /// Marks the work enqueued so far.

@@ -131,6 +131,25 @@ pub struct QkNormRope<'a, T> {
     pub pairs: RopePairs,
 }
 
+/// The arguments of one [`qk_norm_rope`](crate::Backend::qk_norm_rope) among [several](crate::Backend::qk_norm_ropes).
+pub struct RopeJob<'a, T> {
+    /// Where the result goes.
+    pub out: T,
+    /// The projection.
+    pub qkv: Unscaled<T>,
+    /// The rows of `op`'s rotations that go with those of `qkv`.
+    pub rows: Range<usize>,
+    /// The norm and the rotation.
+    pub op: QkNormRope<'a, T>,
+}
+
+impl<T: Tensor> RopeJob<'_, T> {
+    /// The rotations of the job's own tokens.
+    pub fn rotations(&self) -> T {
+        self.op.rotations.slice_rows(self.rows.clone())
+    }
+}
+
 /// The two conventions for pairing a head's features.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RopePairs {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Backend, Precision, Result, Tensor};
+use omni_backend::{Backend, Precision, Result, RopeJob, Tensor};
 
 use crate::AttentionInput;
 use crate::head_matrix::{HeadMatrix, Projected};
@@ -19,19 +19,38 @@ pub(crate) fn scatter_heads<B: Backend>(
     if group.size == 1 {
         return with_all_heads(matrix, inputs);
     }
-    // With batch invariance, every projection is as wide as in a larger pass, which would be gathered and would project
-    // one member's heads at a time. An adapter's route depends on that width.
-    if rank.backend.is_batch_invariant() && rank.topology.config.gathers_chunks() {
-        let waves = (1..group.size).map(|steps| steps..steps + 1);
-        return in_waves(matrix, &inputs.iter().collect::<Vec<_>>(), waves);
-    }
+    let filled = matrix.empty()?;
+    let send = |parts: &[Part<'_, '_, B::Tensor>]| send_wave(matrix, &filled, parts);
     // The other members' heads take two GEMMs: one would leave the links idle for long, and more would be too small.
     let middle = 1 + group.size / 2;
     let waves = [1..middle, middle..group.size];
-    let [image, text] = inputs else { return in_waves(matrix, &inputs.iter().collect::<Vec<_>>(), waves) };
-    // The text has so few rows that one GEMM for all the members takes little longer than that for one.
-    let text = text.projected((text.project)(text.layout.heads.qkv_columns(1..group.size + 1))?);
-    in_waves(matrix, &[image, &text], waves)
+    match inputs {
+        // With batch invariance, every projection is as wide as in a larger pass, which would be gathered and would project
+        // one member's heads at a time. An adapter's route depends on that width.
+        _ if rank.backend.is_batch_invariant() && rank.topology.config.gathers_chunks() => {
+            for steps in 1..group.size {
+                let parts = inputs.iter().enumerate().map(|(index, input)| Part::new(index, input, steps..steps + 1));
+                send(&parts.collect::<Vec<_>>())?;
+            }
+            fill_own(matrix, &filled, inputs.iter().enumerate())?;
+        }
+        // The text has so few rows that one GEMM for all the members takes little longer than that for one. It joins the
+        // last wave, so that the first can hide it.
+        [image, text] => {
+            let [first, last] = if waves[1].is_empty() { [0..0, 1..middle] } else { waves };
+            send(&[Part::new(0, image, first)])?;
+            let text = &text.projected((text.project)(text.layout.heads.qkv_columns(1..group.size + 1))?);
+            send(&[Part::new(0, image, last), Part::new(1, text, 1..group.size)])?;
+            fill_own(matrix, &filled, [(0, image), (1, text)])?;
+        }
+        [only] => {
+            waves.into_iter().try_for_each(|wave| send(&[Part::new(0, only, wave)]))?;
+            fill_own(matrix, &filled, [(0, only)])?;
+        }
+        _ => unreachable!("attention has one stream or two"),
+    }
+    rank.wait()?;
+    Ok(filled)
 }
 
 /// The matrix of a rank that has no Ulysses group, and so nothing to exchange.
@@ -40,79 +59,84 @@ fn with_all_heads<B: Backend>(
     inputs: &[AttentionInput<'_, B::Tensor>],
 ) -> Result<B::Tensor> {
     let backend = &matrix.rank.backend;
-    if let [only] = inputs {
-        return only.rotated(backend, None);
-    }
+    let [image, text] = inputs else { return inputs[0].rotated(backend, None) };
     let filled = matrix.empty()?;
     let fill = |index: usize| match &matrix.runs(index)[..] {
         [rows] => inputs[index].rotated(backend, Some(&filled.slice_rows(rows.clone()))).map(drop),
-        _ => fill_own(matrix, &filled, index, &inputs[index]),
+        _ => fill_own(matrix, &filled, [(index, &inputs[index])]),
     };
-    // The text, which is the last input, comes first either way. Weights are streamed in the order of a dry run, which overlaps.
-    match inputs {
-        [image, text] if image.may_overlap && text.may_overlap => backend.concurrently(|| fill(1), || fill(0))?,
-        _ => (0..inputs.len()).rev().try_for_each(fill)?,
-    }
+    backend.concurrently_if(image.may_overlap && text.may_overlap, || fill(1), || fill(0))?;
     Ok(filled)
 }
 
-/// Sends the other members their heads, with one GEMM and one exchange for each of `waves`. A wave is the members that are
-/// so many steps on from this one.
-fn in_waves<B: Backend>(
+/// What a wave sends of one input: the heads of the members that are so many `steps` on from this one.
+struct Part<'i, 'a, T> {
+    index: usize,
+    input: &'i AttentionInput<'a, T>,
+    steps: Range<usize>,
+}
+
+impl<'i, 'a, T> Part<'i, 'a, T> {
+    fn new(index: usize, input: &'i AttentionInput<'a, T>, steps: Range<usize>) -> Self {
+        Self { index, input, steps }
+    }
+}
+
+/// Projects each of `parts` with one GEMM, and starts one exchange of them all. What it receives goes to `filled`.
+fn send_wave<B: Backend>(
     matrix: &HeadMatrix<'_, B>,
-    inputs: &[&AttentionInput<'_, B::Tensor>],
-    waves: impl IntoIterator<Item = Range<usize>>,
-) -> Result<B::Tensor> {
-    let (rank, group, filled) = (matrix.rank, inputs[0].tokens.ulysses, matrix.empty()?);
-    for wave in waves.into_iter().filter(|wave| !wave.is_empty()) {
-        let (mut sends, mut receives) = (Vec::new(), Vec::new());
-        for (index, input @ AttentionInput { tokens, .. }) in inputs.iter().enumerate() {
-            for (to, packed) in pack(&rank.backend, input, wave.clone())? {
-                sends.extend(tokens.packing.sequences().map(|rows| (to, packed.slice_rows(rows))));
-            }
-            for from in wave.clone().map(|steps| group.before(steps)) {
-                let pieces = matrix.pieces(&filled, index, from, 0..tokens.packing_of(from).rows());
-                receives.extend(pieces.into_iter().map(|piece| (from, piece)));
-            }
+    filled: &B::Tensor,
+    parts: &[Part<'_, '_, B::Tensor>],
+) -> Result<()> {
+    let (rank, group) = (matrix.rank, parts[0].input.tokens.ulysses);
+    let (mut jobs, mut sends, mut receives) = (Vec::new(), Vec::new(), Vec::new());
+    for Part { index, input, steps } in parts {
+        for (to, job) in packing_jobs(&rank.backend, input, steps.clone())? {
+            sends.extend(input.tokens.packing.sequences().map(|rows| (to, job.out.slice_rows(rows))));
+            jobs.push(job);
         }
-        rank.exchange(group, sends, receives)?;
+        for from in steps.clone().map(|steps| group.before(steps)) {
+            let pieces = matrix.pieces(filled, *index, from, 0..input.tokens.packing_of(from).rows());
+            receives.extend(pieces.into_iter().map(|piece| (from, piece)));
+        }
     }
-    inputs.iter().enumerate().try_for_each(|(index, input)| fill_own(matrix, &filled, index, input))?;
-    rank.wait()?;
-    Ok(filled)
+    rank.backend.qk_norm_ropes(&jobs)?;
+    rank.exchange(group, sends, receives).map(drop)
 }
 
-/// Each member of a `wave` that has heads, with those heads of this rank's tokens.
-fn pack<B: Backend>(
+/// Projects the heads of the members that are so many `steps` on. Returns each member that has any, with the job that
+/// turns them into its message.
+fn packing_jobs<'a, B: Backend>(
     backend: &B,
-    AttentionInput { project, rotations, tokens, layout, .. }: &AttentionInput<'_, B::Tensor>,
-    wave: Range<usize>,
-) -> Result<Vec<(usize, B::Tensor)>> {
-    let all = layout.heads.qkv_columns(wave.clone());
+    &AttentionInput { ref project, rotations, tokens, layout, .. }: &AttentionInput<'a, B::Tensor>,
+    steps: Range<usize>,
+) -> Result<Vec<(usize, RopeJob<'a, B::Tensor>)>> {
+    let (all, rows) = (layout.heads.qkv_columns(steps.clone()), tokens.packing.rows());
     if all.is_empty() {
         return Ok(Vec::new());
     }
     let projected = project(all.clone())?;
-    let members = wave.map(|steps| (tokens.ulysses.after(steps), layout.heads.qkv_columns(steps..steps + 1)));
+    let members = steps.map(|steps| (tokens.ulysses.after(steps), layout.heads.qkv_columns(steps..steps + 1)));
     let for_member = |(to, own): (usize, Range<usize>)| {
-        let packed = backend.empty(tokens.packing.rows(), own.len(), Precision::Model)?;
+        let out = backend.empty(rows, own.len(), Precision::Model)?;
         let qkv = projected.slice_cols(own.start - all.start..own.end - all.start);
-        Ok((to, backend.qk_norm_rope(Some(&packed), qkv, &layout.rope(to, rotations))?))
+        Ok((to, RopeJob { out, qkv, rows: 0..rows, op: layout.rope(to, rotations) }))
     };
     members.filter(|(_, own)| !own.is_empty()).map(for_member).collect()
 }
 
-/// Projects this rank's heads of its own tokens, of the input that has this `index`, into `filled`.
-fn fill_own<B: Backend>(
+/// Projects this rank's heads of its own tokens into `filled`, for each of `inputs`, which come with their indices.
+fn fill_own<'i, 'a: 'i, B: Backend>(
     matrix: &HeadMatrix<'_, B>,
     filled: &B::Tensor,
-    index: usize,
-    &AttentionInput { ref project, rotations, tokens, layout, .. }: &AttentionInput<'_, B::Tensor>,
+    inputs: impl IntoIterator<Item = (usize, &'i AttentionInput<'a, B::Tensor>)>,
 ) -> Result<()> {
-    let (columns, rows) = (layout.heads.own_qkv_columns(), 0..tokens.packing.rows());
-    if columns.is_empty() {
-        return Ok(());
+    let mut projections = Vec::new();
+    for (input, &AttentionInput { ref project, rotations, tokens, layout, .. }) in inputs {
+        let (columns, member, rows) = (layout.heads.own_qkv_columns(), tokens.ulysses.me, 0..tokens.packing.rows());
+        if !columns.is_empty() {
+            projections.push(Projected { input, member, rows, qkv: project(columns)?, rotations, layout });
+        }
     }
-    let (member, qkv) = (tokens.ulysses.me, project(columns)?);
-    matrix.fill(filled, &Projected { input: index, member, rows, qkv, rotations, layout })
+    matrix.fill(filled, &projections)
 }

@@ -7,9 +7,10 @@
 //! - Between two members, the traffic is two thirds of an all-to-all's. An input that is rounded to 8 bits for the
 //!   projection travels in that form, which halves its traffic and loses nothing.
 
+use std::iter;
 use std::ops::Range;
 
-use omni_backend::{Backend, Packing, Result, Tensor, Unscaled};
+use omni_backend::{Backend, Packing, Precision, Result, Tensor, Unscaled};
 
 use crate::head_matrix::{HeadMatrix, Projected};
 use crate::{Arriving, ExchangeId, HeadLayout, Rank, Tokens};
@@ -69,6 +70,14 @@ pub struct GatheredInput<'a, T> {
     pub layout: &'a HeadLayout<T>,
 }
 
+impl<T: Tensor> GatheredInput<'_, T> {
+    /// Whether all the members' tokens go through one GEMM. That reads the weights once, which is most of the work for a
+    /// stream that is too short for chunks. Tokens in 8 bits cannot be laid end to end.
+    fn is_projected_whole(&self) -> bool {
+        matches!(&self.chunks[..], [only] if only.own.precision() == Precision::Model)
+    }
+}
+
 /// As [`attend`](crate::attend), with an output for each chunk of each input. The last input should have been sent first.
 pub fn attend_gathered<B: Backend>(
     rank: &Rank<B>,
@@ -76,20 +85,23 @@ pub fn attend_gathered<B: Backend>(
 ) -> Result<Vec<Vec<Arriving<B::Tensor>>>> {
     let matrix = HeadMatrix::new(rank, inputs[0].layout, inputs.iter().map(|input| input.tokens).collect());
     let (group, qkv) = (inputs[0].tokens.ulysses, matrix.empty()?);
-    let (own, others): (_, Vec<_>) = ([group.me], group.others().collect());
+    let members: Vec<_> = iter::once(group.me).chain(group.others()).collect();
     let chunks = || {
-        let of_input =
-            |(index, input): (usize, &GatheredInput<'_, _>)| (0..input.chunks.len()).map(move |chunk| (index, chunk));
-        inputs.iter().enumerate().rev().flat_map(of_input)
+        let inputs = inputs.iter().enumerate().rev();
+        inputs.flat_map(|input| input.1.chunks.iter().enumerate().map(move |(chunk, shared)| (input, chunk, shared)))
     };
     // This rank's own tokens are here already, so projecting them hides the transfer of the last chunk.
-    for (index, chunk) in chunks() {
-        fill(&matrix, &qkv, (index, &inputs[index]), chunk, &own, &inputs[index].chunks[chunk].own)?;
+    for (input, chunk, SharedChunk { own, .. }) in chunks().filter(|((_, input), ..)| !input.is_projected_whole()) {
+        fill(&matrix, &qkv, input, chunk, &members[..1], own)?;
     }
-    for (index, chunk) in chunks() {
-        let SharedChunk { others: x, exchange, .. } = &inputs[index].chunks[chunk];
+    for (input, chunk, SharedChunk { own, others, exchange }) in chunks() {
         rank.wait_for(*exchange)?;
-        fill(&matrix, &qkv, (index, &inputs[index]), chunk, &others, x)?;
+        if input.1.is_projected_whole() {
+            let all = rank.backend.concat(&[own.clone(), others.clone()], Precision::Model)?;
+            fill(&matrix, &qkv, input, chunk, &members, &all)?;
+        } else {
+            fill(&matrix, &qkv, input, chunk, &members[1..], others)?;
+        }
     }
     drop(inputs);
     matrix.attend(qkv, false)
@@ -112,9 +124,10 @@ fn fill<B: Backend>(
     let packings: Vec<_> = members.iter().map(|&own| tokens.packing_of(own).slice_rows(rows_of(own))).collect();
     let packing = Packing::new(packings.iter().flat_map(Packing::sequences).map(|rows| rows.len()));
     let projected = project(x, packing, layout.heads.own_qkv_columns())?;
-    for (&member, place) in members.iter().zip(Packing::new(packings.iter().map(Packing::rows)).sequences()) {
-        let (rows, qkv_of_member, rotations) = (rows_of(member), projected.slice_rows(place), &rotations[member]);
-        matrix.fill(qkv, &Projected { input: index, member, rows, qkv: qkv_of_member, rotations, layout })?;
-    }
-    Ok(())
+    let places = Packing::new(packings.iter().map(Packing::rows));
+    let of_member = |(&member, place): (&usize, Range<usize>)| {
+        let (rows, rotations) = (rows_of(member), &rotations[member]);
+        Projected { input: index, member, rows, qkv: projected.slice_rows(place), rotations, layout }
+    };
+    matrix.fill(qkv, &members.iter().zip(places.sequences()).map(of_member).collect::<Vec<_>>())
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Attention, Backend, Packing, Precision, Result, Tensor, Unscaled};
+use omni_backend::{Attention, Backend, Packing, Precision, Result, RopeJob, Tensor, Unscaled};
 
 use crate::{ExchangeId, HeadLayout, Rank, Tokens, ring};
 
@@ -99,15 +99,17 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
     }
 
     /// Normalises and rotates this rank's heads of some tokens into their places in `matrix`.
-    pub fn fill(&self, matrix: &B::Tensor, projected: &Projected<'_, B::Tensor>) -> Result<()> {
-        let Projected { input, member, rows, qkv, rotations, layout } = projected;
-        let rotations = rotations.slice_rows(rows.clone());
-        for [place, among] in self.rows(*input, *member, rows.clone()) {
-            let rotations = rotations.slice_rows(among.clone());
-            let rope = layout.rope(layout.heads.ulysses.me, &rotations);
-            self.rank.backend.qk_norm_rope(Some(&matrix.slice_rows(place)), qkv.slice_rows(among), &rope)?;
+    pub fn fill(&self, matrix: &B::Tensor, projections: &[Projected<'_, B::Tensor>]) -> Result<()> {
+        let mut jobs = Vec::new();
+        for Projected { input, member, rows, qkv, rotations, layout } in projections {
+            jobs.extend(self.rows(*input, *member, rows.clone()).into_iter().map(|[place, among]| RopeJob {
+                out: matrix.slice_rows(place),
+                rows: rows.start + among.start..rows.start + among.end,
+                qkv: qkv.slice_rows(among),
+                op: layout.rope(layout.heads.ulysses.me, rotations),
+            }));
         }
-        Ok(())
+        self.rank.backend.qk_norm_ropes(&jobs)
     }
 
     /// Attends over the filled matrix `qkv`. Returns every head of this rank's tokens, for each chunk of each input.

@@ -5,13 +5,13 @@
 //! What arrives is a copy of what was sent: the picture means nothing, but the values stay as finite and as varied as
 //! real ones, which the GPU's speed depends on.
 
-use cudarc::driver::result;
+use std::array;
+
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as MOST_SHARED_BYTES;
-use cudarc::driver::sys::CUstream;
 use omni_backend::{Message, Result, Transport};
 
 use super::{DOING, ExchangeStream, runs};
-use crate::kernels::{Grid, Kernels};
+use crate::kernels::{Argument, Grid, Kernels};
 use crate::status::Status;
 use crate::{Cuda, GpuTensor};
 
@@ -19,17 +19,15 @@ const KERNEL: &str = "hold_multiprocessors";
 const SECONDS_PER_EXCHANGE: f64 = 15e-6;
 /// The threads of one of NCCL's blocks.
 const THREADS: usize = 640;
-/// The shared memory that a held multiprocessor has left. No GEMM or attention fits in it, but the driver's copies do,
-/// which would otherwise wait for the very work that the exchange overlaps.
+/// The shared memory that a held multiprocessor has left. No GEMM or attention fits in it, but a norm or a copy does.
 const SPARE_SHARED_BYTES: usize = 8 << 10;
+/// The most messages that one launch receives.
+const FILLS: usize = 64;
 
 /// A [`Transport`] that takes 15 µs an exchange and the time of its bytes, and delivers nothing of use.
 pub struct EmulatedLinks {
     bytes_per_second: f64,
-    /// The stream that waits out the exchanges.
-    delays: ExchangeStream,
-    /// The stream that meanwhile fills what they receive.
-    copies: ExchangeStream,
+    stream: ExchangeStream,
     kernels: Kernels,
     grid: Grid,
 }
@@ -41,8 +39,7 @@ impl EmulatedLinks {
         let shared_bytes = gpu.context.attribute(MOST_SHARED_BYTES).or_fail(DOING)? as usize - SPARE_SHARED_BYTES;
         kernels.allow_shared(KERNEL, shared_bytes)?;
         let grid = Grid { shared_bytes, ..Grid::new(gpu.exchange_multiprocessors, THREADS) };
-        let (delays, copies) = (ExchangeStream::new(gpu)?, ExchangeStream::new(gpu)?);
-        Ok(Self { bytes_per_second, delays, copies, kernels, grid })
+        Ok(Self { bytes_per_second, stream: ExchangeStream::new(gpu)?, kernels, grid })
     }
 }
 
@@ -51,29 +48,46 @@ impl Transport<GpuTensor> for EmulatedLinks {
         let (sends, receives) = (runs(sends), runs(receives));
         let bytes = |messages: &[Message<GpuTensor>]| messages.iter().map(|(_, x)| x.span()).sum::<usize>();
         let seconds = SECONDS_PER_EXCHANGE + bytes(&sends).max(bytes(&receives)) as f64 / self.bytes_per_second;
-        // SAFETY: the kernel touches no memory.
-        let delay = |stream| unsafe { self.kernels.launch_on(stream, KERNEL, self.grid, &[&(seconds as f32)]) };
-        self.delays.run([&sends, &receives], delay)?;
-        self.copies
-            .run([&sends, &receives], |stream| receives.iter().try_for_each(|(_, out)| fill(out, &sends, stream)))
+        let launches = receives.len().div_ceil(FILLS).max(1);
+        let mut fills = receives.iter().map(|(_, out)| Fill::new(out, &sends));
+        let mut launch = |stream| {
+            let count = fills.len().min(FILLS) as i32;
+            let fills = array::from_fn(|_| fills.next().unwrap_or_default());
+            let exchange = Exchange { fills, count, seconds: (seconds / launches as f64) as f32 };
+            // SAFETY: each fill stays within two dense tensors, which the stream keeps alive.
+            unsafe { self.kernels.launch_on(stream, KERNEL, self.grid, &[&exchange]) }
+        };
+        self.stream.run([&sends, &receives], |stream| (0..launches).try_for_each(|_| launch(stream)))
     }
 
     fn wait_for_all_but(&self, latest: usize) -> Result<()> {
-        self.delays.wait_for_all_but(latest).and_then(|()| self.copies.wait_for_all_but(latest))
+        self.stream.wait_for_all_but(latest)
     }
 }
 
-/// Fills `out` with copies of the largest of `sends` that has its precision, or else with zeros.
-fn fill(out: &GpuTensor, sends: &[Message<GpuTensor>], stream: CUstream) -> Result<()> {
-    let source = sends.iter().map(|(_, x)| x).filter(|x| x.precision == out.precision).max_by_key(|x| x.span());
-    // SAFETY: each copy stays within two dense tensors, which the stream keeps alive.
-    unsafe {
-        let Some(source) = source else {
-            return result::memset_d8_async(out.address, 0, out.span(), stream).or_fail(DOING);
-        };
-        (0..out.span()).step_by(source.span()).try_for_each(|first| {
-            let bytes = source.span().min(out.span() - first);
-            result::memcpy_dtod_async(out.address + first as u64, source.address, bytes, stream).or_fail(DOING)
-        })
+/// Mirrors `Exchange` in `kernels/delay.cu`.
+#[repr(C)]
+struct Exchange {
+    fills: [Fill; FILLS],
+    count: i32,
+    seconds: f32,
+}
+
+impl Argument for Exchange {}
+
+/// Mirrors `Fill` in the kernel: the address and the bytes of each of two tensors.
+#[derive(Default)]
+#[repr(C)]
+struct Fill {
+    to: [u64; 2],
+    from: [u64; 2],
+}
+
+impl Fill {
+    /// Fills `out` with copies of the largest of `sends` that has its precision, or else with zeros.
+    fn new(out: &GpuTensor, sends: &[Message<GpuTensor>]) -> Self {
+        let source = sends.iter().map(|(_, x)| x).filter(|x| x.precision == out.precision).max_by_key(|x| x.span());
+        let place = |x: &GpuTensor| [x.address, x.span() as u64];
+        Self { to: place(out), from: source.map(place).unwrap_or_default() }
     }
 }

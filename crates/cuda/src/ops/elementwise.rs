@@ -34,7 +34,7 @@ pub(super) fn copy(cuda: &Cuda, pairs: &[(GpuTensor, GpuTensor)]) -> Result<()> 
             blocks[0] = blocks[0].max(eight_each(out).blocks[0]);
         }
         // SAFETY: the two of each pair have one shape.
-        unsafe { cuda.launch("copy", Grid { blocks, ..Grid::covering(0) }, &[&copies]) }?;
+        unsafe { cuda.launch("copy", Grid { blocks, ..Grid::covering(0).early() }, &[&copies]) }?;
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ mod image;
 mod int8;
 mod linear;
 mod norm;
+mod rope;
 mod shrink;
 mod transfer;
 mod unpack;
@@ -15,7 +16,7 @@ mod wide_head;
 use omni_backend::{
     Attention, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm, HostWeight, Linear,
     Modulation, Norm, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior, Precision, QkNormRope, Rescale,
-    Residual, Result, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
+    Residual, Result, RopeJob, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
 };
 
 pub(crate) use self::shrink::{SHRINK_JOBS, ShrinkJob};
@@ -185,8 +186,17 @@ impl Backend for Cuda {
         op: &QkNormRope<'_, GpuTensor>,
     ) -> Result<GpuTensor> {
         let out = out.cloned().unwrap_or_else(|| qkv.raw().storage());
-        norm::qk_norm_rope(self, &out, qkv.raw(), op)?;
+        self.qk_norm_ropes(&[RopeJob {
+            out: out.clone(),
+            qkv,
+            rows: 0..op.rotations.rows(),
+            op: QkNormRope { ..*op },
+        }])?;
         Ok(out)
+    }
+
+    fn qk_norm_ropes(&self, jobs: &[RopeJob<'_, GpuTensor>]) -> Result<()> {
+        rope::norm_and_rotate(self, jobs)
     }
 
     fn attention(&self, op: &Attention<'_, GpuTensor>) -> Result<GpuTensor> {

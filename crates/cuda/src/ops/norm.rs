@@ -1,9 +1,9 @@
-//! The norms between a transformer's GEMMs: `kernels/add_norm.cu` and `kernels/qk_norm_rope.cu`.
+//! The norms between a transformer's GEMMs: `kernels/add_norm.cu`.
 
-use omni_backend::{Modulation, Norm, NormKind, Packing, Precision, QkNormRope, Residual, Result, RopePairs, Tensor};
+use omni_backend::{Modulation, Norm, NormKind, Packing, Precision, Residual, Result, Tensor};
 
 use crate::kernels::{Argument, Grid};
-use crate::routes::{VECTOR, check_norm, check_rope};
+use crate::routes::check_norm;
 use crate::tensor::{Starts, View};
 use crate::{Cuda, GpuTensor};
 
@@ -79,37 +79,4 @@ pub(super) fn add_norm(
     let invariant = cuda.gpu.routes.is_batch_invariant().then(|| format!("{kernel}_rounded"));
     // SAFETY: every shape was checked above.
     unsafe { cuda.launch(invariant.as_deref().unwrap_or(kernel), Grid::of_rows(rows, width), arguments) }
-}
-
-pub(super) fn qk_norm_rope(
-    cuda: &Cuda,
-    out: &GpuTensor,
-    qkv: &GpuTensor,
-    op: &QkNormRope<'_, GpuTensor>,
-) -> Result<()> {
-    // The threads of a block, and the rows and the heads that each works on.
-    const THREADS: usize = 128;
-    const ROWS: usize = 2;
-    const HEADS: usize = 2;
-    let (rows, size) = (qkv.rows(), op.rotations.cols());
-    assert_eq!((op.rotations.rows(), op.rotations.precision), (rows, Precision::Full), "the rotations do not fit");
-    check_rope(size)?;
-    let (width, values_stay) = ((op.heads + 2 * op.kv_heads) * size, out.address == qkv.address && qkv.is_finished());
-    assert_eq!(qkv.cols(), width, "the heads do not fit");
-    let cols = if values_stay { width - op.kv_heads * size } else { width };
-    let (projected, scales) = qkv.slice_cols(0..cols).unscaled(rows, cols)?;
-    let arguments: [&dyn Argument; 8] = [
-        &out.bf16(rows, width)?,
-        &projected,
-        &scales,
-        &View::optional(op.weights, 2, size)?,
-        &op.rotations.view()?,
-        &(op.heads as i32),
-        &(op.kv_heads as i32),
-        &op.eps,
-    ];
-    let grid = Grid::new(cols.div_ceil(VECTOR * THREADS * HEADS) * rows.div_ceil(ROWS), THREADS).early();
-    let kernel = if op.pairs == RopePairs::Halves { "qk_norm_rope_halves" } else { "qk_norm_rope" };
-    // SAFETY: every shape was checked above.
-    unsafe { cuda.launch(kernel, grid, &arguments) }
 }

@@ -119,7 +119,7 @@ fn swiglu_is_fused_where_its_tiles_fill_a_hopper() {
 }
 
 #[test]
-fn gelu_leaves_cublaslt_only_in_bf16_and_with_full_tiles() {
+fn gelu_in_bf16_leaves_cublaslt_only_with_full_tiles() {
     let epilogue = Epilogue { activation: Activation::Gelu, ..Epilogue::NONE };
     let gelu = LinearShape { inputs: 3072, outputs: 12_288, bias: true, epilogue, ..SWIGLU };
     let is_own = |routes: Routes, shape, rows| routes.linear(&shape, rows).unwrap() == LinearRoute::HopperGelu;
@@ -127,6 +127,26 @@ fn gelu_leaves_cublaslt_only_in_bf16_and_with_full_tiles() {
     assert!(!is_own(gpu("L40S"), gelu, 8192) && !is_own(gpu("H100").batch_invariant(true), gelu, 8192));
     let others = [LinearShape { precision: Precision::Fp8, ..gelu }, LinearShape { epilogue: Epilogue::NONE, ..gelu }];
     assert!(others.into_iter().all(|shape| !is_own(gpu("H100"), shape, 8192)));
+}
+
+#[test]
+fn a_hoppers_gemm_rounds_an_activation_to_fp8_unless_bits_must_not_depend_on_the_batch() {
+    use Precision::{Fp8, Model};
+    let gelu = |precision, result| {
+        let epilogue = Epilogue { activation: Activation::Gelu, precision: result };
+        LinearShape { inputs: 3072, outputs: 12_288, precision, bias: true, epilogue }
+    };
+    let route = |routes: Routes, shape, rows| routes.linear(&shape, rows).unwrap();
+    assert_eq!(route(gpu("H100"), gelu(Fp8, Fp8), 8192), LinearRoute::Hopper);
+    let others = [
+        route(gpu("H100"), gelu(Fp8, Fp8), 22),
+        route(gpu("H100"), gelu(Fp8, Model), 8192),
+        route(gpu("L40S"), gelu(Fp8, Fp8), 8192),
+        route(gpu("H100").batch_invariant(true), gelu(Fp8, Fp8), 8192),
+    ];
+    assert_eq!(others, [LinearRoute::BlasThenActivate; 4]);
+    let plain = LinearShape { epilogue: Epilogue { precision: Fp8, ..Epilogue::NONE }, ..gelu(Fp8, Fp8) };
+    assert!(![gelu(Model, Fp8), plain].iter().any(|shape| gpu("H100").rounds_in_gemm(shape)));
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Layers that fill Hopper's own GEMM, which finishes each tile during the next. Those with SwiGLU or adapters are elsewhere.
 
 use omni_backend::Precision::{Fp8, Full, Model};
-use omni_backend::{Activation, Backend, Linear, QkNormRope, RopePairs, Tensor, Update};
+use omni_backend::{Activation, Backend, Epilogue, Linear, QkNormRope, RopePairs, Tensor, Update};
 
-use crate::harness::{ROUNDED_THRICE, activated, first_for_races, gpu};
+use crate::harness::{NEIGHBOURING_FP8, ROUNDED_THRICE, activated, first_for_races, gpu};
 
 /// With so many rows, the last tiles are ragged, and each thread block has several tiles of these layers.
 const ROWS: usize = 1390;
@@ -45,6 +45,26 @@ fn large_layers_apply_gelu() {
         twins!(&gpu(), ROUNDED_THRICE, inputs, |b, random| {
             let layer = Linear { weight: random.weight(36 * 256, inputs), bias: Some(random.model(36 * 256, 1)) };
             activated(b, &random.uneven(ROWS, inputs), &layer, Activation::Gelu, Model)
+        });
+    }
+}
+
+/// The rows span several bins of `kernels/hopper/segments.cuh`, so some lie within one and some across the end of one.
+#[test]
+#[ignore = "needs a GPU"]
+fn large_layers_round_their_activations_to_fp8() {
+    use Activation::{Gelu, Swiglu};
+    let (gpu, outputs) = (&gpu(), 36 * 256);
+    let cases = [(Gelu, 208, true, false), (Swiglu, 208, false, false), (Swiglu, 208, false, true)];
+    let more = [(Gelu, 208, true, true), (Gelu, 2704, false, false), (Swiglu, 1424, false, false)];
+    for case @ (activation, inputs, bias, updated) in cases.into_iter().chain(first_for_races(more)) {
+        twins!(gpu, NEIGHBOURING_FP8, by_rows_of = activation.width(outputs), case, |b, random| {
+            let (x, layer) = (random.rising(ROWS, inputs, 100.0), random.quantized_layer(Fp8, outputs, inputs, bias));
+            let (shrunk, up) = (random.model(900, 24), random.weight(outputs, 24));
+            let update = Update { first_row: 300, first_output: 0, shrunk, up };
+            let epilogue = Epilogue { activation, precision: Fp8 };
+            if updated { b.updated_linear(&x, &layer, &[update], epilogue) } else { b.linear(&x, &layer, epilogue) }
+                .unwrap()
         });
     }
 }

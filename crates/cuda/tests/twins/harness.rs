@@ -168,6 +168,13 @@ impl<'a, B: Backend> Inputs<'a, B> {
         let small = self.between(rows / 2, cols, [-0.3, 0.4], Precision::Model);
         self.backend.concat(&[small, self.model(rows - rows / 2, cols)], Precision::Model).unwrap()
     }
+
+    /// Rows whose sizes rise steadily from `1 / largest` to `largest`.
+    pub fn rising(&mut self, rows: usize, cols: usize, largest: f32) -> B::Tensor {
+        let size = |index: usize| largest.powf(2.0 * (index / cols) as f32 / rows as f32 - 1.0);
+        let value = |index| bf16::from_f32(self.rng.random_range(-1.0..1.0) * size(index)).to_f32();
+        self.backend.upload(&(0..rows * cols).map(value).collect::<Vec<_>>(), cols, Precision::Model).unwrap()
+    }
 }
 
 #[track_caller]
@@ -182,17 +189,24 @@ pub fn assert_close(gpu: &[f32], cpu: &[f32], tolerance: Tolerance, case: &str) 
     }
 }
 
-/// Evaluates the body with each backend and its inputs, and compares the tensors that it gives.
+/// Evaluates the body with each backend and its inputs, and compares the tensors that it gives. With `by_rows_of`, the
+/// tolerance's floor follows each row's own size.
 macro_rules! twins {
-    ($gpu:expr, $tolerance:expr, $case:expr, |$backend:ident, $inputs:ident| $body:expr) => {{
+    ($gpu:expr, $tolerance:expr, by_rows_of = $width:expr, $case:expr, |$backend:ident, $inputs:ident| $body:expr) => {{
         // The GPU is opened even for another process's case, since compute-sanitizer fails a process that never opens it.
         let gpu = $gpu;
         if crate::harness::takes_next_case() {
             let found = twins!(@run gpu, |$backend, $inputs| $body);
             let expected = twins!(@run &omni_cpu::CPU, |$backend, $inputs| $body);
-            crate::harness::assert_close(&found, &expected, $tolerance, &format!("{:?}", $case));
+            assert!(found.len() == expected.len() && !found.is_empty(), "{:?}", $case);
+            for (row, (found, expected)) in found.chunks($width).zip(expected.chunks($width)).enumerate() {
+                crate::harness::assert_close(found, expected, $tolerance, &format!("{:?}, from row {row}", $case));
+            }
         }
     }};
+    ($gpu:expr, $tolerance:expr, $case:expr, |$backend:ident, $inputs:ident| $body:expr) => {
+        twins!($gpu, $tolerance, by_rows_of = usize::MAX, $case, |$backend, $inputs| $body)
+    };
     (@run $on:expr, |$backend:ident, $inputs:ident| $body:expr) => {{
         let $backend = $on;
         let mut $inputs = crate::harness::Inputs::new($backend);

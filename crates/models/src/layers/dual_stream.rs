@@ -98,7 +98,7 @@ impl<B: Backend> DualStreamBlock<B> {
         let image = || self.image.finish(image, image_output);
         // The text's few tokens fit into the gaps of the image's layers. Failing that they come first, and so hide the transfer
         // of the image's heads between ranks.
-        if may_overlap { backend.concurrently(text, image) } else { text().and_then(|()| image()) }
+        backend.concurrently_if(may_overlap, text, image)
     }
 }
 
