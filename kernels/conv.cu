@@ -1,10 +1,11 @@
-// A 1x1 or 3x3 convolution of a channels-last image on any GPU from Ampere on, as an implicit GEMM that is fused with
+// A convolution, from 1x1 to 3x3, of a channels-last image on any GPU from Ampere on, as an implicit GEMM that is fused with
 // its bias and residual. Unlike cuDNN it needs no execution plan for each shape.
 //
 // The grid is (output channels, columns, rows) of tiles. A block goes through the input's channels a slice at a time.
 // It copies the slice's patch of pixels, halo included, to shared memory once, and the weights one column of the filter
 // at a time. The taps of a column read the same rows of pixels, each one row lower, so a warp loads each row once for all.
 #include "mma.cuh"
+#include "sweep.cuh"
 
 // A warp takes ROWS rows of 16 pixels, and 32 output channels.
 constexpr int ROWS = 8;
@@ -19,7 +20,7 @@ using Layout = Swizzled<SLICE>;
 // Mirrors `ConvOperands` in the cuda crate. `residual` is optional.
 struct Operands {
     Matrix out, x, w, bias, residual;
-    int height, width;
+    Sweep sweep;
 };
 
 template <int SIDE>
@@ -39,14 +40,17 @@ struct Tile {
     static INLINE u32 patch(u32 slice) { return shared_base() + slice % 2 * PATCH_BYTES; }
     static INLINE u32 taps(u32 step) { return shared_base() + 2 * PATCH_BYTES + step % 2 * SIDE * TAP_BYTES; }
 
+    // An odd filter is centred. Knowing that saves registers, of which there are none to spare.
+    static INLINE int padding(int stated) { return SIDE % 2 ? SIDE / 2 : stated; }
+
     // Starts copying a slice's patch, with zeros beyond the image's edge and beyond its last channel.
     INLINE void fetch_patch(u32 slice) const {
         const u32 word = threadIdx.x % Layout::WORDS, channel = slice * SLICE + word * 8;
         UNROLLED(turn, (PATCH_PIXELS + AT_ONCE - 1) / AT_ONCE) {
             const u32 pixel = turn * AT_ONCE + threadIdx.x / Layout::WORDS, row = pixel / PATCH_WIDTH, col = pixel % PATCH_WIDTH;
-            const u32 y = top + row - SIDE / 2, x = left + col - SIDE / 2;
-            const bool inside = y < u32(op.height) && x < u32(op.width) && channel < u32(op.x.cols);
-            if (pixel < PATCH_PIXELS) start_copy(patch(slice) + row * LINE_BYTES + Layout::offset(col, word), op.x.bf16(y * op.width + x, channel), inside);
+            const u32 y = top + row - padding(op.sweep.above), x = left + col - padding(op.sweep.before);
+            const bool inside = y < u32(op.sweep.height) && x < u32(op.sweep.width) && channel < u32(op.x.cols);
+            if (pixel < PATCH_PIXELS) start_copy(patch(slice) + row * LINE_BYTES + Layout::offset(col, word), op.x.bf16(y * op.sweep.width + x, channel), inside);
         }
     }
 
@@ -89,7 +93,7 @@ struct Tile {
         const auto each_pixel = [&](auto visit) {
             UNROLLED(row, ROWS) UNROLLED(half, 2) {
                 const int y = top + warp_row + row, x = left + lane / 4 + 8 * half;
-                if (y < op.height && x < op.width) visit(row, half, y * op.width + x);
+                if (y < op.sweep.height && x < op.sweep.width) visit(row, half, y * op.sweep.pitch + x);
             }
         };
         // The residual is loaded ahead of all the stores, or else each load would wait for the store before it.
@@ -123,4 +127,5 @@ struct Tile {
 };
 
 KERNEL void __launch_bounds__(THREADS, 2) portable_conv_1(BY_VALUE Operands op) { Tile<1>{op}.convolve(); }
+KERNEL void __launch_bounds__(THREADS, 2) portable_conv_2(BY_VALUE Operands op) { Tile<2>{op}.convolve(); }
 KERNEL void __launch_bounds__(THREADS, 2) portable_conv_3(BY_VALUE Operands op) { Tile<3>{op}.convolve(); }

@@ -1,10 +1,11 @@
-// A 1x1 or 3x3 convolution of a channels-last image on Hopper, fused with its bias and residual. Unlike cuDNN it needs
+// A convolution, from 1x1 to 3x3, of a channels-last image on Hopper, fused with its bias and residual. Unlike cuDNN it needs
 // no execution plan for each shape, so the first image of a size takes no longer than the second.
 //
 // The kernel is persistent: one block for each multiprocessor loops over tiles of 16 x 16 pixels and 128 output
 // channels. A block's first warpgroup only issues copies, and the other two take eight rows of pixels each. A patch of
 // the input is fetched once for each column of the filter, since the taps of a column read the same patch, each one row
 // of pixels lower. TMA supplies zeros beyond the image's edge and beyond its last channel.
+#include "sweep.cuh"
 #include "wgmma.cuh"
 
 constexpr int GROUPS = 2;
@@ -26,7 +27,8 @@ struct Operands {
     ImageMap x;
     TensorMap<OUTPUTS> w;
     Matrix out, bias, residual;
-    int height, width, side;
+    Sweep sweep;
+    int side;
     // The size of one pixel of x, with all its channels.
     int pixel_bytes;
 };
@@ -34,8 +36,8 @@ struct Operands {
 // Calls `visit` with the top row, left column and first output channel of each of this block's tiles.
 template <typename Visit>
 INLINE void each_tile(const Operands& op, Visit visit) {
-    const int deep = (op.out.cols + OUTPUTS - 1) / OUTPUTS, across = (op.width + SIDE - 1) / SIDE;
-    for (int tile = blockIdx.x; tile / deep / across * SIDE < op.height; tile += gridDim.x) {
+    const int deep = (op.out.cols + OUTPUTS - 1) / OUTPUTS, across = (op.sweep.width + SIDE - 1) / SIDE;
+    for (int tile = blockIdx.x; tile / deep / across * SIDE < op.sweep.height; tile += gridDim.x) {
         visit(tile / deep / across * SIDE, tile / deep % across * SIDE, tile % deep * OUTPUTS);
     }
 }
@@ -47,7 +49,7 @@ INLINE void fetch(const Operands& op, Shared& shared) {
 #pragma unroll 1
             for (int across = 0; across < op.side; ++across, ++patch) {
                 Barrier& landed = shared.patch_ring.produce(patch, sizeof(shared.patches[0]));
-                op.x.load(&shared.patches[patch % PATCH_STAGES], top - op.side / 2, left + across - op.side / 2, byte, landed);
+                op.x.load(&shared.patches[patch % PATCH_STAGES], top - op.sweep.above, left + across - op.sweep.before, byte, landed);
 #pragma unroll 1
                 for (int down = 0; down < op.side; ++down, ++weight) {
                     Barrier& landed = shared.weight_ring.produce(weight, sizeof(shared.weights[0]));
@@ -69,7 +71,7 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int y = top + first_row(half) + warp % 4;
-            first[half] = y * op.width + left, end[half] = min(y + 1, op.height) * op.width;
+            first[half] = y * op.sweep.pitch + left, end[half] = y < op.sweep.height ? y * op.sweep.pitch + op.sweep.width : 0;
             // The residual is loaded before the MMAs, so that the epilogue does not wait for it.
             if (op.residual.data) Outlet::each(op.out, first[half], end[half], col, [&](int turn, int row, int col) { residuals[half][turn] = op.residual.packed(row, col); });
         }

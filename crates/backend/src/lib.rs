@@ -300,6 +300,16 @@ pub trait Backend: 'static {
     /// Repeats every pixel twice in both directions.
     fn upsample(&self, x: &FeatureMap<Self::Tensor>) -> Result<FeatureMap<Self::Tensor>>;
 
+    /// [`upsample`](Self::upsample), and then a 3x3 [`conv`](Self::conv). It takes `x`, so that it can be freed early.
+    fn upsampled_conv(
+        &self,
+        x: FeatureMap<Self::Tensor>,
+        conv: &Conv<Self::Tensor>,
+    ) -> Result<FeatureMap<Self::Tensor>> {
+        let upsampled = self.upsample(&{ x })?;
+        self.conv(&upsampled, conv, None)
+    }
+
     /// `[2, columns]` in f32: each column's sum and its sum of squares, both divided by `pixels`. So the moments of an
     /// image's strips add up to those of the whole image.
     fn moments(&self, x: &Self::Tensor, pixels: usize) -> Result<Self::Tensor>;

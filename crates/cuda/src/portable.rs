@@ -1,8 +1,9 @@
 //! Launching `kernels/attention.cu` and `kernels/conv.cu`, which use the tensor cores of any GPU from Ampere on.
 
-use omni_backend::{Attention, Conv, FeatureMap, Result, Tensor};
+use omni_backend::{Attention, Result, Tensor};
 
 use crate::kernels::{Argument, Grid};
+use crate::ops::{Convolution, Sweep};
 use crate::tensor::{Starts, View};
 use crate::{Cuda, GpuTensor};
 
@@ -85,25 +86,17 @@ struct ConvOperands {
     w: View,
     bias: View,
     residual: View,
-    height: i32,
-    width: i32,
+    sweep: Sweep,
 }
 
 impl Argument for ConvOperands {}
 
-/// For checked operands, with a side of 1 or 3.
-pub(crate) fn convolve(
-    cuda: &Cuda,
-    out: &GpuTensor,
-    x: &FeatureMap<GpuTensor>,
-    conv: &Conv<GpuTensor>,
-    [bias, residual]: [View; 2],
-) -> Result<()> {
-    let blocks = [out.cols().div_ceil(OUTPUTS), x.width.div_ceil(TILE_SIDE), x.height.div_ceil(TILE_SIDE)];
-    let grid = Grid { blocks, shared_bytes: conv_shared_bytes(conv.side), ..Grid::new(0, THREADS) };
-    let (height, width) = (x.height as i32, x.width as i32);
-    let operands =
-        ConvOperands { out: out.view()?, x: x.values.view()?, w: conv.weight.view()?, bias, residual, height, width };
-    // SAFETY: the caller checked every shape.
-    unsafe { cuda.kernels()?.launch(&format!("portable_conv_{}", conv.side), grid, &[&operands]) }
+pub(crate) fn convolve(cuda: &Cuda, op: &Convolution) -> Result<()> {
+    let &Convolution { side, bias, residual, sweep, .. } = op;
+    let [across, down] = [sweep.width, sweep.height].map(|pixels| (pixels as usize).div_ceil(TILE_SIDE));
+    let blocks = [op.out.cols().div_ceil(OUTPUTS), across, down];
+    let grid = Grid { blocks, shared_bytes: conv_shared_bytes(side), ..Grid::new(0, THREADS) };
+    let operands = ConvOperands { out: op.out.view()?, x: op.x.view()?, w: op.weight.view()?, bias, residual, sweep };
+    // SAFETY: a `Convolution`'s shapes have been checked.
+    unsafe { cuda.kernels()?.launch(&format!("portable_conv_{side}"), grid, &[&operands]) }
 }

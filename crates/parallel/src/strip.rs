@@ -72,10 +72,10 @@ impl<'a, B: Backend> Strip<'a, B> {
         Ok(out)
     }
 
-    /// Nearest-neighbour doubling.
-    pub fn upsample(&self, x: &Map<B>) -> Result<Map<B>> {
-        // The halo is doubled too, and its outer half is not needed.
-        Ok(self.without_halo(&self.backend().upsample(x)?))
+    /// Nearest-neighbour doubling, and then a convolution of side 3.
+    pub fn upsample(&self, x: Map<B>, conv: &Conv<B::Tensor>) -> Result<Map<B>> {
+        // The halo is doubled too. Its outer half is not needed, and its inner half has all its neighbours and so is right.
+        Ok(self.without_halo(&self.backend().upsampled_conv(x, conv)?))
     }
 
     /// Normalisation by the whole image's statistics.

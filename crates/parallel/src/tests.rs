@@ -194,7 +194,7 @@ fn decoder(strip: &Strip<'_, Cpu>, x: FeatureMap<Matrix>) -> Result<FeatureMap<M
         |outputs, side| Conv { weight: random(rng, outputs, side * side * 4), bias: random(rng, outputs, 1), side };
     let (first, qkv, last) = (conv(4, 3), conv(12, 1), conv(4, 3));
     let norm = GroupNorm { groups: 2, weight: random(rng, 1, 4), bias: random(rng, 1, 4), eps: 0.1, silu: true };
-    let x = strip.upsample(&strip.conv(&x, &first, None)?)?;
+    let x = strip.upsample(strip.conv(&x, &first, None)?, &last)?;
     let mixed = x.with(strip.attention(&strip.conv(&x, &qkv, None)?)?);
     strip.conv(&strip.group_norm(&strip.conv(&x, &first, Some(&mixed.values))?, &norm)?, &last, None)
 }

@@ -1,12 +1,13 @@
 //! Launching `kernels/hopper/conv.cu`.
 
 use cudarc::driver::sys::CUtensorMap;
-use omni_backend::{Conv, FeatureMap, Result, Tensor};
+use omni_backend::{Result, Tensor};
 
 use super::{Hopper, grid, map_of, tensor_map};
+use crate::Cuda;
 use crate::kernels::Argument;
+use crate::ops::{Convolution, Sweep};
 use crate::tensor::View;
-use crate::{Cuda, GpuTensor};
 
 /// A tile's side in pixels, and its outputs.
 const SIDE: usize = 16;
@@ -21,8 +22,7 @@ struct ConvOperands {
     out: View,
     bias: View,
     residual: View,
-    height: i32,
-    width: i32,
+    sweep: Sweep,
     side: i32,
     pixel_bytes: i32,
 }
@@ -30,29 +30,22 @@ struct ConvOperands {
 impl Argument for ConvOperands {}
 
 impl Hopper {
-    /// For checked operands, with a side of 1 or 3 and an image that is not empty.
-    pub fn convolve(
-        &self,
-        cuda: &Cuda,
-        out: &GpuTensor,
-        x: &FeatureMap<GpuTensor>,
-        conv: &Conv<GpuTensor>,
-        [bias, residual]: [View; 2],
-    ) -> Result<()> {
-        let (&FeatureMap { height, width, .. }, pixel_bytes) = (x, 2 * x.values.cols());
+    /// For an image that is not empty.
+    pub fn convolve(&self, cuda: &Cuda, op: &Convolution) -> Result<()> {
+        let &Convolution { side, bias, residual, sweep, .. } = op;
+        let (height, width) = (sweep.height as usize, sweep.width as usize);
         let operands = ConvOperands {
-            x: map_of(&x.values, &[(width, SIDE), (height, SIDE + 2)])?,
-            w: tensor_map(&conv.weight, OUTPUTS)?,
-            out: out.view()?,
+            x: map_of(&op.x, &[(width, SIDE), (height, SIDE + 2)])?,
+            w: tensor_map(&op.weight, OUTPUTS)?,
+            out: op.out.view()?,
             bias,
             residual,
-            height: height as i32,
-            width: width as i32,
-            side: conv.side as i32,
-            pixel_bytes: pixel_bytes as i32,
+            sweep,
+            side: side as i32,
+            pixel_bytes: 2 * op.x.cols() as i32,
         };
-        let tiles = height.div_ceil(SIDE) * width.div_ceil(SIDE) * out.cols().div_ceil(OUTPUTS);
-        // SAFETY: the caller checked every shape.
+        let tiles = height.div_ceil(SIDE) * width.div_ceil(SIDE) * op.out.cols().div_ceil(OUTPUTS);
+        // SAFETY: a `Convolution`'s shapes have been checked.
         unsafe { cuda.kernels()?.launch("hopper_conv", grid(tiles.min(self.multiprocessors), GROUPS), &[&operands]) }
     }
 }

@@ -1,14 +1,11 @@
-//! Operations on feature maps: convolutions by their [route](crate::routes), `kernels/group_norm.cu` and
-//! `kernels/resample.cu`.
+//! Operations on feature maps, apart from convolutions: `kernels/group_norm.cu` and `kernels/resample.cu`.
 
-use omni_backend::{Backend, Conv, FeatureMap, GroupNorm, Patches, Posterior, Precision, Result, Tensor};
+use omni_backend::{Backend, FeatureMap, GroupNorm, Patches, Posterior, Precision, Result, Tensor};
 
 use super::elementwise::eight_each;
-use crate::cudnn::Graph;
 use crate::kernels::{Argument, Grid};
-use crate::routes::{ConvRoute, check_group_norm};
-use crate::tensor::View;
-use crate::{Cuda, GpuTensor, portable};
+use crate::routes::check_group_norm;
+use crate::{Cuda, GpuTensor};
 
 type Map = FeatureMap<GpuTensor>;
 
@@ -49,29 +46,6 @@ pub(super) fn upsample(cuda: &Cuda, x: &Map) -> Result<Map> {
     // SAFETY: the output has four pixels for each of the input's.
     unsafe { cuda.launch("upsample", eight_each(&x.values), &arguments) }?;
     Ok(FeatureMap { values, height, width })
-}
-
-pub(super) fn conv(cuda: &Cuda, x: &Map, conv: &Conv<GpuTensor>, residual: Option<&GpuTensor>) -> Result<Map> {
-    let (height, width, side) = (x.height, x.width, conv.side);
-    let (pixels, inputs, outputs) = (height * width, x.values.cols(), conv.weight.rows());
-    let route = cuda.gpu.routes.conv(inputs, outputs)?;
-    x.values.bf16(pixels, inputs)?;
-    conv.weight.bf16(outputs, side * side * inputs)?;
-    assert!(x.values.stride == inputs && matches!(side, 1 | 3), "a convolution is 1x1 or 3x3 and reads a dense map");
-    let out = cuda.empty(pixels, outputs, Precision::Model)?;
-    let (bias, residual) = (conv.bias.reshape(outputs).bf16(1, outputs)?, View::optional(residual, pixels, outputs)?);
-    let name = format_args!("conv {side}x{side} {width}x{height} x {inputs} -> {outputs}");
-    cuda.timed(name, 2 * pixels * outputs * conv.weight.cols(), || match route {
-        ConvRoute::Hopper => cuda.hopper().convolve(cuda, &out, x, conv, [bias, residual]),
-        ConvRoute::Portable => portable::convolve(cuda, &out, x, conv, [bias, residual]),
-        // SAFETY: the shapes were checked above.
-        ConvRoute::Cudnn => unsafe {
-            let graph = Graph::Convolution { height, width, inputs, outputs, side };
-            cuda.run_cudnn(graph, &[x.values.address, conv.weight.address, out.address])?;
-            cuda.kernels()?.launch("add_bias", eight_each(&out), &[&out.view()?, &bias, &residual])
-        },
-    })?;
-    Ok(x.with(out))
 }
 
 /// Blocks of about 256 threads, each on eight channels, and just enough of them to fill the GPU.

@@ -1,6 +1,7 @@
 //! The [`Backend`] operations on a GPU. Each checks its operands' shapes, makes its output and enqueues its work.
 
 mod attention;
+mod conv;
 mod elementwise;
 mod expand;
 mod image;
@@ -19,6 +20,7 @@ use omni_backend::{
     Residual, Result, RopeJob, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
 };
 
+pub(crate) use self::conv::{Convolution, Sweep};
 pub(crate) use self::shrink::{SHRINK_JOBS, ShrinkJob};
 pub(crate) use self::wide_head::WideHeadTile;
 use crate::memory::{load_weights, weight_buffer};
@@ -265,7 +267,11 @@ impl Backend for Cuda {
         conv: &Conv<GpuTensor>,
         residual: Option<&GpuTensor>,
     ) -> Result<FeatureMap<GpuTensor>> {
-        image::conv(self, x, conv, residual)
+        conv::conv(self, x, conv, residual)
+    }
+
+    fn upsampled_conv(&self, x: FeatureMap<GpuTensor>, conv: &Conv<GpuTensor>) -> Result<FeatureMap<GpuTensor>> {
+        conv::upsampled_conv(self, x, conv)
     }
 
     fn upsample(&self, x: &FeatureMap<GpuTensor>) -> Result<FeatureMap<GpuTensor>> {

@@ -18,6 +18,7 @@
 //! | T5's attention, with heads of 32 or 64 | `attention.cu` | The same | The same |
 //! | A VAE's one wide head | Two GEMMs around `softmax.cu` | The same | The same |
 //! | A convolution | `hopper/conv.cu` | `conv.cu` | cuDNN |
+//! | The same after upsampling | Four of those, with folded filters | The same | `resample.cu`, then cuDNN |
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
 //! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU, RoPE and rounding to FP8 at none.

@@ -84,6 +84,22 @@ fn convolve(gpu: &omni_cuda::Cuda) {
     }
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn conv_after_upsampling() {
+    for gpu in &gpus() {
+        for case @ (height, width, inputs, outputs) in
+            [(1, 1, 8, 40), (17, 15, 40, 72), (16, 32, 128, 128), (75, 66, 96, 192)]
+        {
+            twins!(gpu, ROUNDED_THRICE, case, |b, random| {
+                let x = FeatureMap { values: random.model(height * width, inputs), height, width };
+                let conv = Conv { weight: random.weight(outputs, 9 * inputs), bias: random.model(outputs, 1), side: 3 };
+                b.upsampled_conv(x, &conv).unwrap().values
+            });
+        }
+    }
+}
+
 /// A 4096x4096 picture's largest map. Its rows repeat, so its last rows must equal those of a much shorter one.
 #[test]
 #[ignore = "needs a GPU"]

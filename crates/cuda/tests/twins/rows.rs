@@ -2,7 +2,7 @@
 
 use omni_backend::{
     Activation, Attention, AttentionShape, Backend, Epilogue, Error, Gate, Linear, LinearShape, Modulation, Norm,
-    NormKind, Operation, Packing, Precision, QkNormRope, Rescale, Residual, RopePairs, Tensor,
+    NormKind, Operation, Packing, Precision, QkNormRope, Rescale, Residual, RopeJob, RopePairs, Tensor,
 };
 use omni_cuda::Options;
 
@@ -160,6 +160,27 @@ fn qk_norm_rope() {
             });
         }
     }
+}
+
+/// More jobs than one launch takes, of which the largest is not the first, and one has no rows.
+#[test]
+#[ignore = "needs a GPU"]
+fn several_projections_are_normalised_and_rotated_at_once() {
+    const SIZE: usize = 128;
+    let packing = Packing::new([3, 0, 40, 1, 2, 7, 1, 1, 9, 4]);
+    twins!(&gpu(), ROUNDED_ONCE, "ten jobs", |b, random| {
+        let (weights, rotations) = ([random.model(2, SIZE), random.model(2, SIZE)], &random.full(packing.rows(), SIZE));
+        // What no job writes must stay as it is.
+        let all = random.model(packing.rows(), 3 * 7 * SIZE);
+        let job = |(index, rows): (usize, std::ops::Range<usize>)| {
+            let (heads, weights, pairs) = (1 + index % 7, weights.get(index % 3), RopePairs::Adjacent);
+            let (out, qkv) = (all.slice_rows(rows.clone()), random.model(rows.len(), 3 * heads * SIZE));
+            let op = QkNormRope { heads, kv_heads: heads, weights, eps: 0.01, rotations, pairs };
+            RopeJob { out: out.slice_cols(0..qkv.cols()), qkv: qkv.into(), rows, op }
+        };
+        b.qk_norm_ropes(&packing.sequences().enumerate().map(job).collect::<Vec<_>>()).unwrap();
+        all
+    });
 }
 
 #[test]

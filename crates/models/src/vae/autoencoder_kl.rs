@@ -163,7 +163,7 @@ fn decoder<B: Backend>(weights: &Weights<'_, B>, config: &VaeConfig) -> Result<V
             width = channels;
         }
         if level + 1 < levels.len() {
-            layers.extend([Layer::Upsample, Layer::Conv(conv(&block.at("upsamplers.0.conv"), width, width, 3)?)]);
+            layers.push(Layer::Upsample(conv(&block.at("upsamplers.0.conv"), width, width, 3)?));
         }
     }
     layers.push(Layer::Norm(group_norm(&decoder.at("conv_norm_out"), width, groups, true)?));

@@ -22,7 +22,8 @@ pub(super) enum Layer<B: Backend> {
         qkv: Projection<B>,
         out: Projection<B>,
     },
-    Upsample,
+    /// Nearest-neighbour doubling, and then a convolution.
+    Upsample(Conv<B::Tensor>),
     /// A convolution with stride 2.
     Downsample(Conv<B::Tensor>),
 }
@@ -42,7 +43,7 @@ impl<B: Backend> Layer<B> {
         Ok(match self {
             Self::Conv(conv) => strip.conv(&x, conv, None)?,
             Self::Norm(norm) => norm.forward(strip, &x)?,
-            Self::Upsample => strip.upsample(&x)?,
+            Self::Upsample(conv) => strip.upsample(x, conv)?,
             Self::Downsample(conv) => strip.downsample(x, conv)?,
             Self::Resnet { norm1, conv1, norm2, conv2, shortcut } => {
                 // Each map is freed as soon as it has been read: these are the largest tensors of a request.

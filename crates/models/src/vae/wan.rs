@@ -156,7 +156,7 @@ fn decoder<B: Backend>(weights: &Weights<'_, B>, config: &VaeConfig) -> Result<V
         }
         if level + 1 < levels.len() {
             let halving = conv(&block.at("upsamplers.0.resample.1"), width / 2, width, 3)?;
-            layers.extend([Layer::Upsample, Layer::Conv(halving)]);
+            layers.push(Layer::Upsample(halving));
             width /= 2;
         }
     }
