@@ -3,8 +3,7 @@
 //
 // A head is spread over head size / 8 consecutive lanes, a power of two from 2 to 32. A thread takes eight features of
 // HEADS heads in each of ROWS rows, so it uses every rotation and every column's scale more than once. The blocks
-// of a group of rows are neighbours in the grid. A launch takes several jobs, one for each blockIdx.y, and its grid's x
-// covers the largest.
+// of a group of rows are neighbours in the grid. A launch takes several jobs, whose blocks lie end to end.
 #include "fp8.cuh"
 
 // `ops/rope.rs` in the cuda crate mirrors these.
@@ -17,10 +16,18 @@ struct Job {
     Matrix weights, rotations;
     int heads, kv_heads;
     float eps;
+    // Where its blocks end in the grid.
+    u32 end;
 };
 
 struct Jobs {
     Job each[JOBS];
+
+    INLINE const Job& own() const {
+        int index = 0;
+        while (blockIdx.x >= each[index].end) ++index;
+        return each[index];
+    }
 };
 
 // This lane's part of one token's rotations. With HALVES, RoPE pairs feature i with i + size / 2 (transformers'
@@ -46,15 +53,15 @@ struct Rotation {
 
 template <bool HALVES>
 INLINE void norm_and_rotate(const Job& job) {
-    const auto& [out, qkv, factors, weights, rotations, heads, kv_heads, eps] = job;
+    const auto& [out, qkv, factors, weights, rotations, heads, kv_heads, eps, end] = job;
     const int size = rotations.cols, lanes = size / 8, lane = threadIdx.x & (lanes - 1);
     const u32 across = (qkv.cols + 8 * THREADS * HEADS - 1) / (8 * THREADS * HEADS);
     // Rows are taken last to first, since those that the GEMM wrote last are the likeliest to be in L2.
-    const int top = (gridDim.x - 1 - blockIdx.x) / across * ROWS;
-    const int first = (blockIdx.x % across * THREADS * HEADS + threadIdx.x) * 8;
+    const u32 block = end - 1 - blockIdx.x;
+    const int top = block / across * ROWS;
+    const int first = (block % across * THREADS * HEADS + threadIdx.x) * 8;
     const float per_value = __fdividef(1, size);
     follow_previous_kernel();
-    if (top >= qkv.rows) return;
 
     // All loads are issued before any is used. A row past the end repeats the last, and is not written.
     uint4 loaded[ROWS][HEADS] = {};
@@ -94,5 +101,5 @@ INLINE void norm_and_rotate(const Job& job) {
     }
 }
 
-KERNEL void __launch_bounds__(THREADS, 7) qk_norm_rope(BY_VALUE Jobs jobs) { norm_and_rotate<false>(jobs.each[blockIdx.y]); }
-KERNEL void __launch_bounds__(THREADS, 5) qk_norm_rope_halves(BY_VALUE Jobs jobs) { norm_and_rotate<true>(jobs.each[blockIdx.y]); }
+KERNEL void __launch_bounds__(THREADS, 7) qk_norm_rope(BY_VALUE Jobs jobs) { norm_and_rotate<false>(jobs.own()); }
+KERNEL void __launch_bounds__(THREADS, 5) qk_norm_rope_halves(BY_VALUE Jobs jobs) { norm_and_rotate<true>(jobs.own()); }

@@ -3,7 +3,7 @@
 // FP8 has one scale for each row, but a thread block sees only a few columns. So each *segment* of a row gets a scale of its
 // own, and `unify_scales.cu` then rewrites the rows whose segments disagree. To make those few, a scale depends only on the
 // *bin* of magnitudes that the segment's absmax falls in. FP8 has an exponent, so a loose scale costs little: at the very
-// bottom of a bin, a segment's root mean square error is at worst about a tenth larger than with the tightest scale.
+// bottom of a bin, a segment's root mean square error is about 1% larger than with the tightest scale.
 #pragma once
 #include "fp8.cuh"
 #include "wgmma.cuh"
@@ -11,7 +11,7 @@
 // The columns of a segment, which is a row of a panel in bf16. The cuda crate's `hopper/segments.rs` mirrors this.
 constexpr int SEGMENT = PANEL_BYTES / 2;
 // A bin spans so many powers of two. The usual activations of a normalised input lie in the one that ends at 2^USUAL_END.
-constexpr int BIN = 10, USUAL_END = 6;
+constexpr int BIN = 8, USUAL_END = 5;
 
 // A power of two that bounds some magnitudes, held as the f32 exponent field of the numbers just below it.
 struct Bound {

@@ -1,7 +1,5 @@
 //! The norm and RoPE of queries and keys: `kernels/qk_norm_rope.cu`.
 
-use std::array;
-
 use omni_backend::{Precision, Result, RopeJob, RopePairs, Tensor};
 
 use crate::kernels::{Argument, Grid};
@@ -28,12 +26,14 @@ struct Job {
     heads: i32,
     kv_heads: i32,
     eps: f32,
+    end: u32,
 }
 
 impl Argument for [Job; JOBS] {}
 
 impl Job {
-    fn new(job @ RopeJob { out, qkv, op, .. }: &RopeJob<'_, GpuTensor>) -> Result<Self> {
+    /// A job whose blocks start at `first` in the grid.
+    fn new(job @ RopeJob { out, qkv, op, .. }: &RopeJob<'_, GpuTensor>, first: u32) -> Result<Self> {
         let (qkv, rotations) = (qkv.raw(), job.rotations());
         let (rows, size) = (qkv.rows(), rotations.cols());
         assert_eq!((rotations.rows(), rotations.precision), (rows, Precision::Full), "the rotations do not fit");
@@ -52,21 +52,20 @@ impl Job {
             heads: op.heads as i32,
             kv_heads: op.kv_heads as i32,
             eps: op.eps,
+            end: first + (cols.div_ceil(VECTOR * THREADS * HEADS) * rows.div_ceil(ROWS)) as u32,
         })
-    }
-
-    fn blocks(&self) -> usize {
-        (self.qkv.cols as usize).div_ceil(VECTOR * THREADS * HEADS) * (self.qkv.rows as usize).div_ceil(ROWS)
     }
 }
 
 pub(super) fn norm_and_rotate(cuda: &Cuda, jobs: &[RopeJob<'_, GpuTensor>]) -> Result<()> {
     jobs.chunk_by(|a, b| a.op.pairs == b.op.pairs).flat_map(|alike| alike.chunks(JOBS)).try_for_each(|jobs| {
         let kernel = if jobs[0].op.pairs == RopePairs::Halves { "qk_norm_rope_halves" } else { "qk_norm_rope" };
-        let jobs = jobs.iter().map(Job::new).collect::<Result<Vec<_>>>()?;
-        let blocks = [jobs.iter().map(Job::blocks).max().unwrap_or(0), jobs.len(), 1];
-        let argument: [Job; JOBS] = array::from_fn(|index| jobs.get(index).copied().unwrap_or_default());
+        let (mut argument, mut blocks) = ([Job::default(); JOBS], 0);
+        for (place, job) in argument.iter_mut().zip(jobs) {
+            *place = Job::new(job, blocks)?;
+            blocks = place.end;
+        }
         // SAFETY: `Job::new` checked every shape.
-        unsafe { cuda.launch(kernel, Grid { blocks, ..Grid::new(0, THREADS).early() }, &[&argument]) }
+        unsafe { cuda.launch(kernel, Grid::new(blocks as usize, THREADS).early(), &[&argument]) }
     })
 }
