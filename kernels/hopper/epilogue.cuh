@@ -34,6 +34,35 @@ struct Output {
     Rope rope;
 };
 
+// The factors of a tile's columns. In each *group* of eight, a lane has two. The loads are volatile, or the compiler would
+// gather them all at the start of a tile, where the tensor cores wait.
+struct Columns {
+    const float2* first_scales[2];
+    const u32* first_biases;
+    bool has_bias;
+
+    INLINE Columns(const Output& out, int left) : has_bias(out.factors.bias) {
+        const int first = left + column_of(0);
+        UNROLLED(up, 2) first_scales[up] = reinterpret_cast<const float2*>(out.factors.cols + first + up * out.matrix.cols);
+        first_biases = reinterpret_cast<const u32*>(out.factors.bias + first);
+    }
+
+    // `up` chooses SwiGLU's up projection.
+    INLINE float2 scales(bool up, int group) const {
+        float2 pair;
+        asm volatile("ld.global.nc.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "l"(first_scales[up] + 4 * group));
+        return pair;
+    }
+
+    // Two values in bf16, which are zeros if the layer has no bias.
+    INLINE u32 biases(int group) const {
+        u32 pair = 0;
+        asm volatile("{ .reg .pred wanted; setp.ne.s32 wanted, %2, 0; @wanted ld.global.nc.u32 %0, [%1]; }"
+                     : "+r"(pair) : "l"(first_biases + 4 * group), "r"(int(has_bias)));
+        return pair;
+    }
+};
+
 // Value `i` of group `index`, among the COUNT from `first` on. Registers cannot be indexed, so each bit halves the choice.
 // A plain `?:` would be turned into an indexed load, which moves the whole array out of registers.
 template <int COUNT, int GROUPS, int VALUES>
@@ -130,6 +159,10 @@ struct Epilogue {
     int top = -1, left = 0;
     // With SCALED, the scale of each of the lane's two rows.
     float row_scales[2] = {};
+    Columns columns{out, 0};
+    // With SCALED, the scales and biases of the lane's columns in the present slice, in the order of `pairs`.
+    float2 col_scales[GATED ? 4 : 2];
+    u32 biases[2] = {};
 
     INLINE bool is_encoded() const { return MAY_ENCODE && out.segments.bounds; }
 
@@ -138,13 +171,14 @@ struct Epilogue {
     // Turns to the tile whose sums are still being made, once the slices of the tile before are done.
     INLINE void prepare(int first_row, int first_col) {
         top = first_row, left = first_col;
+        if (SCALED) columns = {out, left};
         if (ROPE) heads.load_weights(left), heads.load_angles(top, 0, is_rotated(0));
     }
 
     // Takes over that tile's `sums`.
     INLINE void begin(float (&sums)[ROWS / 2], const float (&scales)[2]) {
-        if (!GATED && !SCALED && out.factors.bias) UNROLLED(i, ROWS / 8) {
-            const float2 bias = widen_pair(__ldg(reinterpret_cast<const u32*>(out.factors.bias + left + column_of(0)) + 4 * i));
+        if (!GATED && !FP8 && out.factors.bias) UNROLLED(i, ROWS / 8) {
+            const float2 bias = widen_pair(__ldg(Columns(out, left).first_biases + 4 * i));
             UNROLLED(half, 2) sums[4 * i + 2 * half] += bias.x, sums[4 * i + 2 * half + 1] += bias.y;
         }
         if constexpr (ROPE) heads.measure(sums, is_rotated(0));
@@ -155,21 +189,31 @@ struct Epilogue {
         if (SCALED) UNROLLED(half, 2) row_scales[half] = scales[half];
     }
 
-    // Pair `i` of a slice. `first` is the row of W that gives the slice's first column.
-    INLINE float2 value(int side, int slice, int i, int first) const {
+    // The slice that a turn finishes, or -1 if it encodes the panel that the turns before it filled.
+    static INLINE int slice_of(int turn) {
+        if (!MAY_ENCODE) return turn;
+        return turn % (PANEL_SLICES + 1) < PANEL_SLICES ? turn - turn / (PANEL_SLICES + 1) : -1;
+    }
+
+    // Starts to load what `advance` will need.
+    INLINE void load_factors(int side, int turn) {
+        if (!SCALED || slice_of(turn) < 0) return;
+        const int group = (side * SIDE + 16 * slice_of(turn)) / 8;
+        UNROLLED(i, GATED ? 4 : 2) col_scales[i] = columns.scales(i / 2, group + i % 2);
+        if (!GATED) UNROLLED(i, 2) biases[i] = columns.biases(group + i);
+    }
+
+    // Pair `i` of a slice.
+    INLINE float2 value(int side, int slice, int i) const {
         if (!SCALED) return widen_pair(pick<SIDE_SLICES>(pairs[side], slice, i));
-        const float2 x = widen_pair(pairs[side][slice][i]);
-        const float2 scales = __ldg(reinterpret_cast<const float2*>(out.factors.cols + first + column_of(0)) + i % PAIRS / 2 * 4);
-        if (GATED) return {x.x * row_scales[i % 2] * scales.x, x.y * row_scales[i % 2] * scales.y};
-        const u32* biases = reinterpret_cast<const u32*>(out.factors.bias + first + column_of(0));
-        const float2 bias = widen_pair(out.factors.bias ? __ldg(biases + i / 2 * 4) : 0);
+        const float2 x = widen_pair(pairs[side][slice][i]), scales = col_scales[i / 2], bias = widen_pair(biases[i / 2 % 2]);
         return {fmaf(x.x * row_scales[i % 2], scales.x, bias.x), fmaf(x.y * row_scales[i % 2], scales.y, bias.y)};
     }
 
     // Does one step's work on a side. With SCALED that fits in a step only if `turn` is a constant.
     INLINE void advance(int side, int turn) {
-        const int panel = MAY_ENCODE ? turn / (PANEL_SLICES + 1) : 0;
-        if (!MAY_ENCODE || turn % (PANEL_SLICES + 1) < PANEL_SLICES) finish(side, turn - panel);
+        const int panel = turn / (PANEL_SLICES + 1);
+        if (!MAY_ENCODE || slice_of(turn) >= 0) finish(side, slice_of(turn));
         else if (top >= 0 && is_encoded()) out.segments.write(outlet.panels[side], top, left + side * SIDE + panel * SEGMENT);
     }
 
@@ -180,13 +224,12 @@ struct Epilogue {
             heads.load_angles(top, slice + 1, top >= 0 && is_rotated(0) && slice + 1 < SIDE_SLICES);
         }
         if (top < 0) return;
-        const int first = left + side * SIDE + 16 * slice;
         float2 x[PAIRS];
         UNROLLED(i, PAIRS) {
-            x[i] = value(side, slice, i, first);
+            x[i] = value(side, slice, i);
             if constexpr (GATED) {
                 const auto gate = [](float x) { return SCALED ? coarse_silu(x) : silu(x); };
-                const float2 up = value(side, slice, PAIRS + i, first + out.matrix.cols);
+                const float2 up = value(side, slice, PAIRS + i);
                 x[i] = {gate(x[i].x) * up.x, gate(x[i].y) * up.y};
             }
             if (FINISH == Finish::Gelu) x[i] = {gelu(x[i].x), gelu(x[i].y)};

@@ -104,6 +104,18 @@ struct Layer {
         return {tile_row * TILE, (col * BLOCKS + block) * WIDTH, true};
     }
 
+    // `tile`, for a whole warp that asks for each round in turn. Its divisions are slow, and the tensor cores would wait for
+    // them. So the lanes do those of 32 rounds at once, and each keeps its own tile's place in `held`.
+    INLINE Tile tile_from_lanes(int round, int& held) const {
+        constexpr int COLUMN_BITS = 12;
+        if (round % 32 == 0) {
+            const Tile own = tile(round + threadIdx.x % 32);
+            held = own.exists ? own.top / TILE << COLUMN_BITS | own.col / WIDTH : -1;
+        }
+        const int place = uniform(__shfl_sync(ALL_LANES, held, round));
+        return {(place >> COLUMN_BITS) * TILE, (place & (1 << COLUMN_BITS) - 1) * WIDTH, place >= 0};
+    }
+
     // Calls `visit(index, byte)` for each panel of each update that touches a tile. Both blocks of a cluster must fill the
     // same stages, so it is enough that the update touches the tile's square.
     template <typename Visit>
@@ -179,16 +191,18 @@ struct Layer {
         });
     }
 
-    // Applies FP8's scales to a tile's `sums`.
-    INLINE void scale(Sums& sums, const float (&row_scales)[2], int col) {
-#pragma unroll
-        for (int i = 0; i < ROWS / 2; i += 2) {
-            const float* run = out.factors.cols + col + i / (RUN / 2) * gap() + column_of(0);
-            const float2 scales = __ldg(reinterpret_cast<const float2*>(run) + i % (RUN / 2) / 4 * 4);
-            const float2 scaled{sums[i] * row_scales[i / 2 % 2] * scales.x, sums[i + 1] * row_scales[i / 2 % 2] * scales.y};
-            // The MMAs of the updates need the results in the same registers.
-            if (UPDATED) asm volatile("mov.f32 %0, %2; mov.f32 %1, %3;" : "+f"(sums[i]), "+f"(sums[i + 1]) : "f"(scaled.x), "f"(scaled.y) : "memory");
-            else sums[i] = scaled.x, sums[i + 1] = scaled.y;
+    // Applies FP8's scales, and any bias, to a tile's `sums`.
+    INLINE void scale(Sums& sums, const float (&row_scales)[2], const Columns& columns) {
+        UNROLLED(group, ROWS / 8) {
+            const float2 scales = columns.scales(GATED && group >= RUN / 8, GATED ? group % (RUN / 8) : group);
+            const float2 bias = widen_pair(GATED ? 0 : columns.biases(group));
+            UNROLLED(half, 2) {
+                float &x = sums[4 * group + 2 * half], &y = sums[4 * group + 2 * half + 1];
+                const float2 scaled{fmaf(x * row_scales[half], scales.x, bias.x), fmaf(y * row_scales[half], scales.y, bias.y)};
+                // The MMAs of the updates need the results in the same registers.
+                if (UPDATED) asm volatile("mov.f32 %0, %2; mov.f32 %1, %3;" : "+f"(x), "+f"(y) : "f"(scaled.x), "f"(scaled.y) : "memory");
+                else x = scaled.x, y = scaled.y;
+            }
         }
     }
 
@@ -213,8 +227,8 @@ struct Layer {
         Epilogue<FINISH, FP8, SCALES_LATER, ROWS> pending{out, shared.outlets[warp]};
         const int group = warp / 4;
         // The round after the last tile only finishes that tile.
-        for (int round = 0;; ++round) {
-            const auto [top, col, exists] = tile(round);
+        for (int round = 0, held;; ++round) {
+            const auto [top, col, exists] = tile_from_lanes(round, held);
             const bool has_work = exists && top + group * TILE / GROUPS < out.matrix.rows && col < out.matrix.cols;
             if (exists && !has_work) {
                 for (int step = 0; step < op.steps; ++step) shared.ring.skip(item++);
@@ -225,6 +239,7 @@ struct Layer {
             Sums sums;
 #pragma unroll(SCALES_LATER ? pending.TURNS : 1)
             for (int turn = 0; turn < pending.TURNS; ++turn) UNROLLED(side, 2) {
+                pending.load_factors(side, turn);
                 if (2 * turn + side < steps) multiply(sums, group, turn + side == 0);
                 pending.advance(side, turn);
             }
@@ -242,11 +257,11 @@ struct Layer {
             keep(touched);
             // RoPE needs no wait here, but without one the compiler runs out of registers.
             if (UPDATED && (FP8 || FINISH == Finish::Rope)) finish_mmas(sums);
-            if (UPDATED && FP8) scale(sums, row_scales, col);
+            if (UPDATED && FP8) scale(sums, row_scales, {out, col});
             update(sums, group, top, col);
             finish_mmas(sums);
             shared.ring.release(item - 1);
-            if (FP8 && !UPDATED && !SCALES_LATER) scale(sums, row_scales, col);
+            if (FP8 && !UPDATED && !SCALES_LATER) scale(sums, row_scales, {out, col});
             pending.begin(sums, row_scales);
         }
         Outlet::await_sent();
