@@ -1,7 +1,7 @@
 // Rounding a GEMM's result to FP8 before its rows are complete.
 //
 // FP8 has one scale for each row, but a thread block sees only a few columns. So each *segment* of a row gets a scale of its
-// own, and `unify_scales.cu` then rewrites the rows whose segments disagree. To make those few, a scale depends only on the
+// own, and `unify_scales.cu` then rewrites those that disagree with their row. To make those few, a scale depends only on the
 // *bin* of magnitudes that the segment's absmax falls in. FP8 has an exponent, so a loose scale costs little: at the very
 // bottom of a bin, a segment's root mean square error is about 1% larger than with the tightest scale.
 #pragma once

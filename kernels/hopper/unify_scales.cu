@@ -1,5 +1,8 @@
-// Gives each row of a matrix that `segments.cuh` has rounded one scale. If all of a row's segments are in one bin, their codes
-// stay as they are. Otherwise the row gets the tightest scale, and its codes are multiplied by powers of two.
+// Gives each row of a matrix that `segments.cuh` has rounded one scale, and multiplies the codes of each segment that had
+// another by a power of two.
+//
+// If a quarter of a row's segments are in its highest bin, the row takes that bin's scale and they stay as they are. Otherwise
+// the row has outliers. It then takes the tightest scale, which leaves the most range to its other values.
 //
 // One warp a row.
 #include "segments.cuh"
@@ -21,20 +24,23 @@ KERNEL void unify_scales(Segments x) {
     follow_previous_kernel();
     if (row < 0) return;
 
-    Bound least{~0u}, most{0};
-    for (int segment = lane; segment < x.count; segment += 32) {
-        const u32 own = x.bound(row, segment);
-        least.field = min(least.field, own), most.field = max(most.field, own);
-    }
-    least.field = __reduce_min_sync(ALL_LANES, least.field), most.field = __reduce_max_sync(ALL_LANES, most.field);
-    const bool in_one_bin = least.end_of_bin().field == most.end_of_bin().field;
-    if (lane == 0) x.codes.scales[row] = (in_one_bin ? most.end_of_bin() : most).scale();
-    if (in_one_bin) return;
+    Bound most{0};
+    for (int segment = lane; segment < x.count; segment += 32) most.field = max(most.field, x.bound(row, segment));
+    most.field = __reduce_max_sync(ALL_LANES, most.field);
+    const auto bin_of = [&](int segment) { return Bound{x.bound(row, segment)}.end_of_bin(); };
+    int highest = 0;
+    for (int segment = lane; segment < x.count; segment += 32) highest += bin_of(segment).field >= most.field;
+    highest = __reduce_add_sync(ALL_LANES, highest);
 
+    const Bound common = 4 * highest >= x.count ? most.end_of_bin() : most;
+    if (lane == 0) x.codes.scales[row] = common.scale();
+    if (highest == x.count) return;
     for (int col = lane * sizeof(uint4); col < x.count * SEGMENT; col += 32 * sizeof(uint4)) {
+        const Bound own = bin_of(col / SEGMENT);
+        if (own.field == common.field) continue;
         uint4& place = *reinterpret_cast<uint4*>(x.codes.at(row, col));
         const uint4 codes = place;
-        const float factor = Bound{x.bound(row, col / SEGMENT)}.end_of_bin().over(most);
+        const float factor = own.over(common);
         place = {rescale(codes.x, factor), rescale(codes.y, factor), rescale(codes.z, factor), rescale(codes.w, factor)};
     }
 }

@@ -49,10 +49,7 @@ impl Problem {
         let snug = || {
             let Tile(id, ..) = self.snug_tile().filter(|_| has_tile(&first, SQUARE.0))?;
             let shaped = with(first, Attribute::CUBLASLT_ALGO_CONFIG_TILE_ID, id as u32)?;
-            let cluster = Cluster::CUBLASLT_CLUSTER_SHAPE_2x1x1 as u16;
-            let paired = with(shaped, Attribute::CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, cluster)?;
-            let variant = |number| with(paired, Attribute::CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, number);
-            (0..VARIANTS).filter_map(variant).find(|variant| description.allows(variant))
+            allowed_variant(description, in_clusters(shaped, Cluster::CUBLASLT_CLUSTER_SHAPE_2x1x1)?)
         };
         Ok(overlapping.or_else(snug).unwrap_or(first))
     }
@@ -70,6 +67,25 @@ impl Problem {
     fn work(self, Tile(_, outputs, rows): Tile) -> usize {
         (self.outputs.div_ceil(outputs) * self.rows.div_ceil(rows)).div_ceil(self.multiprocessors) * outputs * rows
     }
+}
+
+/// The same kernel without clusters of thread blocks, if it has such a variant.
+pub(super) fn without_clusters(description: &Description, algorithm: Algorithm) -> Algorithm {
+    let alone = in_clusters(algorithm, Cluster::CUBLASLT_CLUSTER_SHAPE_1x1x1);
+    alone
+        .filter(|alone| description.allows(alone))
+        .or_else(|| allowed_variant(description, alone?))
+        .unwrap_or(algorithm)
+}
+
+fn in_clusters(algorithm: Algorithm, shape: Cluster) -> Option<Algorithm> {
+    with(algorithm, Attribute::CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, shape as u16)
+}
+
+/// The first of a kernel's variants that can run the product.
+fn allowed_variant(description: &Description, algorithm: Algorithm) -> Option<Algorithm> {
+    let variant = |number| with(algorithm, Attribute::CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, number);
+    (0..VARIANTS).filter_map(variant).find(|variant| description.allows(variant))
 }
 
 fn has_tile(algorithm: &Algorithm, tile: TileId) -> bool {

@@ -20,6 +20,7 @@ use self::choice::Problem;
 use self::description::{ALL, Description, Owned, Shape};
 use self::order::PinnedKernels;
 use crate::gpu::Gpu;
+use crate::hopper::GROUPS_OF_MULTIPROCESSORS;
 use crate::routes::BlasRoute;
 use crate::status::Status;
 use crate::tensor::GpuTensor;
@@ -147,19 +148,24 @@ impl Blas {
     fn quickest(&self, description: &Description, prefer_loaded: bool) -> Result<Algorithm> {
         let shape = description.shape;
         let [_, (rows, inputs, ..), (_, outputs, ..)] = shape.operands;
+        let on_hopper = self.gpu.routes.uses_hopper_kernels();
+        // A cluster needs several multiprocessors in one group. If NCCL may be in every group, some cluster waits for it to end.
+        let is_crowded =
+            on_hopper && shape.multiprocessors > 0 && self.gpu.exchange_multiprocessors > GROUPS_OF_MULTIPROCESSORS;
+        let fitted = |algorithm| if is_crowded { choice::without_clusters(description, algorithm) } else { algorithm };
         // Our own choice was measured only for linear layers that have a whole Hopper to themselves.
-        let best = if self.gpu.routes.uses_hopper_kernels() && shape.transpose_w && shape.multiprocessors == 0 {
+        let best = if on_hopper && shape.transpose_w && shape.multiprocessors == 0 {
             let (plain, multiprocessors) = (!shape.bias && !shape.gelu, self.gpu.multiprocessors);
             Problem { rows, inputs, outputs, plain, multiprocessors }.choose(description)?
         } else {
-            description.suggestions(1)?[0]
+            fitted(description.suggestions(1)?[0])
         };
         let rehearsed = self.rehearsed.borrow();
         let is_loaded = |algorithm: &Algorithm| rehearsed.contains(&Kernel::new(&shape, algorithm));
         if rows * inputs * outputs > SMALL || !prefer_loaded || rehearsed.is_empty() || is_loaded(&best) {
             return Ok(best);
         }
-        let loaded = description.suggestions(ALL)?.into_iter().find(is_loaded);
+        let loaded = description.suggestions(ALL)?.into_iter().map(fitted).find(is_loaded);
         Ok(loaded.unwrap_or(best))
     }
 }

@@ -4,7 +4,7 @@ use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Activation, Linear, Precision, QkNormRope, Result, Tensor, Update};
 
 use super::segments::{Segments, SegmentsView};
-use super::{Hopper, PANEL_BYTES, grid, tensor_map};
+use super::{GROUPS_OF_MULTIPROCESSORS, Hopper, PANEL_BYTES, grid, tensor_map};
 use crate::gpu::Gpu;
 use crate::kernels::Argument;
 use crate::tensor::{ScalesView, View, value_bytes};
@@ -139,9 +139,8 @@ pub(crate) fn linear_tiling(rows: usize, outputs: usize, plain: bool, multiproce
 
 /// The clusters that can run at once. Each has a fixed share of the tiles, so one that waited for NCCL would delay them all.
 fn clusters(gpu: &Gpu) -> usize {
-    /// A cluster lies within one of so many groups of multiprocessors, and NCCL may leave an odd one in each.
-    const GROUPS_OF_MULTIPROCESSORS: usize = 8;
     let held = if gpu.is_exchanging() { gpu.exchange_multiprocessors } else { 0 };
+    // NCCL may leave an odd multiprocessor in each group.
     (gpu.multiprocessors.saturating_sub(held + held.min(GROUPS_OF_MULTIPROCESSORS)) / BLOCKS).max(1)
 }
 

@@ -22,6 +22,8 @@ use crate::tensor::value_bytes;
 
 /// All the shared memory of a multiprocessor, as in `kernels/hopper/pipeline.cuh`.
 pub(crate) const SHARED_BYTES: usize = 227 << 10;
+/// A cluster of thread blocks lies within one of so many groups of multiprocessors.
+pub(crate) const GROUPS_OF_MULTIPROCESSORS: usize = 8;
 /// The width of a panel, which is the box that one TMA copy brings into shared memory.
 const PANEL_BYTES: usize = 128;
 const WARPGROUP: usize = 128;
