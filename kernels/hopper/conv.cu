@@ -65,6 +65,8 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
     const auto first_row = [&](int half) { return warp / 4 * 8 + 4 * half; };
     const int steps = (op.pixel_bytes + PANEL_BYTES - 1) / PANEL_BYTES * op.side * op.side;
     u32 patch = 0, weight = 0;
+    // Each tile's first MMA overwrites the sums. But NVRTC 12.4 makes every MMA wait if they start undefined.
+    float sums[2][OUTPUTS / 2] = {};
     each_tile(op, [&](int top, int left, int col) {
         int first[2], end[2];
         uint4 residuals[2][Outlet::TURNS] = {};
@@ -78,7 +80,6 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
         uint4 bias{};
         Outlet::each(op.out, 0, 2, col, [&](int, int, int col) { bias = op.bias.packed(0, col); });
 
-        float sums[2][OUTPUTS / 2];
         for (int step = 0, down = 0; step < steps; ++step, ++weight) {
             if (down == 0) shared.patch_ring.acquire(patch);
             shared.weight_ring.acquire(weight);

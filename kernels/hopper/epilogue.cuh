@@ -149,6 +149,8 @@ struct Epilogue {
     static constexpr int PANEL_SLICES = 4;
     // The steps that a side takes: one for each slice, and with MAY_ENCODE one more for each panel.
     static constexpr int TURNS = SIDE_SLICES + MAY_ENCODE * SIDE_SLICES / PANEL_SLICES;
+    // Whether each turn is a constant, which leaves time in a step for the scales. NVRTC 12.4 would take minutes over that.
+    static constexpr bool IS_UNROLLED = SCALED && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1209;
 
     const Output& out;
     Outlet& outlet;
@@ -195,7 +197,7 @@ struct Epilogue {
         return turn % (PANEL_SLICES + 1) < PANEL_SLICES ? turn - turn / (PANEL_SLICES + 1) : -1;
     }
 
-    // Starts to load what `advance` will need.
+    // Starts to load what `advance` will need, so that it arrives while the step's MMAs are issued.
     INLINE void load_factors(int side, int turn) {
         if (!SCALED || slice_of(turn) < 0) return;
         const int group = (side * SIDE + 16 * slice_of(turn)) / 8;
@@ -205,12 +207,13 @@ struct Epilogue {
 
     // Pair `i` of a slice.
     INLINE float2 value(int side, int slice, int i) const {
-        if (!SCALED) return widen_pair(pick<SIDE_SLICES>(pairs[side], slice, i));
-        const float2 x = widen_pair(pairs[side][slice][i]), scales = col_scales[i / 2], bias = widen_pair(biases[i / 2 % 2]);
+        const float2 x = widen_pair(IS_UNROLLED ? pairs[side][slice][i] : pick<SIDE_SLICES>(pairs[side], slice, i));
+        if (!SCALED) return x;
+        const float2 scales = col_scales[i / 2], bias = widen_pair(biases[i / 2 % 2]);
         return {fmaf(x.x * row_scales[i % 2], scales.x, bias.x), fmaf(x.y * row_scales[i % 2], scales.y, bias.y)};
     }
 
-    // Does one step's work on a side. With SCALED that fits in a step only if `turn` is a constant.
+    // Does one step's work on a side.
     INLINE void advance(int side, int turn) {
         const int panel = turn / (PANEL_SLICES + 1);
         if (!MAY_ENCODE || slice_of(turn) >= 0) finish(side, slice_of(turn));

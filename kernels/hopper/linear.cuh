@@ -226,6 +226,8 @@ struct Layer {
         constexpr bool SCALES_LATER = FP8 && FINISH != Finish::Rope && !UPDATED;
         Epilogue<FINISH, FP8, SCALES_LATER, ROWS> pending{out, shared.outlets[warp]};
         const int group = warp / 4;
+        // Each tile's first MMA overwrites the sums. But NVRTC 12.4 makes every MMA wait if they start undefined.
+        Sums sums = {};
         // The round after the last tile only finishes that tile.
         for (int round = 0, held;; ++round) {
             const auto [top, col, exists] = tile_from_lanes(round, held);
@@ -236,8 +238,7 @@ struct Layer {
                 continue;
             }
             const int row = top + 16 * warp, steps = exists ? op.steps : 0;
-            Sums sums;
-#pragma unroll(SCALES_LATER ? pending.TURNS : 1)
+#pragma unroll(pending.IS_UNROLLED ? pending.TURNS : 1)
             for (int turn = 0; turn < pending.TURNS; ++turn) UNROLLED(side, 2) {
                 pending.load_factors(side, turn);
                 if (2 * turn + side < steps) multiply(sums, group, turn + side == 0);
