@@ -5,6 +5,8 @@
 
 // The loads that a thread has in flight together.
 constexpr int BATCH = 4;
+// `links/emulated.rs` in the cuda crate mirrors this.
+constexpr int FILLS = 64;
 
 // Fills `to` with copies of `from`, or with zeros if that is empty. Mirrors `Fill` in the cuda crate.
 struct Fill {
@@ -23,7 +25,7 @@ struct Fill {
 
 // Mirrors `Exchange` in the cuda crate.
 struct Exchange {
-    Fill fills[64];
+    Fill fills[FILLS];
     int count;
     float seconds;
 };

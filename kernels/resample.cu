@@ -42,18 +42,18 @@ KERNEL void upsample(Matrix out, Matrix x, int width) {
     for (int i = 0; i < 4; ++i) out.packed(corner + i / 2 * 2 * width + i % 2, col) = values;
 }
 
-// Turns the 3x3 filters `w` that follow `upsample` into 2x2 filters of the image before it. A pixel becomes four, and each of
-// those *corners* sees some taps fall on the same pixel, so their weights add up. `out` has all of one corner's filters, and
-// then the next's. One thread for every eight of its values.
+// Turns the 3x3 filters `w` that follow `upsample` into 2x2 filters of the image before it. A pixel becomes a square of four,
+// and a place in that square is a *phase*. In each phase some taps fall on copies of one pixel, so their weights add up. `out`
+// has all of one phase's filters, and then the next's. One thread for every eight of its values.
 KERNEL void fold_filters(Matrix out, Matrix w) {
     const auto [row, col, inside] = place_in(out);
     if (!inside) return;
-    const int inputs = out.cols / 4, corner = row / w.rows, tap = col / inputs;
+    const int inputs = out.cols / 4, phase = row / w.rows, tap = col / inputs;
     // Along one axis, the folded tap that takes each of the three.
-    const auto folded = [](int corner, int own) { return (corner + own + 1) / 2 - corner; };
+    const auto folded = [](int phase, int own) { return (phase + own + 1) / 2 - phase; };
     Eight total{};
     UNROLLED(down, 3) UNROLLED(across, 3) {
-        if (2 * folded(corner / 2, down) + folded(corner % 2, across) != tap) continue;
+        if (2 * folded(phase / 2, down) + folded(phase % 2, across) != tap) continue;
         const Eight term = unpack(w.packed(row % w.rows, (3 * down + across) * inputs + col % inputs));
         EACH(i) total[i] += term[i];
     }

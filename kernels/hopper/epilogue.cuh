@@ -3,6 +3,9 @@
 // When a tile's sums are complete, a warp adds the bias and rounds them to bf16, which frees the accumulators. It then finishes one
 // *slice* of 16 columns during each step of the next tile. Done at once, that work would leave the tensor cores idle. A
 // step takes about as long as one load from L2, so nothing here may wait for one.
+//
+// In FP8 the bias comes with the scales, before that rounding or in the slices. A result in FP8 takes a few more steps, each of
+// which rounds a panel of finished slices.
 #pragma once
 #include "segments.cuh"
 
@@ -34,7 +37,7 @@ struct Output {
     Rope rope;
 };
 
-// The factors of a tile's columns. In each *group* of eight, a lane has two. The loads are volatile, or the compiler would
+// The factors of a tile's columns. In each *octet* of columns, a lane has two. The loads are volatile, or the compiler would
 // gather them all at the start of a tile, where the tensor cores wait.
 struct Columns {
     const float2* first_scales[2];
@@ -48,17 +51,17 @@ struct Columns {
     }
 
     // `up` chooses SwiGLU's up projection.
-    INLINE float2 scales(bool up, int group) const {
+    INLINE float2 scales(bool up, int octet) const {
         float2 pair;
-        asm volatile("ld.global.nc.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "l"(first_scales[up] + 4 * group));
+        asm volatile("ld.global.nc.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "l"(first_scales[up] + 4 * octet));
         return pair;
     }
 
     // Two values in bf16, which are zeros if the layer has no bias.
-    INLINE u32 biases(int group) const {
+    INLINE u32 biases(int octet) const {
         u32 pair = 0;
         asm volatile("{ .reg .pred wanted; setp.ne.s32 wanted, %2, 0; @wanted ld.global.nc.u32 %0, [%1]; }"
-                     : "+r"(pair) : "l"(first_biases + 4 * group), "r"(int(has_bias)));
+                     : "+r"(pair) : "l"(first_biases + 4 * octet), "r"(int(has_bias)));
         return pair;
     }
 };
@@ -141,14 +144,14 @@ struct Heads {
 template <Finish FINISH, bool FP8, bool SCALED, int ROWS>
 struct Epilogue {
     static constexpr bool GATED = FINISH == Finish::Swiglu, ROPE = FINISH == Finish::Rope;
-    static constexpr bool MAY_ENCODE = FP8 && (GATED || FINISH == Finish::Gelu);
+    static constexpr bool MAY_WRITE_FP8 = FP8 && (GATED || FINISH == Finish::Gelu);
     // Slices are taken in turn from the output's two *sides*, which are so many columns apart. With RoPE each side is a
     // head, so two slices share their rotations. In a tile that is narrower than two runs, the sides overlap.
     static constexpr int SIDE = GATED ? RUN / 2 : ROWS - RUN, SIDE_SLICES = (GATED ? RUN / 2 : RUN) / 16;
     // The slices of a side that fill a panel of the outlet.
     static constexpr int PANEL_SLICES = 4;
-    // The steps that a side takes: one for each slice, and with MAY_ENCODE one more for each panel.
-    static constexpr int TURNS = SIDE_SLICES + MAY_ENCODE * SIDE_SLICES / PANEL_SLICES;
+    // A side's *turns*, each of which has one step's time: one for each slice, and with MAY_WRITE_FP8 one more for each panel.
+    static constexpr int TURNS = SIDE_SLICES + MAY_WRITE_FP8 * SIDE_SLICES / PANEL_SLICES;
     // Whether each turn is a constant, which leaves time in a step for the scales. NVRTC 12.4 would take minutes over that.
     static constexpr bool IS_UNROLLED = SCALED && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1209;
 
@@ -166,7 +169,7 @@ struct Epilogue {
     float2 col_scales[GATED ? 4 : 2];
     u32 biases[2] = {};
 
-    INLINE bool is_encoded() const { return MAY_ENCODE && out.segments.bounds; }
+    INLINE bool writes_fp8() const { return MAY_WRITE_FP8 && out.segments.bounds; }
 
     INLINE bool is_rotated(int side) const { return ROPE && left + side * RUN < out.rope.first_value; }
 
@@ -191,18 +194,18 @@ struct Epilogue {
         if (SCALED) UNROLLED(half, 2) row_scales[half] = scales[half];
     }
 
-    // The slice that a turn finishes, or -1 if it encodes the panel that the turns before it filled.
+    // The slice that a turn finishes, or -1 if it rounds the panel that the turns before it filled.
     static INLINE int slice_of(int turn) {
-        if (!MAY_ENCODE) return turn;
+        if (!MAY_WRITE_FP8) return turn;
         return turn % (PANEL_SLICES + 1) < PANEL_SLICES ? turn - turn / (PANEL_SLICES + 1) : -1;
     }
 
     // Starts to load what `advance` will need, so that it arrives while the step's MMAs are issued.
     INLINE void load_factors(int side, int turn) {
         if (!SCALED || slice_of(turn) < 0) return;
-        const int group = (side * SIDE + 16 * slice_of(turn)) / 8;
-        UNROLLED(i, GATED ? 4 : 2) col_scales[i] = columns.scales(i / 2, group + i % 2);
-        if (!GATED) UNROLLED(i, 2) biases[i] = columns.biases(group + i);
+        const int octet = (side * SIDE + 16 * slice_of(turn)) / 8;
+        UNROLLED(i, GATED ? 4 : 2) col_scales[i] = columns.scales(i / 2, octet + i % 2);
+        if (!GATED) UNROLLED(i, 2) biases[i] = columns.biases(octet + i);
     }
 
     // Pair `i` of a slice.
@@ -216,8 +219,8 @@ struct Epilogue {
     // Does one step's work on a side.
     INLINE void advance(int side, int turn) {
         const int panel = turn / (PANEL_SLICES + 1);
-        if (!MAY_ENCODE || slice_of(turn) >= 0) finish(side, slice_of(turn));
-        else if (top >= 0 && is_encoded()) out.segments.write(outlet.panels[side], top, left + side * SIDE + panel * SEGMENT);
+        if (!MAY_WRITE_FP8 || slice_of(turn) >= 0) finish(side, slice_of(turn));
+        else if (top >= 0 && writes_fp8()) out.segments.write(outlet.panels[side], top, left + side * SIDE + panel * SEGMENT);
     }
 
     // Puts one slice of one side in the outlet.
@@ -242,6 +245,6 @@ struct Epilogue {
         const u32 place = u32(slice) % PANEL_SLICES;
         if (side == 0 && place == 0) Outlet::await_sent(), __syncwarp();
         outlet.put(16 * (side * PANEL_SLICES + place), [&](int i) { return pack(x[i].x, x[i].y); });
-        if (side == 1 && place == PANEL_SLICES - 1 && !is_encoded()) outlet.send(out.map, top, left + 16 * (slice - place), SIDE);
+        if (side == 1 && place == PANEL_SLICES - 1 && !writes_fp8()) outlet.send(out.map, top, left + 16 * (slice - place), SIDE);
     }
 };

@@ -193,11 +193,11 @@ struct Layer {
 
     // Applies FP8's scales, and any bias, to a tile's `sums`.
     INLINE void scale(Sums& sums, const float (&row_scales)[2], const Columns& columns) {
-        UNROLLED(group, ROWS / 8) {
-            const float2 scales = columns.scales(GATED && group >= RUN / 8, GATED ? group % (RUN / 8) : group);
-            const float2 bias = widen_pair(GATED ? 0 : columns.biases(group));
+        UNROLLED(octet, ROWS / 8) {
+            const float2 scales = columns.scales(GATED && octet >= RUN / 8, GATED ? octet % (RUN / 8) : octet);
+            const float2 bias = widen_pair(GATED ? 0 : columns.biases(octet));
             UNROLLED(half, 2) {
-                float &x = sums[4 * group + 2 * half], &y = sums[4 * group + 2 * half + 1];
+                float &x = sums[4 * octet + 2 * half], &y = sums[4 * octet + 2 * half + 1];
                 const float2 scaled{fmaf(x * row_scales[half], scales.x, bias.x), fmaf(y * row_scales[half], scales.y, bias.y)};
                 // The MMAs of the updates need the results in the same registers.
                 if (UPDATED) asm volatile("mov.f32 %0, %2; mov.f32 %1, %3;" : "+f"(x), "+f"(y) : "f"(scaled.x), "f"(scaled.y) : "memory");

@@ -13,7 +13,8 @@ constexpr int SEGMENT = PANEL_BYTES / 2;
 // A bin spans so many powers of two. The usual activations of a normalised input lie in the one that ends at 2^USUAL_END.
 constexpr int BIN = 8, USUAL_END = 5;
 
-// A power of two that bounds some magnitudes, held as the f32 exponent field of the numbers just below it.
+// A power of two that some magnitudes are below. It is held as an f32 exponent field: that of the numbers in [0.5, 1) stands
+// for 1, and that of [1, 2) for 2.
 struct Bound {
     static constexpr int ONE = 126;
 

@@ -2,7 +2,7 @@
 // another by a power of two.
 //
 // If a quarter of a row's segments are in its highest bin, the row takes that bin's scale and they stay as they are. Otherwise
-// the row has outliers. It then takes the tightest scale, which leaves the most range to its other values.
+// the row has outliers. It then takes the scale of its tightest bound, which leaves the most range to its other segments.
 //
 // One warp a row.
 #include "segments.cuh"

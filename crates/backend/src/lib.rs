@@ -306,7 +306,8 @@ pub trait Backend: 'static {
         x: FeatureMap<Self::Tensor>,
         conv: &Conv<Self::Tensor>,
     ) -> Result<FeatureMap<Self::Tensor>> {
-        let upsampled = self.upsample(&{ x })?;
+        let upsampled = self.upsample(&x)?;
+        drop(x);
         self.conv(&upsampled, conv, None)
     }
 

@@ -97,6 +97,6 @@ pub(crate) fn convolve(cuda: &Cuda, op: &Convolution) -> Result<()> {
     let blocks = [op.out.cols().div_ceil(OUTPUTS), across, down];
     let grid = Grid { blocks, shared_bytes: conv_shared_bytes(side), ..Grid::new(0, THREADS) };
     let operands = ConvOperands { out: op.out.view()?, x: op.x.view()?, w: op.weight.view()?, bias, residual, sweep };
-    // SAFETY: a `Convolution`'s shapes have been checked.
+    // SAFETY: a `Convolution`'s shapes fit.
     unsafe { cuda.kernels()?.launch(&format!("portable_conv_{side}"), grid, &[&operands]) }
 }

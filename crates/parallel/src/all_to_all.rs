@@ -35,7 +35,7 @@ pub(crate) fn scatter_heads<B: Backend>(
             fill_own(matrix, &filled, inputs.iter().enumerate())?;
         }
         // The text has so few rows that one GEMM for all the members takes little longer than that for one. It joins the
-        // last wave, so that the first can hide it.
+        // last wave, so it is projected while any earlier one travels.
         [image, text] => {
             let [first, last] = if waves[1].is_empty() { [0..0, 1..middle] } else { waves };
             send(&[Part::new(0, image, first)])?;

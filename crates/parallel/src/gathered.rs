@@ -72,7 +72,7 @@ pub struct GatheredInput<'a, T> {
 
 impl<T: Tensor> GatheredInput<'_, T> {
     /// Whether all the members' tokens go through one GEMM. That reads the weights once, which is most of the work for a
-    /// stream that is too short for chunks. Tokens in 8 bits cannot be laid end to end.
+    /// stream that is too short for chunks. [`Backend::concat`] cannot join tokens in 8 bits.
     fn is_projected_whole(&self) -> bool {
         matches!(&self.chunks[..], [only] if only.own.precision() == Precision::Model)
     }
@@ -86,21 +86,20 @@ pub fn attend_gathered<B: Backend>(
     let matrix = HeadMatrix::new(rank, inputs[0].layout, inputs.iter().map(|input| input.tokens).collect());
     let (group, qkv) = (inputs[0].tokens.ulysses, matrix.empty()?);
     let members: Vec<_> = iter::once(group.me).chain(group.others()).collect();
-    let chunks = || {
-        let inputs = inputs.iter().enumerate().rev();
-        inputs.flat_map(|input| input.1.chunks.iter().enumerate().map(move |(chunk, shared)| (input, chunk, shared)))
-    };
     // This rank's own tokens are here already, so projecting them hides the transfer of the last chunk.
-    for (input, chunk, SharedChunk { own, .. }) in chunks().filter(|((_, input), ..)| !input.is_projected_whole()) {
-        fill(&matrix, &qkv, input, chunk, &members[..1], own)?;
+    for (index, input) in inputs.iter().enumerate().rev().filter(|(_, input)| !input.is_projected_whole()) {
+        for (chunk, SharedChunk { own, .. }) in input.chunks.iter().enumerate() {
+            fill(&matrix, &qkv, (index, input), chunk, &members[..1], own)?;
+        }
     }
-    for (input, chunk, SharedChunk { own, others, exchange }) in chunks() {
-        rank.wait_for(*exchange)?;
-        if input.1.is_projected_whole() {
-            let all = rank.backend.concat(&[own.clone(), others.clone()], Precision::Model)?;
-            fill(&matrix, &qkv, input, chunk, &members, &all)?;
-        } else {
-            fill(&matrix, &qkv, input, chunk, &members[1..], others)?;
+    for (index, input) in inputs.iter().enumerate().rev() {
+        for (chunk, SharedChunk { own, others, exchange }) in input.chunks.iter().enumerate() {
+            rank.wait_for(*exchange)?;
+            let (members, x) = match input.is_projected_whole() {
+                true => (&members[..], rank.backend.concat(&[own.clone(), others.clone()], Precision::Model)?),
+                false => (&members[1..], others.clone()),
+            };
+            fill(&matrix, &qkv, (index, input), chunk, members, &x)?;
         }
     }
     drop(inputs);

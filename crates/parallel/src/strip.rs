@@ -1,7 +1,7 @@
 //! Decoding or encoding one image on several ranks, exactly: each takes a horizontal strip.
 //!
 //! A rank's feature maps hold its own rows and a halo of one row from each neighbour. Operations on single pixels keep
-//! the halo right by themselves. A convolution gets it wrong, so the neighbours then swap their edge rows, in place.
+//! the halo right by themselves. A plain convolution gets it wrong, so the neighbours then swap their edge rows, in place.
 //! What depends on the whole image is gathered: GroupNorm's moments, and attention's keys and values.
 
 use std::ops::Range;

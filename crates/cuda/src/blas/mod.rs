@@ -149,9 +149,10 @@ impl Blas {
         let shape = description.shape;
         let [_, (rows, inputs, ..), (_, outputs, ..)] = shape.operands;
         let on_hopper = self.gpu.routes.uses_hopper_kernels();
-        // A cluster needs several multiprocessors in one group. If NCCL may be in every group, some cluster waits for it to end.
-        let is_crowded =
-            on_hopper && shape.multiprocessors > 0 && self.gpu.exchange_multiprocessors > GROUPS_OF_MULTIPROCESSORS;
+        // A cluster needs several multiprocessors of one group. Where NCCL holds more than one in a group, some cluster waits
+        // for it to end. Kernels whose order of sums is fixed stay as they are.
+        let held = if shape.multiprocessors > 0 { self.gpu.exchange_multiprocessors } else { 0 };
+        let is_crowded = on_hopper && held > GROUPS_OF_MULTIPROCESSORS && !shape.unsplit;
         let fitted = |algorithm| if is_crowded { choice::without_clusters(description, algorithm) } else { algorithm };
         // Our own choice was measured only for linear layers that have a whole Hopper to themselves.
         let best = if on_hopper && shape.transpose_w && shape.multiprocessors == 0 {

@@ -45,7 +45,7 @@ impl Hopper {
             pixel_bytes: 2 * op.x.cols() as i32,
         };
         let tiles = height.div_ceil(SIDE) * width.div_ceil(SIDE) * op.out.cols().div_ceil(OUTPUTS);
-        // SAFETY: a `Convolution`'s shapes have been checked.
+        // SAFETY: a `Convolution`'s shapes fit.
         unsafe { cuda.kernels()?.launch("hopper_conv", grid(tiles.min(self.multiprocessors), GROUPS), &[&operands]) }
     }
 }

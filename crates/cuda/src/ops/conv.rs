@@ -10,7 +10,8 @@ use crate::{Cuda, GpuTensor, portable};
 
 type Map = FeatureMap<GpuTensor>;
 
-/// The checked operands of one launch of `kernels/conv.cu` or `kernels/hopper/conv.cu`.
+/// The operands of one launch of `kernels/conv.cu` or `kernels/hopper/conv.cu`. Only this module makes one, and sees that its
+/// shapes fit.
 pub(crate) struct Convolution {
     pub out: GpuTensor,
     pub x: GpuTensor,
@@ -34,7 +35,7 @@ pub(crate) struct Sweep {
 }
 
 impl Convolution {
-    /// `conv` of `x` with the padding that keeps the size, and without a residual.
+    /// `conv` of `x` with the padding that keeps the size, and without a residual. `out` is not checked.
     fn new(out: &GpuTensor, x: &Map, conv: &Conv<GpuTensor>) -> Result<Self> {
         let (inputs, outputs, side) = (x.values.cols(), conv.weight.rows(), conv.side);
         x.values.bf16(x.height * x.width, inputs)?;
@@ -62,7 +63,7 @@ impl Convolution {
         cuda.timed(name, 2 * height * width * outputs * self.weight.cols(), || match route {
             ConvRoute::Hopper => cuda.hopper().convolve(cuda, self),
             ConvRoute::Portable => portable::convolve(cuda, self),
-            // SAFETY: `new` checked the shapes.
+            // SAFETY: a `Convolution`'s shapes fit.
             ConvRoute::Cudnn => unsafe {
                 let graph = Graph::Convolution { height, width, inputs, outputs, side };
                 cuda.run_cudnn(graph, &[self.x.address, self.weight.address, out.address])?;
@@ -80,13 +81,14 @@ pub(super) fn conv(cuda: &Cuda, x: &Map, conv: &Conv<GpuTensor>, residual: Optio
     Ok(x.with(out))
 }
 
-/// Our own kernels never see the upsampled map. They make each corner of its 2x2 squares with a 2x2 filter of `x`, which is
+/// Our own kernels never see the upsampled map. They make each of its four *phases* with a 2x2 filter of `x`, which is
 /// four ninths of the arithmetic. See `fold_filters` in `kernels/resample.cu`.
 pub(super) fn upsampled_conv(cuda: &Cuda, x: Map, conv: &Conv<GpuTensor>) -> Result<Map> {
     let (inputs, outputs) = (x.values.cols(), conv.weight.rows());
     let route = cuda.gpu.routes.conv(inputs, outputs)?;
     if route == ConvRoute::Cudnn {
-        let upsampled = cuda.upsample(&{ x })?;
+        let upsampled = cuda.upsample(&x)?;
+        drop(x);
         return cuda.conv(&upsampled, conv, None);
     }
     let (folded, whole) =
@@ -97,11 +99,11 @@ pub(super) fn upsampled_conv(cuda: &Cuda, x: Map, conv: &Conv<GpuTensor>) -> Res
     let (height, width) = (2 * x.height, 2 * x.width);
     let values = cuda.empty(height * width, outputs, Precision::Model)?;
     let pairs = values.reshape(2 * outputs);
-    for (corner, [down, across]) in [[0, 0], [0, 1], [1, 0], [1, 1]].into_iter().enumerate() {
+    for (phase, [down, across]) in [[0, 0], [0, 1], [1, 0], [1, 1]].into_iter().enumerate() {
         let out = pairs.slice_rows(down * x.width..pairs.rows()).slice_cols(across * outputs..(across + 1) * outputs);
         let plain = Convolution::new(&out, &x, conv)?;
         let sweep = Sweep { above: 1 - down as i32, before: 1 - across as i32, pitch: width as i32, ..plain.sweep };
-        let weight = folded.slice_rows(corner * outputs..(corner + 1) * outputs);
+        let weight = folded.slice_rows(phase * outputs..(phase + 1) * outputs);
         Convolution { weight, side: 2, sweep, ..plain }.run(cuda, route)?;
     }
     Ok(FeatureMap { values, height, width })

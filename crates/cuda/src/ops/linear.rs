@@ -19,8 +19,8 @@ pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, epil
     let Epilogue { activation, precision } = epilogue;
     match cuda.gpu.routes.linear(&LinearShape::of(layer, epilogue), x.rows())? {
         LinearRoute::Hopper => on_hopper(cuda, x, layer, &[], epilogue),
-        LinearRoute::HopperGelu if !cuda.gpu.is_exchanging() => on_hopper(cuda, x, layer, &[], epilogue),
-        LinearRoute::Blas | LinearRoute::HopperGelu => {
+        LinearRoute::HopperOrBlas if !cuda.gpu.is_exchanging() => on_hopper(cuda, x, layer, &[], epilogue),
+        LinearRoute::Blas | LinearRoute::HopperOrBlas => {
             rounded(cuda, &with_blas(cuda, x, layer, activation == Activation::Gelu)?, precision)
         }
         LinearRoute::Int8 => {

@@ -7,8 +7,8 @@
 //! | A linear layer | cuBLASLt, with our own choice among its kernels | cuBLASLt | The same |
 //! | The same in INT8, with any activation | `int8_gemm.cu` | The same | The same |
 //! | The same in bf16 with GELU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt | The same |
-//! | SwiGLU, and GELU in FP8 | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |
-//! | Rounding the result of either to FP8 | The same kernel, then `hopper/unify_scales.cu` | The same pass of `activate.cu` | The same |
+//! | SwiGLU | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |
+//! | GELU or SwiGLU from FP8 to FP8 | `hopper/linear.cu`, likewise, then `hopper/unify_scales.cu` | cuBLASLt, then `activate.cu` | The same |
 //! | A QKV projection with its norm and RoPE | `hopper/linear.cu`, likewise | The layer, then `qk_norm_rope.cu` | The same |
 //! | Shrinking an input for adapters | `hopper/shrink.cu` from 2,048 rows on | `shrink.cu` | The same |
 //! | A layer with adapters, after that or `mix.cu` | `hopper/updated_linear.cu`, if its tiles fill the GPU | The layer, then `expand.cu` | The same |
@@ -118,8 +118,8 @@ pub(crate) enum LinearRoute {
     BlasThenActivate,
     /// `hopper/linear.cu`, for SwiGLU, or for an activation that it also [rounds](Routes::rounds_in_gemm).
     Hopper,
-    /// `hopper/linear.cu`, unless an exchange holds some multiprocessors, and then cuBLASLt.
-    HopperGelu,
+    /// For GELU in bf16: `hopper/linear.cu`, unless an exchange holds some multiprocessors, and then cuBLASLt.
+    HopperOrBlas,
     /// `int8_gemm.cu`, which applies the scales, the bias and the activation itself.
     Int8,
 }
@@ -259,7 +259,7 @@ impl Routes {
             let is_quicker = activation == Activation::Gelu
                 && !self.batch_invariant
                 && self.takes_hopper_gemm(shape, rows, false, LEAST_USE_FOR_SMALL_GAIN);
-            return Ok(if is_quicker { LinearRoute::HopperGelu } else { LinearRoute::Blas });
+            return Ok(if is_quicker { LinearRoute::HopperOrBlas } else { LinearRoute::Blas });
         }
         check_width(width, WIDEST_ACTIVATION)?;
         let rounds = self.rounds_in_gemm(shape);

@@ -122,7 +122,7 @@ fn swiglu_is_fused_where_its_tiles_fill_a_hopper() {
 fn gelu_in_bf16_leaves_cublaslt_only_with_full_tiles() {
     let epilogue = Epilogue { activation: Activation::Gelu, ..Epilogue::NONE };
     let gelu = LinearShape { inputs: 3072, outputs: 12_288, bias: true, epilogue, ..SWIGLU };
-    let is_own = |routes: Routes, shape, rows| routes.linear(&shape, rows).unwrap() == LinearRoute::HopperGelu;
+    let is_own = |routes: Routes, shape, rows| routes.linear(&shape, rows).unwrap() == LinearRoute::HopperOrBlas;
     assert!(is_own(gpu("H100"), gelu, 8192) && !is_own(gpu("H100"), gelu, 4608));
     assert!(!is_own(gpu("L40S"), gelu, 8192) && !is_own(gpu("H100").batch_invariant(true), gelu, 8192));
     let others = [LinearShape { precision: Precision::Fp8, ..gelu }, LinearShape { epilogue: Epilogue::NONE, ..gelu }];

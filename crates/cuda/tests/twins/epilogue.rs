@@ -68,3 +68,37 @@ fn large_layers_round_their_activations_to_fp8() {
         });
     }
 }
+
+/// The outlier lies at the bottom of a bin, whose scale would flush the small values of the other segments to zero.
+#[test]
+#[ignore = "needs a GPU"]
+fn an_outlier_leaves_the_rest_of_its_row_precise() {
+    let mut biases = vec![0.0; 36 * 256];
+    biases[5] = 40.0;
+    twins!(&gpu(), NEIGHBOURING_FP8, "outlier", |b, random| {
+        let (weight, bias) =
+            (random.quantized_weight(Fp8, biases.len(), 208), Some(b.upload(&biases, 1, Model).unwrap()));
+        let layer = Linear { weight, bias };
+        activated(b, &random.model(ROWS, 208), &layer, Activation::Gelu, Fp8).slice_cols(64..biases.len())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rows_of_zeros_stay_zero_in_fp8() {
+    twins!(&gpu(), NEIGHBOURING_FP8, "zeros", |b, random| {
+        let rows = [random.model(ROWS - 20, 208), b.upload(&[0.0; 20 * 208], 208, Model).unwrap()];
+        let layer = random.quantized_layer(Fp8, 36 * 256, 208, false);
+        activated(b, &b.concat(&rows, Model).unwrap(), &layer, Activation::Gelu, Fp8)
+    });
+}
+
+/// A warp works out the places of 32 tiles at a time, and the last columns lie beyond those.
+#[test]
+#[ignore = "needs a GPU"]
+fn huge_layers_give_a_thread_block_many_tiles() {
+    twins!(&gpu(), ROUNDED_THRICE, "36 rounds", |b, random| {
+        let (rows, layer) = (16_500, Linear { weight: random.weight(36 * 256, 64), bias: None });
+        activated(b, &random.model(rows, 64), &layer, Activation::Gelu, Model).slice_cols(33 * 256..36 * 256)
+    });
+}

@@ -107,10 +107,12 @@ fn huge_maps_are_indexed_in_64_bits() {
     for gpu in gpus() {
         let mut random = Inputs::new(&gpu);
         let conv = Conv { weight: random.weight(128, 9 * 256), bias: random.model(128, 1), side: 3 };
+        let enlarging = Conv { weight: random.weight(256, 9 * 256), bias: random.model(256, 1), side: 3 };
         let (seed, weights) = (random.model(32 * 32, 256), random.model(1, 128));
         let last_rows = |height: usize| {
             let mut x = FeatureMap { values: seed.slice_rows(32 * (32 - height)..32 * 32), height, width: 32 };
-            (0..7).for_each(|_| x = gpu.upsample(&x).unwrap());
+            (0..6).for_each(|_| x = gpu.upsample(&x).unwrap());
+            let x = gpu.upsampled_conv(x, &enlarging).unwrap();
             let out = gpu.pixel_norm(&gpu.conv(&x, &conv, None).unwrap().values, &weights, true).unwrap();
             gpu.download(&out.slice_rows(out.rows() - 2 * 4096..out.rows())).unwrap()
         };
