@@ -30,7 +30,7 @@ struct Output {
     TensorMap<16> map;
     // Its columns are a whole number of tiles.
     Matrix matrix;
-    // The same matrix if it is in FP8, as it may be for a layer in FP8 with an activation.
+    // The same matrix if it is in FP8, as it may be for a layer in FP8 with GELU.
     Segments segments;
     // For FP8, the scales of the rows of x and of W. The bias is added in either precision, unless in SwiGLU.
     Factors factors;
@@ -144,7 +144,7 @@ struct Heads {
 template <Finish FINISH, bool FP8, bool SCALED, int ROWS>
 struct Epilogue {
     static constexpr bool GATED = FINISH == Finish::Swiglu, ROPE = FINISH == Finish::Rope;
-    static constexpr bool MAY_WRITE_FP8 = FP8 && (GATED || FINISH == Finish::Gelu);
+    static constexpr bool MAY_WRITE_FP8 = FP8 && FINISH == Finish::Gelu;
     // Slices are taken in turn from the output's two *sides*, which are so many columns apart. With RoPE each side is a
     // head, so two slices share their rotations. In a tile that is narrower than two runs, the sides overlap.
     static constexpr int SIDE = GATED ? RUN / 2 : ROWS - RUN, SIDE_SLICES = (GATED ? RUN / 2 : RUN) / 16;

@@ -1,6 +1,6 @@
 // Linear layers on Hopper, in bf16 or FP8. They fuse what cuBLASLt cannot: SwiGLU, whose gate and up projections are never
 // written to memory; the norm and RoPE of queries and keys; and adapters' updates, which are a few more steps along the
-// inner dimension. GELU is here too, since `epilogue.cuh` hides its time and cuBLASLt does not. In FP8, an activation's
+// inner dimension. GELU is here too, since `epilogue.cuh` hides its time and cuBLASLt does not. In FP8, GELU's
 // result can leave in FP8 for the next layer, as `segments.cuh` describes.
 //
 // The kernel is persistent: one block for each multiprocessor loops over tiles of 128 rows of x by two *runs* of 128

@@ -2,8 +2,8 @@
 //
 // FP8 has one scale for each row, but a thread block sees only a few columns. So each *segment* of a row gets a scale of its
 // own, and `unify_scales.cu` then rewrites those that disagree with their row. To make those few, a scale depends only on the
-// *bin* of magnitudes that the segment's absmax falls in. FP8 has an exponent, so a loose scale costs little: at the very
-// bottom of a bin, a segment's root mean square error is about 1% larger than with the tightest scale.
+// *bin* of magnitudes that the segment's absmax falls in. FP8 has an exponent, so a loose scale costs little. What is lost is
+// that a row's largest value is no longer exact, which matters where one outlier dominates the row.
 #pragma once
 #include "fp8.cuh"
 #include "wgmma.cuh"
@@ -11,6 +11,7 @@
 // The columns of a segment, which is a row of a panel in bf16. The cuda crate's `hopper/segments.rs` mirrors this.
 constexpr int SEGMENT = PANEL_BYTES / 2;
 // A bin spans so many powers of two. The usual activations of a normalised input lie in the one that ends at 2^USUAL_END.
+// Above that, each power of two is a bin, since a loose scale would flush an outlier's neighbours to zero.
 constexpr int BIN = 8, USUAL_END = 5;
 
 // A power of two that some magnitudes are below. It is held as an f32 exponent field: that of the numbers in [0.5, 1) stands
@@ -24,7 +25,7 @@ struct Bound {
 
     INLINE Bound end_of_bin() const {
         constexpr u32 FIRST_END = (ONE + USUAL_END) % BIN;
-        return {(field + BIN - 1 - FIRST_END) / BIN * BIN + FIRST_END};
+        return {field > ONE + USUAL_END ? field : (field + BIN - 1 - FIRST_END) / BIN * BIN + FIRST_END};
     }
 
     INLINE float over(Bound other) const { return exp2_fast(int(field - other.field)); }

@@ -8,7 +8,7 @@
 //! | The same in INT8, with any activation | `int8_gemm.cu` | The same | The same |
 //! | The same in bf16 with GELU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt | The same |
 //! | SwiGLU | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |
-//! | GELU or SwiGLU from FP8 to FP8 | `hopper/linear.cu`, likewise, then `hopper/unify_scales.cu` | cuBLASLt, then `activate.cu` | The same |
+//! | GELU from FP8 to FP8 | `hopper/linear.cu`, likewise, then `hopper/unify_scales.cu` | cuBLASLt, then `activate.cu` | The same |
 //! | A QKV projection with its norm and RoPE | `hopper/linear.cu`, likewise | The layer, then `qk_norm_rope.cu` | The same |
 //! | Shrinking an input for adapters | `hopper/shrink.cu` from 2,048 rows on | `shrink.cu` | The same |
 //! | A layer with adapters, after that or `mix.cu` | `hopper/updated_linear.cu`, if its tiles fill the GPU | The layer, then `expand.cu` | The same |
@@ -116,7 +116,7 @@ pub(crate) enum LinearRoute {
     Blas,
     /// cuBLASLt, and then a pass of `activate.cu` for FP8's scales, the activation and the rounding.
     BlasThenActivate,
-    /// `hopper/linear.cu`, for SwiGLU, or for an activation that it also [rounds](Routes::rounds_in_gemm).
+    /// `hopper/linear.cu`, for SwiGLU, or for GELU that it also [rounds](Routes::rounds_in_gemm).
     Hopper,
     /// For GELU in bf16: `hopper/linear.cu`, unless an exchange holds some multiprocessors, and then cuBLASLt.
     HopperOrBlas,
@@ -269,10 +269,11 @@ impl Routes {
         Ok(if fused { LinearRoute::Hopper } else { LinearRoute::BlasThenActivate })
     }
 
-    /// Whether Hopper's GEMM, if it runs the layer, also rounds the result to FP8. It picks other scales than `activate.cu`.
+    /// Whether Hopper's GEMM, if it runs the layer, also rounds the result to FP8. It picks other scales than `activate.cu`,
+    /// which are less precise for outliers. After SwiGLU, whose result is half as wide, the time saved is not worth that.
     pub(crate) fn rounds_in_gemm(&self, &LinearShape { precision, epilogue, .. }: &LinearShape) -> bool {
         [precision, epilogue.precision] == [Precision::Fp8; 2]
-            && epilogue.activation != Activation::None
+            && epilogue.activation == Activation::Gelu
             && !self.batch_invariant
     }
 

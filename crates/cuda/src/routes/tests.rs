@@ -130,7 +130,7 @@ fn gelu_in_bf16_leaves_cublaslt_only_with_full_tiles() {
 }
 
 #[test]
-fn a_hoppers_gemm_rounds_an_activation_to_fp8_unless_bits_must_not_depend_on_the_batch() {
+fn a_hoppers_gemm_rounds_gelu_to_fp8_unless_bits_must_not_depend_on_the_batch() {
     use Precision::{Fp8, Model};
     let gelu = |precision, result| {
         let epilogue = Epilogue { activation: Activation::Gelu, precision: result };
@@ -145,8 +145,9 @@ fn a_hoppers_gemm_rounds_an_activation_to_fp8_unless_bits_must_not_depend_on_the
         route(gpu("H100").batch_invariant(true), gelu(Fp8, Fp8), 8192),
     ];
     assert_eq!(others, [LinearRoute::BlasThenActivate; 4]);
-    let plain = LinearShape { epilogue: Epilogue { precision: Fp8, ..Epilogue::NONE }, ..gelu(Fp8, Fp8) };
-    assert!(![gelu(Model, Fp8), plain].iter().any(|shape| gpu("H100").rounds_in_gemm(shape)));
+    let with = |activation| LinearShape { epilogue: Epilogue { activation, precision: Fp8 }, ..gelu(Fp8, Fp8) };
+    let others = [gelu(Model, Fp8), with(Activation::None), with(Activation::Swiglu)];
+    assert!(!others.iter().any(|shape| gpu("H100").rounds_in_gemm(shape)));
 }
 
 #[test]

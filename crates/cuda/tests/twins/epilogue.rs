@@ -52,35 +52,36 @@ fn large_layers_apply_gelu() {
 /// The rows span several bins of `kernels/hopper/segments.cuh`, so some lie within one and some across the end of one.
 #[test]
 #[ignore = "needs a GPU"]
-fn large_layers_round_their_activations_to_fp8() {
-    use Activation::{Gelu, Swiglu};
-    let (gpu, outputs) = (&gpu(), 36 * 256);
-    let cases = [(Gelu, 208, true, false), (Swiglu, 208, false, false), (Swiglu, 208, false, true)];
-    let more = [(Gelu, 208, true, true), (Gelu, 2704, false, false), (Swiglu, 1424, false, false)];
-    for case @ (activation, inputs, bias, updated) in cases.into_iter().chain(first_for_races(more)) {
-        twins!(gpu, NEIGHBOURING_FP8, by_rows_of = activation.width(outputs), case, |b, random| {
+fn large_layers_round_gelu_to_fp8() {
+    let (gpu, outputs, epilogue) = (&gpu(), 36 * 256, Epilogue { activation: Activation::Gelu, precision: Fp8 });
+    for case @ (inputs, bias, updated) in
+        first_for_races([(208, true, false), (2704, false, false)]).chain([(208, true, true)])
+    {
+        twins!(gpu, NEIGHBOURING_FP8, by_rows_of = outputs, case, |b, random| {
             let (x, layer) = (random.rising(ROWS, inputs, 100.0), random.quantized_layer(Fp8, outputs, inputs, bias));
             let (shrunk, up) = (random.model(900, 24), random.weight(outputs, 24));
             let update = Update { first_row: 300, first_output: 0, shrunk, up };
-            let epilogue = Epilogue { activation, precision: Fp8 };
             if updated { b.updated_linear(&x, &layer, &[update], epilogue) } else { b.linear(&x, &layer, epilogue) }
                 .unwrap()
         });
     }
 }
 
-/// The outlier lies at the bottom of a bin, whose scale would flush the small values of the other segments to zero.
+/// With a loose scale, each outlier would flush its row's small values to zero. One that lies in the usual bin may do that to
+/// its own segment, which is then left out.
 #[test]
 #[ignore = "needs a GPU"]
 fn an_outlier_leaves_the_rest_of_its_row_precise() {
-    let mut biases = vec![0.0; 36 * 256];
-    biases[5] = 40.0;
-    twins!(&gpu(), NEIGHBOURING_FP8, "outlier", |b, random| {
-        let (weight, bias) =
-            (random.quantized_weight(Fp8, biases.len(), 208), Some(b.upload(&biases, 1, Model).unwrap()));
-        let layer = Linear { weight, bias };
-        activated(b, &random.model(ROWS, 208), &layer, Activation::Gelu, Fp8).slice_cols(64..biases.len())
-    });
+    for case @ (usual, outlier, first_checked) in [(2.0, 40.0, 8), (0.002, 0.25, 64)] {
+        let mut biases = vec![0.0; 36 * 256];
+        biases[5] = outlier;
+        twins!(&gpu(), NEIGHBOURING_FP8, case, |b, random| {
+            let weight = random.quantized_weight(Fp8, biases.len(), 208);
+            let layer = Linear { weight, bias: Some(b.upload(&biases, 1, Model).unwrap()) };
+            let x = random.between(ROWS, 208, [-usual, usual], Model);
+            activated(b, &x, &layer, Activation::Gelu, Fp8).slice_cols(first_checked..biases.len())
+        });
+    }
 }
 
 #[test]

@@ -138,17 +138,16 @@ fn qwen_image() -> ModelInfo {
 #[test]
 fn speed_ups_are_within_a_tenth_of_their_projections() {
     let (z_image, qwen_image) = (&z_image(0.0), &qwen_image());
-    let rows = [
-        (z_image, "--usp 2", 2, 300e9, 1.76),
-        (z_image, "--usp 2", 2, 25e9, 1.52),
-        (z_image, "--usp 4", 4, 300e9, 3.01),
-        (z_image, "--usp 4", 4, 25e9, 1.73),
-        (qwen_image, "--cfg-parallel-size 2 --usp 2", 4, 300e9, 3.40),
-        (qwen_image, "--cfg-parallel-size 2 --usp 2", 4, 25e9, 2.96),
-        (qwen_image, "--cfg-parallel-size 2 --usp 4", 8, 300e9, 5.66),
-        (qwen_image, "--cfg-parallel-size 2 --usp 4", 8, 25e9, 2.91),
+    let rows: [(_, _, _, &[f64]); 4] = [
+        (z_image, "--usp 2", 2, &[1.79, 1.77, 1.52, 0.95]),
+        (z_image, "--usp 4", 4, &[3.12, 2.88, 1.69]),
+        (qwen_image, "--cfg-parallel-size 2 --usp 2", 4, &[3.50, 3.41, 3.02, 1.57]),
+        (qwen_image, "--cfg-parallel-size 2 --usp 4", 8, &[6.08, 5.60, 2.89, 1.48]),
     ];
-    for (model, layout, gpus, speed, projected) in rows {
+    let cells = rows.into_iter().flat_map(|(model, layout, gpus, projected)| {
+        [300e9, 150e9, 25e9, 10e9].into_iter().zip(projected).map(move |cell| (model, layout, gpus, cell))
+    });
+    for (model, layout, gpus, (speed, projected)) in cells {
         let all = |gpus| estimates(model, gpus, &Hardware { link: link(speed), ..Hardware::default() }, false);
         let own = all(gpus).into_iter().find(|own| own.config.to_string() == layout).unwrap();
         let planned = all(1)[0].seconds / own.seconds;
