@@ -16,41 +16,58 @@ pub(crate) fn scatter_heads<B: Backend>(
     inputs: &[AttentionInput<'_, B::Tensor>],
 ) -> Result<B::Tensor> {
     let (rank, group) = (matrix.rank, inputs[0].tokens.ulysses);
+    assert!(inputs.len() <= 2, "attention has one stream or two");
     if group.size == 1 {
         return with_all_heads(matrix, inputs);
     }
     let filled = matrix.empty()?;
-    let send = |parts: &[Part<'_, '_, B::Tensor>]| send_wave(matrix, &filled, parts);
-    // The other members' heads take two GEMMs: one would leave the links idle for long, and more would be too small.
-    let middle = 1 + group.size / 2;
-    let waves = [1..middle, middle..group.size];
-    match inputs {
-        // With batch invariance, every projection is as wide as in a larger pass, which would be gathered and would project
-        // one member's heads at a time. An adapter's route depends on that width.
-        _ if rank.backend.is_batch_invariant() && rank.topology.config.gathers_chunks() => {
-            for steps in 1..group.size {
-                let parts = inputs.iter().enumerate().map(|(index, input)| Part::new(index, input, steps..steps + 1));
-                send(&parts.collect::<Vec<_>>())?;
-            }
-            fill_own(matrix, &filled, inputs.iter().enumerate())?;
-        }
-        // The text has so few rows that one GEMM for all the members takes little longer than that for one. It joins the
-        // last wave, so it is projected while any earlier one travels.
-        [image, text] => {
-            let [first, last] = if waves[1].is_empty() { [0..0, 1..middle] } else { waves };
-            send(&[Part::new(0, image, first)])?;
-            let text = &text.projected((text.project)(text.layout.heads.qkv_columns(1..group.size + 1))?);
-            send(&[Part::new(0, image, last), Part::new(1, text, 1..group.size)])?;
-            fill_own(matrix, &filled, [(0, image), (1, text)])?;
-        }
-        [only] => {
-            waves.into_iter().try_for_each(|wave| send(&[Part::new(0, only, wave)]))?;
-            fill_own(matrix, &filled, [(0, only)])?;
-        }
-        _ => unreachable!("attention has one stream or two"),
+    // With batch invariance, every projection is as wide as in a larger pass, which would be gathered and would project one
+    // member's heads at a time. An adapter's route depends on that width.
+    if rank.backend.is_batch_invariant() && rank.topology.config.gathers_chunks() {
+        member_by_member(matrix, &filled, inputs)?;
+    } else {
+        in_halves(matrix, &filled, inputs)?;
     }
     rank.wait()?;
     Ok(filled)
+}
+
+/// Sends a wave for each other member, and then projects this rank's own heads.
+fn member_by_member<B: Backend>(
+    matrix: &HeadMatrix<'_, B>,
+    filled: &B::Tensor,
+    inputs: &[AttentionInput<'_, B::Tensor>],
+) -> Result<()> {
+    for steps in 1..inputs[0].tokens.ulysses.size {
+        let parts = inputs.iter().enumerate().map(|(index, input)| Part { index, input, steps: steps..steps + 1 });
+        send_wave(matrix, filled, &parts.collect::<Vec<_>>())?;
+    }
+    fill_own(matrix, filled, inputs.iter().enumerate())
+}
+
+/// Sends a wave for each half of the other members, and then projects this rank's own heads. One wave would leave the links
+/// idle for long, and more would have GEMMs that are too small.
+fn in_halves<B: Backend>(
+    matrix: &HeadMatrix<'_, B>,
+    filled: &B::Tensor,
+    inputs: &[AttentionInput<'_, B::Tensor>],
+) -> Result<()> {
+    let (image, members) = (&inputs[0], inputs[0].tokens.ulysses.size);
+    let mut waves = [1..1 + members / 2, 1 + members / 2..members].into_iter().filter(|steps| !steps.is_empty());
+    let last = waves.next_back().expect("there is another member");
+    for steps in waves {
+        send_wave(matrix, filled, &[Part { index: 0, input: image, steps }])?;
+    }
+    // The text has so few rows that one GEMM for all the members takes little longer than that for one. It joins the last
+    // wave, so it is projected while any earlier one travels.
+    let text = match inputs.get(1) {
+        Some(text) => Some(text.projected((text.project)(text.layout.heads.qkv_columns(1..members + 1))?)),
+        None => None,
+    };
+    let mut parts = vec![Part { index: 0, input: image, steps: last }];
+    parts.extend(text.iter().map(|input| Part { index: 1, input, steps: 1..members }));
+    send_wave(matrix, filled, &parts)?;
+    fill_own(matrix, filled, parts.iter().map(|part| (part.index, part.input)))
 }
 
 /// The matrix of a rank that has no Ulysses group, and so nothing to exchange.
@@ -74,12 +91,6 @@ struct Part<'i, 'a, T> {
     index: usize,
     input: &'i AttentionInput<'a, T>,
     steps: Range<usize>,
-}
-
-impl<'i, 'a, T> Part<'i, 'a, T> {
-    fn new(index: usize, input: &'i AttentionInput<'a, T>, steps: Range<usize>) -> Self {
-        Self { index, input, steps }
-    }
 }
 
 /// Projects each of `parts` with one GEMM, and starts one exchange of them all. What it receives goes to `filled`.

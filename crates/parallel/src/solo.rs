@@ -16,7 +16,8 @@ pub(crate) fn attend_by_block<B: Backend>(
     let (backend, heads) = (&rank.backend, &inputs[0].layout.heads);
     let blocks: Vec<_> = heads.weight_rows().filter(|[queries, ..]| !queries.is_empty()).collect();
     let columns = Packing::new(blocks.iter().map(|block| block.iter().map(|rows| rows.len()).sum()));
-    // The text, which is the last input, comes first, as it does when the rank shares an image. Weights are streamed in that order.
+    // The text, which is the last input, comes first. A rank that shares an image has its weights streamed in that order, or
+    // else together.
     let mut projected =
         inputs.iter().rev().map(|input| (input.project)(0..columns.rows())).collect::<Result<Vec<_>>>()?;
     projected.reverse();
