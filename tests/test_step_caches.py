@@ -16,7 +16,7 @@ from tests.reference.launcher import Launcher
 from tests.reference.pipeline import Reference
 from tests.reference.updates import merged
 from tests.replies import chat, error_of, events, matches, pixels, warned
-from tests.test_families import QWEN_IMAGE, QWEN_IMAGE_EDIT, Z_IMAGE
+from tests.test_families import QWEN_IMAGE, QWEN_IMAGE_EDIT, TABLE, Z_IMAGE
 from tests.test_streaming import least_cap
 
 ALWAYS = {"cache_backend": "cache_dit", "cache_config": {"residual_diff_threshold": 1}, "num_inference_steps": 9}
@@ -28,6 +28,17 @@ def test_teacaches_defaults(edit):
     reply = edit.omni.generate(request)
     assert_drawn(partial(step_caches.draw, edit.diffusers), [request], [reply])
     assert 1 < reply.pictures[0].computed_steps < request.steps
+
+
+@pytest.mark.parametrize("row", [row for row in TABLE if row.model.startswith("flux")], ids=lambda row: row.model)
+def test_teacache_has_a_polynomial_of_its_own_for_flux(checkpoint_for, row):
+    flux = [498.651651, -283.781631, 55.8554382, -3.82021401, 0.264230861]
+    configs = [{}, {"coefficients": flux}, {"coefficients": step_caches.TEA_DEFAULTS["coefficients"]}]
+    request = replace(row.cached_requests()[1], steps=30)
+    with Launcher(checkpoint_for(row.recipe)).serve() as server:
+        replies = [server.generate(cached(request, "tea_cache", rel_l1_thresh=5, **config)) for config in configs]
+    default, stated, qwens = (reply.pictures[0].pixels().tobytes() for reply in replies)
+    assert default == stated != qwens
 
 
 @pytest.mark.parametrize("row", [Z_IMAGE, QWEN_IMAGE_EDIT], ids=lambda row: row.model)

@@ -122,12 +122,6 @@ pub(crate) trait Denoiser<B: Backend> {
         0..self.blocks()
     }
 
-    /// The default of [`TeaCache::coefficients`](omni_core::TeaCache::coefficients). These were fitted to Qwen-Image's
-    /// published weights, and vLLM-Omni uses them for Z-Image too.
-    fn tea_cache_coefficients(&self) -> [f64; 5] {
-        [-450.0, 280.0, -45.0, 3.2, -0.02]
-    }
-
     /// What the first main block's attention reads from the stream of `batch` that has the image.
     fn main_input<'s, 'a>(&self, batch: &'s mut Batch<'a, B>) -> Result<Normed<'s, 'a, B>>;
 

@@ -87,9 +87,14 @@ impl<T: Tensor> Sequence<T> {
         })
     }
 
-    /// Lets the sequence skip some of the `denoiser`'s main blocks, if there is a `rule`.
-    pub fn with_step_cache<B: Backend>(self, rule: Option<CacheRule>, denoiser: &dyn Denoiser<B>) -> Result<Self> {
-        let cache = rule.map(|rule| StepCache::new(rule, denoiser)).transpose()?;
+    /// Lets the sequence skip some of the `denoiser`'s main blocks, if there is a `rule`. `family` names the model's family.
+    pub fn with_step_cache<B: Backend>(
+        self,
+        rule: Option<CacheRule>,
+        family: &str,
+        denoiser: &dyn Denoiser<B>,
+    ) -> Result<Self> {
+        let cache = rule.map(|rule| StepCache::new(rule, family, denoiser)).transpose()?;
         Ok(Self { step_cache: cache.map(RefCell::new), ..self })
     }
 

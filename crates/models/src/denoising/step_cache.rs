@@ -14,6 +14,17 @@ use crate::{Error, Result};
 /// Cache-DiT's TaylorSeer takes no differences before this step, counting from 0.
 const FIRST_DIFFERENCED_STEP: usize = 3;
 
+/// The default of [`TeaCache::coefficients`](omni_core::TeaCache::coefficients), by a [family's name](crate::family::FamilySpec::name).
+fn usual_coefficients(family: &str) -> [f64; 5] {
+    if family.starts_with("FLUX") {
+        // Fitted to FLUX.1's published weights. vLLM-Omni uses them for klein too.
+        [498.651_651, -283.781_631, 55.855_438_2, -3.820_214_01, 0.264_230_861]
+    } else {
+        // Fitted to Qwen-Image's. vLLM-Omni uses them for Z-Image too.
+        [-450.0, 280.0, -45.0, 3.2, -0.02]
+    }
+}
+
 /// A matrix for this rank's image tokens of one sequence, and then perhaps one for its text tokens.
 pub(super) type Segments<T> = Vec<T>;
 
@@ -43,13 +54,13 @@ struct Scaled<T> {
 }
 
 impl<T: Tensor> StepCache<T> {
-    pub fn new<B: Backend>(rule: CacheRule, denoiser: &dyn Denoiser<B>) -> Result<Self> {
+    pub fn new<B: Backend>(rule: CacheRule, family: &str, denoiser: &dyn Denoiser<B>) -> Result<Self> {
         let ((first, last), main_blocks) = (rule.blocks_always_run(), denoiser.main_blocks());
         let span = main_blocks.start + first..main_blocks.end.saturating_sub(last);
         if span.is_empty() {
             return Err(Error::InvalidJob("the job's `cache_config` leaves no block to skip".into()));
         }
-        let (signal, derivatives, usual_coefficients) = (None, Vec::new(), denoiser.tea_cache_coefficients());
+        let (signal, derivatives, usual_coefficients) = (None, Vec::new(), usual_coefficients(family));
         Ok(Self {
             rule,
             span,

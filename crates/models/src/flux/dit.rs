@@ -173,11 +173,6 @@ impl<B: Backend> Denoiser<B> for Dit<B> {
         self.dual_blocks.len() + self.single_blocks.len()
     }
 
-    /// Fitted to FLUX.1's published weights. vLLM-Omni uses them for klein too.
-    fn tea_cache_coefficients(&self) -> [f64; 5] {
-        [498.651_651, -283.781_631, 55.855_438_2, -3.820_214_01, 0.264_230_861]
-    }
-
     fn main_input<'s, 'a>(&self, batch: &'s mut Batch<'a, B>) -> Result<Normed<'s, 'a, B>> {
         Ok(self.dual_blocks[0].image_input(batch.image()))
     }

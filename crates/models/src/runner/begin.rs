@@ -130,7 +130,7 @@ impl<B: Backend> Runner<B> {
         later: &[NewJob<'_, B::Tensor>],
     ) -> Result<DeviceValues<B::Tensor>> {
         let guidance = job.embedded_guidance.or(self.spec.defaults.embedded_guidance);
-        let (space, networks) = (self.spec.latents, &mut self.networks);
+        let (family, space, networks) = (self.spec.name, self.spec.latents, &mut self.networks);
         let posterior = job.start.as_ref().map(|start| networks.encode(&start.image, space)).transpose()?;
         let references = job.references.iter().map(|own| networks.encode_reference(&own.for_vae, space));
         let references = references.collect::<Result<Vec<_>>>()?;
@@ -139,7 +139,7 @@ impl<B: Backend> Runner<B> {
             let upcoming = prompts[branch + 1..].iter().chain(later.iter().flat_map(|other| &other.prompts));
             let embedding = networks.embed_with(input, upcoming.flatten())?;
             let sequence = networks.start(&embedding, guidance, *patches, &references, adapters)?;
-            sequence.with_step_cache(job.options.cache_rule(), networks.driver.denoiser()).map(Some)
+            sequence.with_step_cache(job.options.cache_rule(), family, networks.driver.denoiser()).map(Some)
         };
         Ok(DeviceValues { posterior, branches: prompts.iter().enumerate().map(start).collect::<Result<_>>()? })
     }
