@@ -15,8 +15,8 @@ use rayon::prelude::*;
 use zlib_rs::adler32::{adler32, adler32_combine};
 use zlib_rs::{Deflate, DeflateConfig, DeflateFlush, Strategy};
 
-/// Large enough that a strip's Huffman tables cost nothing, small enough to spread a megapixel over 32 cores.
-const STRIP_BYTES: usize = 96 << 10;
+/// Large enough that a strip's Huffman tables cost 0.2%, small enough to spread 512x512 pixels over 32 cores.
+const STRIP_BYTES: usize = 24 << 10;
 /// Deflate, with a 32 KiB window.
 const ZLIB_HEADER: [u8; 2] = [0x78, 0x01];
 /// An empty block that is marked as the last.
@@ -109,7 +109,7 @@ mod tests {
     fn a_strict_decoder_reads_back_every_pixel() {
         let mut rng = rand::rngs::StdRng::seed_from_u64(0);
         // Less than a strip, exactly two, several and a part, and rows longer than a strip.
-        for (width, height) in [(16, 16), (1024, 64), (333, 517), (40_000, 3)] {
+        for (width, height) in [(16, 16), (1024, 16), (333, 517), (40_000, 3)] {
             for brightest in [0, 3, 255] {
                 let rgb = (0..3 * width * height).map(|_| rng.random_range(0..=brightest)).collect();
                 let image = Image { size: Size { width, height }, rgb };
