@@ -12,8 +12,8 @@
 #include "key_block.cuh"
 
 constexpr int THREADS = KEYS * SIZE / 32;
-constexpr int SAMPLES = 256;
-constexpr int PARTIAL_SUMS = 64;
+// The mean of so many keys misses that of all by an eighth of their deviation, which widens their spread by under 1%.
+constexpr int SAMPLES = 64;
 // The golden ratio's fraction, times 2³².
 constexpr u32 GOLDEN = 0x9e3779b9;
 
@@ -172,7 +172,7 @@ struct Head {
 // The grid is (heads, sequences), and four threads take each sample. A sequence with at most SAMPLES keys gives them all.
 // In a longer one the samples step by the golden ratio, since an even stride could keep to one column of the image.
 KERNEL void __launch_bounds__(4 * SAMPLES) centre_keys(BY_VALUE Operands op) {
-    __shared__ float sums[PARTIAL_SUMS][SIZE + 1];
+    __shared__ float keys[SAMPLES][SIZE + 1];
     const int first = op.keys.starts[blockIdx.y], length = op.keys.starts[blockIdx.y + 1] - first, sample = threadIdx.x / 4;
     const int count = min(length, SAMPLES);
     follow_previous_kernel();
@@ -182,20 +182,11 @@ KERNEL void __launch_bounds__(4 * SAMPLES) centre_keys(BY_VALUE Operands op) {
         return;
     }
     Head key(op, true, first + (length > SAMPLES ? int(__umulhi(sample * GOLDEN, length)) : min(sample, length - 1)));
-    // Samples that share a partial sum take turns, so the order of the additions is fixed.
-    for (int turn = 0; turn < SAMPLES / PARTIAL_SUMS; ++turn) {
-        if (sample / PARTIAL_SUMS == turn) {
-#pragma unroll
-            for (int i = 0; i < 32; ++i) {
-                float& sum = sums[sample % PARTIAL_SUMS][Head::feature(i / 8) + i % 8];
-                sum = (turn > 0 ? sum : 0) + (sample < count ? key[i] : 0);
-            }
-        }
-        __syncthreads();
-    }
+    UNROLLED(i, 32) keys[sample][Head::feature(i / 8) + i % 8] = sample < count ? key[i] : 0;
+    __syncthreads();
     if (threadIdx.x >= SIZE) return;
     float total = 0;
-    for (const auto& sum : sums) total += sum[threadIdx.x];
+    for (const auto& own : keys) total += own[threadIdx.x];
     op.centre(blockIdx.y)[threadIdx.x] = __fdiv_rn(total, count);
 }
 

@@ -10,9 +10,8 @@ use crate::matrix::Matrix;
 
 /// The keys in a block. A block shares one scale, and its softmax weights are relative to its own top score.
 const BLOCK: usize = 128;
-/// The most keys that a sequence's centre is the mean of, and the partial sums that they are added up in.
-const SAMPLES: usize = 256;
-const PARTIAL_SUMS: usize = 64;
+/// The most keys that a sequence's centre is the mean of.
+const SAMPLES: usize = 64;
 /// The golden ratio's fraction, times 2³².
 const GOLDEN: u32 = 0x9e37_79b9;
 const INT8_MAX: f32 = 127.0;
@@ -74,10 +73,7 @@ fn centre_of(keys: &[f32], size: usize) -> Vec<f32> {
     let count = length.min(SAMPLES);
     let scattered = |sample: usize| ((sample as u32).wrapping_mul(GOLDEN) as usize * length) >> 32;
     let row = |sample| if length > SAMPLES { scattered(sample) } else { sample };
-    let partial_sum = |first: usize, feature: usize| -> f32 {
-        (first..count).step_by(PARTIAL_SUMS).map(|sample| keys[row(sample) * size + feature]).sum()
-    };
-    let total = |feature| (0..PARTIAL_SUMS).map(|first| partial_sum(first, feature)).sum::<f32>();
+    let total = |feature: usize| (0..count).map(|sample| keys[row(sample) * size + feature]).sum::<f32>();
     (0..size).map(|feature| total(feature) / count as f32).collect()
 }
 

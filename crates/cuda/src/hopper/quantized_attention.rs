@@ -14,7 +14,7 @@ const KEYS: usize = 128;
 const BLOCK_BYTES: usize = 34 << 10;
 const BLOCK_ALIGNMENT: usize = 1024;
 /// The most keys that `centre_keys` samples from a sequence.
-const SAMPLES: usize = 256;
+const SAMPLES: usize = 64;
 
 /// Mirrors `KeyBlocks` in `key_block.cuh`.
 #[derive(Clone, Copy)]
