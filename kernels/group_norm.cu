@@ -28,6 +28,7 @@ INLINE void each_pixel(const Matrix& x, Visit visit) {
 KERNEL void channel_sums(Matrix partials, Matrix x) {
     extern __shared__ float totals[];
     Eight sums{}, squares{};
+    follow_previous_kernel();
     each_pixel(x, [&](i64, const Eight& values) { EACH(i) sums[i] += values[i], squares[i] += values[i] * values[i]; });
     float* own = totals + threadIdx.y * partials.cols + threadIdx.x * 8;
     EACH(i) own[i] = sums[i], own[x.cols + i] = squares[i];
@@ -46,6 +47,7 @@ KERNEL void moments(Matrix moments, Matrix partials, float pixels) {
     __shared__ BlockReducer::Scratch scratch;
     BlockReducer block{scratch};
     Eight total{};
+    follow_previous_kernel();
     for (int row = threadIdx.x; row < partials.rows; row += blockDim.x) {
         const Eight part = load_f32(partials.f32(row, blockIdx.x * 8));
         EACH(i) total[i] += part[i];
@@ -60,6 +62,7 @@ KERNEL void group_norm(Matrix out, Matrix x, Matrix moments, Matrix weight, Matr
                        int with_silu) {
     extern __shared__ float2 mean_and_factor[];
     const int col = threadIdx.x * 8, size = x.cols / groups;
+    follow_previous_kernel();
     for (int group = threadIdx.y * blockDim.x + threadIdx.x; group < groups; group += blockDim.x * blockDim.y) {
         float mean = 0, square = 0;
         for (int i = group * size; i < (group + 1) * size; ++i) mean += *moments.f32(0, i), square += *moments.f32(1, i);

@@ -54,7 +54,7 @@ fn over_pixels(cuda: &Cuda, x: &GpuTensor) -> Result<Grid> {
     check_group_norm(channels)?;
     x.bf16(x.rows(), channels)?;
     let threads = [channels / 8, 2048 / channels];
-    Ok(Grid { threads, ..Grid::new(x.rows().div_ceil(threads[1]).clamp(1, 4 * cuda.gpu.multiprocessors), 0) })
+    Ok(Grid { threads, ..Grid::new(x.rows().div_ceil(threads[1]).clamp(1, 4 * cuda.gpu.multiprocessors), 0).early() })
 }
 
 pub(super) fn moments(cuda: &Cuda, x: &GpuTensor, pixels: usize) -> Result<GpuTensor> {
@@ -64,7 +64,7 @@ pub(super) fn moments(cuda: &Cuda, x: &GpuTensor, pixels: usize) -> Result<GpuTe
     // SAFETY: `partials` has a row for each block of the first launch, and eight columns for each block of the second.
     unsafe {
         cuda.launch("channel_sums", grid, &[&partials.view()?, &x.view()?])?;
-        let grid = Grid::new(partials.cols() / 8, 256);
+        let grid = Grid::new(partials.cols() / 8, 256).early();
         cuda.launch("moments", grid, &[&moments.view()?, &partials.view()?, &(pixels as f32)])?;
     }
     Ok(moments)
