@@ -1,6 +1,6 @@
 // Fuses everything between one sublayer's last GEMM and the next sublayer's first:
 //
-//     sum    = x + gate * norm(branch)            if `branch` is given
+//     sum    = x + gate * norm(branch)            if there is a `branch`
 //     normed = norm(sum) * (1 + scale) + shift    unless `norm.kind` is NONE
 //
 // `x` is the residual stream, and `branch` the output of the sublayer (attention or feed-forward) that is added to it.
@@ -8,7 +8,8 @@
 // `normed` in bf16, or to `quantized`: in FP8 from `add_norm`, and in INT8 from `add_norm_int8`. `gate`, `scale` and
 // `shift` have a row for each sequence.
 //
-// In `add_two_norm` and `add_two_norm_int8`, the sublayer's output is `branch + second`, each with its own scales.
+// The kernels differ in the TERMS of the sublayer's output. `norm_alone` has none, and so needs fewer registers. In
+// `add_two_norm`, the output is `branch + second`, each with its own scales.
 //
 // The norm reads the sum in f32. In the kernels whose names end in `_rounded` it reads the sum as it is stored, in bf16, and
 // so gives the bits that it would in a launch of its own.
@@ -53,7 +54,7 @@ struct Values {
             float total = 0;
             for (const Eight& x : pieces) EACH(i) total += x[i];
             const float mean = block.sum(total) * per_value;
-            row.each([&](int piece, int) { EACH(i) pieces[piece][i] -= mean; });
+            UNROLLED(piece, PIECES) EACH(i) pieces[piece][i] -= row.has(piece) ? mean : 0;
         }
         float squares[2] = {};
         for (const Eight& x : pieces) EACH(i) squares[i % 2] += x[i] * x[i];
@@ -63,10 +64,10 @@ struct Values {
     }
 };
 
-template <bool INT8, bool TWO, bool ROUNDED>
+template <int TERMS, bool INT8, bool ROUNDED>
 INLINE void add_and_norm(Matrix sum, Matrix normed, Codes quantized, Matrix x, Matrix branch, Factors factors, Norm branch_norm,
                          Matrix gate, int tanh_gate, Norm norm, Matrix scale, Matrix shift, const Packing& packing,
-                         Matrix second = {}, Factors second_factors = {}) {
+                         Matrix second, Factors second_factors) {
     __shared__ BlockReducer::Scratch scratch;
     BlockReducer block{scratch};
     const Row row(x.cols);
@@ -77,20 +78,20 @@ INLINE void add_and_norm(Matrix sum, Matrix normed, Codes quantized, Matrix x, M
     follow_previous_kernel();
 
     // All loads are issued before any is used, so that their latencies overlap.
-    uint4 stream[PIECES], sums[PIECES], second_sums[PIECES];
+    uint4 stream[PIECES] = {}, sums[PIECES], second_sums[PIECES];
     const auto load = [&](uint4 (&pieces)[PIECES], const Matrix& m) {
         // FP8's scales and biases need the room in L1. Without them, loads through L1 are a little quicker.
         factors.rows ? row.load_own(pieces, m, index) : row.load(pieces, m, index);
     };
-    if (branch.data) load(sums, branch);
-    if (TWO) load(second_sums, second);
+    if (TERMS > 0) load(sums, branch);
+    if (TERMS > 1) load(second_sums, second);
     load(stream, x);
 
-    if (branch.data) {
+    if (TERMS > 0) {
         const float row_scale = factors.of_row(index);
         if (factors.rows) row.each([&](int piece, int at) { y.pieces[piece] = factors.of_columns(row.col + 8 * at).apply(sums[piece], row_scale); });
         else row.each([&](int piece, int) { y.pieces[piece] = unpack(sums[piece]); });
-        if (TWO) {
+        if (TERMS > 1) {
             const float second_scale = second_factors.of_row(index);
             row.each([&](int piece, int at) {
                 const Eight term = second_factors.rows ? second_factors.of_columns(row.col + 8 * at).apply(second_sums[piece], second_scale)
@@ -102,11 +103,11 @@ INLINE void add_and_norm(Matrix sum, Matrix normed, Codes quantized, Matrix x, M
         if (tanh_gate) y.combine(gate, sequence, [](float x, float gate) { return x * tanh_fast(gate); });
         else y.combine(gate, sequence, [](float x, float gate) { return x * gate; });
     }
-    row.each([&](int piece, int) {
+    UNROLLED(piece, PIECES) {
         const Eight before = unpack(stream[piece]);
-        EACH(i) y.pieces[piece][i] += before[i];
-    });
-    if (sum.data) row.store(sum, index, [&](int piece) { return pack(y.pieces[piece]); });
+        EACH(i) y.pieces[piece][i] = TERMS > 0 ? y.pieces[piece][i] + before[i] : before[i];
+    }
+    if (TERMS > 0) row.store(sum, index, [&](int piece) { return pack(y.pieces[piece]); });
     if (norm.kind == Norm::NONE) return;
 
     if (ROUNDED) row.each([&](int piece, int) { y.pieces[piece] = unpack(pack(y.pieces[piece])); });
@@ -123,29 +124,22 @@ INLINE void add_and_norm(Matrix sum, Matrix normed, Codes quantized, Matrix x, M
     row.each([&](int piece, int at) { codes[at] = encode(y.pieces[piece], stretch); });
 }
 
-#define ADD_NORM(NAME, INT8, ROUNDED)                                                                                \
-    KERNEL void __maxnreg__(80)                                                                                      \
-        NAME(Matrix sum, Matrix normed, Codes quantized, Matrix x, Matrix branch, Factors factors, Norm branch_norm, \
-             Matrix gate, int tanh_gate, Norm norm, Matrix scale, Matrix shift, BY_VALUE Packing packing) {          \
-        add_and_norm<INT8, false, ROUNDED>(sum, normed, quantized, x, branch, factors, branch_norm, gate, tanh_gate, \
-                                           norm, scale, shift, packing);                                             \
+#define ADD_NORM(NAME, TERMS, INT8, ROUNDED)                                                                          \
+    KERNEL void __maxnreg__(TERMS == 0 ? 56 : TERMS == 1 ? 80 : 96)                                                   \
+        NAME(Matrix sum, Matrix normed, Codes quantized, Matrix x, Matrix branch, Factors factors, Norm branch_norm,  \
+             Matrix gate, int tanh_gate, Norm norm, Matrix scale, Matrix shift, BY_VALUE Packing packing,             \
+             Matrix second, Factors second_factors) {                                                                 \
+        add_and_norm<TERMS, INT8, ROUNDED>(sum, normed, quantized, x, branch, factors, branch_norm, gate, tanh_gate,  \
+                                           norm, scale, shift, packing, second, second_factors);                      \
     }
 
-ADD_NORM(add_norm, false, false)
-ADD_NORM(add_norm_int8, true, false)
-ADD_NORM(add_norm_rounded, false, true)
-ADD_NORM(add_norm_int8_rounded, true, true)
-
-#define ADD_TWO_NORM(NAME, INT8, ROUNDED)                                                                            \
-    KERNEL void __maxnreg__(96)                                                                                      \
-        NAME(Matrix sum, Matrix normed, Codes quantized, Matrix x, Matrix branch, Factors factors, Norm branch_norm, \
-             Matrix gate, int tanh_gate, Norm norm, Matrix scale, Matrix shift, BY_VALUE Packing packing,            \
-             Matrix second, Factors second_factors) {                                                                \
-        add_and_norm<INT8, true, ROUNDED>(sum, normed, quantized, x, branch, factors, branch_norm, gate, tanh_gate,  \
-                                          norm, scale, shift, packing, second, second_factors);                      \
-    }
-
-ADD_TWO_NORM(add_two_norm, false, false)
-ADD_TWO_NORM(add_two_norm_int8, true, false)
-ADD_TWO_NORM(add_two_norm_rounded, false, true)
-ADD_TWO_NORM(add_two_norm_int8_rounded, true, true)
+ADD_NORM(norm_alone, 0, false, false)
+ADD_NORM(norm_alone_int8, 0, true, false)
+ADD_NORM(add_norm, 1, false, false)
+ADD_NORM(add_norm_int8, 1, true, false)
+ADD_NORM(add_norm_rounded, 1, false, true)
+ADD_NORM(add_norm_int8_rounded, 1, true, true)
+ADD_NORM(add_two_norm, 2, false, false)
+ADD_NORM(add_two_norm_int8, 2, true, false)
+ADD_NORM(add_two_norm_rounded, 2, false, true)
+ADD_NORM(add_two_norm_int8_rounded, 2, true, true)

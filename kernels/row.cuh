@@ -14,13 +14,15 @@ struct Row {
 
     INLINE Row(int width) : col(threadIdx.x / 32 * 256 * PIECES + threadIdx.x % 32 * 8), left(width - col) {}
 
+    INLINE bool has(int piece) const { return piece * 256 < left; }
+
     // Calls `visit(piece, at)` for each of this thread's pieces. `at` is the piece's offset from the first, in units of
     // eight values.
     template <typename Visit>
     INLINE void each(Visit visit) const {
 #pragma unroll
         for (int piece = 0; piece < PIECES; ++piece) {
-            if (piece * 256 < left) visit(piece, piece * 32);
+            if (has(piece)) visit(piece, piece * 32);
         }
     }
 

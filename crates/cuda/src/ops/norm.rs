@@ -70,13 +70,11 @@ pub(super) fn add_norm(
         &second_output,
         &second_scales,
     ];
+    let terms = ["norm_alone", "add_norm", "add_two_norm"][usize::from(add.is_some()) + usize::from(second.is_some())];
     let in_int8 = normalize.is_some_and(|(normed, ..)| normed.precision == Precision::Int8);
-    let (kernel, arguments) = match second {
-        None => (if in_int8 { "add_norm_int8" } else { "add_norm" }, &arguments[..arguments.len() - 2]),
-        Some(_) => (if in_int8 { "add_two_norm_int8" } else { "add_two_norm" }, &arguments[..]),
-    };
     // A neighbour's step cache can part a sequence's add from its norm, so with batch invariance that must change nothing.
-    let invariant = cuda.gpu.routes.is_batch_invariant().then(|| format!("{kernel}_rounded"));
+    let is_rounded = add.is_some() && cuda.gpu.routes.is_batch_invariant();
+    let kernel = [terms, if in_int8 { "_int8" } else { "" }, if is_rounded { "_rounded" } else { "" }].concat();
     // SAFETY: every shape was checked above.
-    unsafe { cuda.launch(invariant.as_deref().unwrap_or(kernel), Grid::of_rows(rows, width), arguments) }
+    unsafe { cuda.launch(&kernel, Grid::of_rows(rows, width), &arguments) }
 }
