@@ -19,13 +19,23 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 INLINE float negative_infinity() { return __uint_as_float(0xff800000u); }
 
-// Waits for the stream's previous kernel, and lets the next one start (programmatic dependent launch). A kernel that is
-// launched with `Grid::early`, in the cuda crate, must call this before it touches global memory.
-INLINE void follow_previous_kernel() {
+// Waits for the stream's previous kernel (programmatic dependent launch). A kernel that is launched with `Grid::early`, in
+// the cuda crate, must call this before it touches global memory.
+INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Lets the stream's next kernel start, once a thread of every block has called this.
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Both of those, as most kernels begin.
+INLINE void follow_previous_kernel() { await_previous_kernel(), admit_next_kernel(); }
 
 // A row-major matrix of bf16 or f32. Mirrors `View` in the cuda crate. Unless a kernel says otherwise, `cols`, `stride`
 // and the first column are multiples of 8. An optional operand that is absent has a null `data`.
@@ -47,9 +57,11 @@ struct Packing {
     int count;
     int starts[65];
 
+    // The loop has no early exit. NVRTC 12.4 would let lanes that left it at different times go on apart, even into an MMA.
     INLINE int sequence_of(int row) const {
         int sequence = 0;
-        while (sequence + 1 < count && row >= starts[sequence + 1]) ++sequence;
+#pragma unroll 1
+        for (int later = 1; later < count; ++later) sequence += row >= starts[later];
         return sequence;
     }
 };

@@ -116,6 +116,7 @@ KERNEL void __launch_bounds__(128 * (1 + GROUPS), 1) hopper_conv(BY_VALUE Operan
     Shared& shared = shared_memory<Shared>();
     if (threadIdx.x == 0) shared.patch_ring.init(4 * GROUPS), shared.weight_ring.init(4 * GROUPS);
     __syncthreads();
+    follow_previous_kernel();
     specialize<GROUPS>([&](int warp) { if (warp == 0 && is_lead_lane()) fetch(op, shared); },
                        [&](int warp) { compute(op, shared, warp); });
 }

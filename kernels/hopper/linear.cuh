@@ -1,7 +1,7 @@
 // Linear layers on Hopper, in bf16 or FP8. They fuse what cuBLASLt cannot: SwiGLU, whose gate and up projections are never
-// written to memory; the norm and RoPE of queries and keys; and adapters' updates, which are a few more steps along the
-// inner dimension. GELU is here too, since `epilogue.cuh` hides its time and cuBLASLt does not. In FP8, GELU's
-// result can leave in FP8 for the next layer, as `segments.cuh` describes.
+// written to memory; the norm and RoPE of queries and keys; adding a gated result to the residual stream; and adapters'
+// updates, which are a few more steps along the inner dimension. GELU is here too, since `epilogue.cuh` hides its time
+// and cuBLASLt does not. In FP8, an activation's result can leave in FP8 for the next layer, as `segments.cuh` describes.
 //
 // The kernel is persistent: one block for each multiprocessor loops over tiles of 128 rows of x by two *runs* of 128
 // rows of W. For SwiGLU the first run is of the gate projection and the second of the up projection, so that a gate
@@ -34,6 +34,14 @@ struct Shared {
     Ring<STAGES, BLOCKS> ring;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// What a warpgroup multiplies in one stage.
+struct Panels {
+    Operand x, w;
+
+    // Those of the stage that holds `item`, if these are the first stage's.
+    INLINE Panels of(u32 item) const { return {x.in_stage<Shared::Stage>(item % STAGES), w.in_stage<Shared::Stage>(item % STAGES)}; }
+};
 
 // The two matrices of a product x wᵀ. Mirrors `Maps` in the cuda crate.
 struct Maps {
@@ -77,6 +85,8 @@ struct Layer {
     Shared& shared;
     // The stages that this warp has handled.
     u32 item = 0;
+    // Whether it has acquired the next one. Even a barrier that is ready takes 100 cycles to answer, so it is asked early.
+    bool has_next = false;
 
     // The rows of W from a tile's first run to its second.
     INLINE int gap() const { return GATED ? out.matrix.cols : RUN; }
@@ -84,7 +94,8 @@ struct Layer {
     // Whether the tile that starts at `row` has another above or below it in its cluster.
     INLINE bool is_stacked(int row) const { return (row | TILE) < out.matrix.rows; }
 
-    // The corner of one of this block's tiles. After its last tile, `exists` is false.
+    // The corner of one of this block's tiles. After its last tile, `exists` is false. The corner is then (0, 0), so loads
+    // for that tile stay in bounds.
     struct Tile {
         int top, col;
         bool exists;
@@ -113,7 +124,7 @@ struct Layer {
             held = own.exists ? own.top / TILE << COLUMN_BITS | own.col / WIDTH : -1;
         }
         const int place = uniform(__shfl_sync(ALL_LANES, held, round));
-        return {(place >> COLUMN_BITS) * TILE, (place & (1 << COLUMN_BITS) - 1) * WIDTH, place >= 0};
+        return {(max(place, 0) >> COLUMN_BITS) * TILE, (max(place, 0) & (1 << COLUMN_BITS) - 1) * WIDTH, place >= 0};
     }
 
     // Calls `visit(index, byte)` for each panel of each update that touches a tile. Both blocks of a cluster must fill the
@@ -148,19 +159,26 @@ struct Layer {
     INLINE void fetch() {
         for (int round = 0; tile(round).exists; ++round) {
             const int row = tile(round).top, col = tile(round).col;
+            // A layer that adds may be too deep for its weights to stay in L2. So every other round starts with those read last.
+            const bool backwards = FINISH == Finish::Add && round % 2;
 #pragma unroll 1
-            for (int byte = 0; byte < op.steps * PANEL_BYTES; byte += PANEL_BYTES) fetch_stage(op.maps, row, col, byte, is_stacked(row));
+            for (int step = 0; step < op.steps; ++step) {
+                fetch_stage(op.maps, row, col, (backwards ? op.steps - 1 - step : step) * PANEL_BYTES, is_stacked(row));
+            }
             each_update_step(row, col, [&](int index, int byte) {
                 const Updates::Rectangle& own = updates->rectangles[index];
                 fetch_stage(updates->maps[index], row - own.top, col - own.left, byte, is_stacked(row));
             });
         }
+        // Any sooner, the next kernel's blocks would sit and wait on the multiprocessors that have no tile in the last wave.
+        // Those are left to the side stream.
+        admit_next_kernel();
     }
 
     // One step along the inner dimension. It leaves its MMAs running, and their stage taken.
-    INLINE void multiply(Sums& sums, int group, bool is_first) {
-        const Operand x(&shared.stages[item % STAGES].x[group]), w(shared.stages[item % STAGES].w);
-        shared.ring.acquire(item);
+    INLINE void multiply(Sums& sums, const Panels& first_stage, bool is_first) {
+        const auto [x, w] = first_stage.of(item);
+        if (__builtin_expect(!has_next, false)) shared.ring.acquire(item);
         begin_mmas();
 #pragma unroll
         for (int byte = 0; byte < PANEL_BYTES; byte += MMA_BYTES) {
@@ -168,15 +186,16 @@ struct Layer {
             FP8 ? mma_fp8(sums, x.at(byte), w.at(byte), accumulate) : mma(sums, x.at(byte), w.at(byte), accumulate);
         }
         commit_mmas();
+        has_next = shared.ring.try_acquire(item + 1);
         await_mmas<1>();
         if (!is_first) shared.ring.release(item - 1);
         ++item;
     }
 
     // Follows on from `multiply`, and ends as it does.
-    INLINE void update(Sums& sums, int group, int row, int col) {
+    INLINE void update(Sums& sums, const Panels& first_stage, int row, int col) {
         each_update_step(row, col, [&](int index, int first) {
-            const Operand x(&shared.stages[item % STAGES].x[group]), w(shared.stages[item % STAGES].w);
+            const auto [x, w] = first_stage.of(item);
             shared.ring.acquire(item);
 #pragma unroll 1
             for (int byte = 0; byte < min(PANEL_BYTES, updates->rectangles[index].bytes - first); byte += 2 * MMA_BYTES) {
@@ -187,12 +206,12 @@ struct Layer {
                 await_mmas<1>();
                 if (byte == 0) shared.ring.release(item - 1);
             }
-            ++item;
+            ++item, has_next = false;
         });
     }
 
     // Applies FP8's scales, and any bias, to a tile's `sums`.
-    INLINE void scale(Sums& sums, const float (&row_scales)[2], const Columns& columns) {
+    INLINE void scale(Sums& sums, const float (&row_scales)[2], const ColumnFactors& columns) {
         UNROLLED(octet, ROWS / 8) {
             const float2 scales = columns.scales(GATED && octet >= RUN / 8, GATED ? octet % (RUN / 8) : octet);
             const float2 bias = widen_pair(GATED ? 0 : columns.biases(octet));
@@ -206,26 +225,29 @@ struct Layer {
         }
     }
 
-    // Loads a word from each sector of a tile's scales and biases, which brings them into L1 as no prefetch does. The
+    // Loads a word from each sector of a tile's scales, biases and gates, which brings them into L1 as no prefetch does. The
     // loads are made only if the result goes to `keep`.
-    INLINE uint2 touch_factors(int col) const {
+    INLINE uint3 touch_factors(int row, int col) const {
         const int lane = threadIdx.x % 32;
+        const Gates gates(out.gate, row, col);
         const auto word = [](const auto* at) { return __ldg(reinterpret_cast<const u32*>(at)); };
         const bool has_bias = !GATED && out.factors.bias && lane * 16 < ROWS, has_scale = FP8 && lane * 8 < ROWS;
         return {has_scale ? word(out.factors.cols + col + lane / 16 * gap() + lane % 16 * 8) : 0,
-                has_bias ? word(out.factors.bias + col + lane * 16) : 0};
+                has_bias ? word(out.factors.bias + col + lane * 16) : 0,
+                FINISH == Finish::Add ? (lane < 16 ? gates.first[0] : gates.first[1])[lane % 16 * 8] : 0};
     }
 
     // Uses `words` to no effect, so that the compiler keeps their loads.
-    static INLINE void keep(uint2 words) {
-        if (words.x == ~0u || words.y == ~0u) __nanosleep(0);
+    static INLINE void keep(uint3 words) {
+        if (words.x == ~0u || words.y == ~0u || words.z == ~0u) __nanosleep(0);
     }
 
     INLINE void compute(int warp) {
-        // Updates and a head's norm need the scales at once.
-        constexpr bool SCALES_LATER = FP8 && FINISH != Finish::Rope && !UPDATED;
+        // Updates need the scales at once, and so does a head's norm unless its turns are unrolled.
+        constexpr bool SCALES_LATER = FP8 && !UPDATED && (FINISH != Finish::Rope || CAN_UNROLL);
         Epilogue<FINISH, FP8, SCALES_LATER, ROWS> pending{out, shared.outlets[warp]};
         const int group = warp / 4;
+        const Panels first_stage{&shared.stages[0].x[group], shared.stages[0].w};
         // Each tile's first MMA overwrites the sums. But NVRTC 12.4 makes every MMA wait if they start undefined.
         Sums sums = {};
         // The round after the last tile only finishes that tile.
@@ -235,31 +257,38 @@ struct Layer {
             if (exists && !has_work) {
                 for (int step = 0; step < op.steps; ++step) shared.ring.skip(item++);
                 each_update_step(top, col, [&](int, int) { shared.ring.skip(item++); });
+                has_next = false;
                 continue;
             }
             const int row = top + 16 * warp, steps = exists ? op.steps : 0;
+            float row_scales[2];
+            uint3 touched;
+            const auto look_ahead = [&] {
+                if (FP8) UNROLLED(half, 2) row_scales[half] = out.factors.rows[min(row + row_of(2 * half), out.matrix.rows - 1)];
+                touched = touch_factors(row, col);
+            };
 #pragma unroll(pending.IS_UNROLLED ? pending.TURNS : 1)
             for (int turn = 0; turn < pending.TURNS; ++turn) UNROLLED(side, 2) {
                 pending.load_factors(side, turn);
-                if (2 * turn + side < steps) multiply(sums, group, turn + side == 0);
+                if (2 * turn + side < steps) multiply(sums, first_stage, turn + side == 0);
                 pending.advance(side, turn);
+                // The turns may take all the tile's steps, so these loads start during the last few.
+                if (pending.IS_UNROLLED && turn == pending.TURNS - 2 && side == 1) look_ahead();
             }
             if (!exists) {
                 // No MMA is running, but the compiler cannot tell, and would make every one wait for the one before.
                 finish_mmas(sums);
                 break;
             }
-            float row_scales[2];
-            if (FP8) UNROLLED(half, 2) row_scales[half] = out.factors.rows[min(row + row_of(2 * half), out.matrix.rows - 1)];
-            const uint2 touched = touch_factors(col);
+            if (!pending.IS_UNROLLED) look_ahead();
             pending.prepare(row, col);
 #pragma unroll 1
-            for (int step = 2 * pending.TURNS; step < steps; ++step) multiply(sums, group, false);
+            for (int step = 2 * pending.TURNS; step < steps; ++step) multiply(sums, first_stage, false);
             keep(touched);
             // RoPE needs no wait here, but without one the compiler runs out of registers.
             if (UPDATED && (FP8 || FINISH == Finish::Rope)) finish_mmas(sums);
             if (UPDATED && FP8) scale(sums, row_scales, {out, col});
-            update(sums, group, top, col);
+            update(sums, first_stage, top, col);
             finish_mmas(sums);
             shared.ring.release(item - 1);
             if (FP8 && !UPDATED && !SCALES_LATER) scale(sums, row_scales, {out, col});
@@ -267,15 +296,18 @@ struct Layer {
         }
         Outlet::await_sent();
         // A block must not exit while the cluster's other block may still arrive at its barriers.
-        sync_cluster();
+        meet_cluster();
     }
 };
 
 template <Finish FINISH, bool FP8, bool UPDATED, int ROWS>
 INLINE void linear(const Operands& op, const Updates* updates) {
-    Layer<FINISH, FP8, UPDATED, ROWS> layer{op, op.out, updates, shared_memory<Shared>()};
+    // The shuffle in `uniform` keeps this address in a register. The compiler would otherwise work it out again in every step.
+    void* shared = __cvta_shared_to_generic(u32(uniform(shared_address(&shared_memory<Shared>()))));
+    Layer<FINISH, FP8, UPDATED, ROWS> layer{op, op.out, updates, *static_cast<Shared*>(shared)};
     if (threadIdx.x == 0) layer.shared.ring.init(4 * GROUPS);
-    sync_cluster();
+    meet_cluster();
+    await_previous_kernel();
     specialize<GROUPS>([&](int warp) { if (warp == 0 && is_lead_lane()) layer.fetch(); }, [&](int warp) { layer.compute(warp); });
 }
 

@@ -28,6 +28,9 @@ INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 // Broadcasts lane 0's value, so that the compiler knows that it is the same in every lane.
 INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
+// `x`, in a register. The compiler would otherwise work it out again for each use, which takes long for an address in shared memory.
+INLINE u32 pinned(u32 x) { return __shfl_sync(ALL_LANES, x, threadIdx.x % 32); }
+
 // True in exactly one lane of the warp, always the same one. The compiler can keep that lane's values in uniform
 // registers.
 INLINE bool is_lead_lane() {
@@ -38,13 +41,17 @@ INLINE bool is_lead_lane() {
 
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// `sync_cluster` that orders no memory but the initialisation of barriers, and so need not wait for earlier stores.
+INLINE void meet_cluster() {
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 // Warp specialisation. The block's first warpgroup is the producer: it runs `copy`, which only issues copies. The other
 // GROUPS warpgroups are consumers: they run `compute`, and get most of the registers. Both functions receive the warp's
-// index among the warps of that role. The barriers must be initialised first.
+// index among the warps of that role. The barriers must be initialised first, and the previous kernel awaited.
 template <int GROUPS, typename Copy, typename Compute>
 INLINE void specialize(Copy copy, Compute compute) {
     static_assert(GROUPS == 2 || GROUPS == 3);
-    follow_previous_kernel();
     if (const int warp = uniform(threadIdx.x / 32); warp < 4) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 24 : 32));
         copy(warp);
@@ -73,6 +80,14 @@ struct Barrier {
     // Arrives, and keeps the barrier's phase from completing until copies have also delivered `bytes`.
     INLINE void expect(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+
+    // Whether `wait` would return at once.
+    INLINE bool test(u32 parity) {
+        u32 done;
+        asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+                     : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+        return done;
     }
 
     INLINE void wait(u32 parity) {
@@ -107,6 +122,9 @@ struct Ring {
 
     // Consumer: waits until the item's buffer is full.
     INLINE void acquire(u32 item) { full[item % STAGES].wait(item / STAGES & 1); }
+
+    // Consumer: `acquire`, if that would not have to wait.
+    INLINE bool try_acquire(u32 item) { return full[item % STAGES].test(item / STAGES & 1); }
 
     // Consumer: frees the item's buffer on behalf of the whole warp.
     INLINE void release(u32 item) {
@@ -148,11 +166,22 @@ struct alignas(128) TensorMap {
                            "h"(u16((1 << BLOCKS) - 1)) : "memory");
         }
     }
+};
 
-    // Starts a copy out of this block. Bytes outside the matrix are left out.
-    INLINE void store(const Panel<ROWS>& from, int row, int byte) const {
-        asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-                     ::"l"(this), "r"(byte), "r"(row), "r"(shared_address(&from)) : "memory");
+// TMA's descriptor of a matrix of bf16, which writes one panel of 16 rows at a time. The cuda crate's `result_map` makes it.
+struct alignas(128) ResultMap {
+    u64 opaque[16];
+
+    // Starts a copy out of this block, which with ADD is added to what the matrix holds. Values outside it are left out.
+    template <bool ADD>
+    INLINE void store(const Panel<16>& from, int row, int col) const {
+        if (ADD) {
+            asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];"
+                         ::"l"(this), "r"(col), "r"(row), "r"(shared_address(&from)) : "memory");
+        } else {
+            asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+                         ::"l"(this), "r"(col), "r"(row), "r"(shared_address(&from)) : "memory");
+        }
     }
 };
 
@@ -176,12 +205,14 @@ struct Outlet {
 
     INLINE uint4& piece(u32 row, u32 index) { return panels[index / 8].piece(row, index); }
 
+    // The address that this lane gives to `put`.
+    INLINE u32 spot() { return shared_address(&piece(threadIdx.x % 16, threadIdx.x % 32 / 16)); }
+
     // Writes the 16 columns from `first` on. `packed(i)` returns pair i of this lane's four, in an accumulator's order.
     template <typename Packed>
-    INLINE void put(int first, Packed packed) {
-        const u32 lane = threadIdx.x % 32;
+    static INLINE void put(u32 spot, u32 first, Packed packed) {
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                     ::"r"(shared_address(&piece(lane % 16, first / 8 + lane / 16))),
+                     ::"r"((spot ^ 2 * first % PANEL_BYTES) + 2 * first / PANEL_BYTES * u32(sizeof(Panel<16>))),
                        "r"(packed(0)), "r"(packed(1)), "r"(packed(2)), "r"(packed(3)));
     }
 
@@ -191,7 +222,7 @@ struct Outlet {
         __syncwarp();
 #pragma unroll
         for (int first = 0; first < 128; first += 16) {
-            put(first, [&](int i) {
+            put(spot(), first, [&](int i) {
                 const float2 values = pair(first / 2 + 2 * i);
                 return pack(values.x, values.y);
             });
@@ -221,11 +252,12 @@ struct Outlet {
 
     // Has TMA empty the buffer while the warp goes on, with the second panel so many columns `further` than the first.
     // Nothing may be written to the buffer before `await_sent`.
-    INLINE void send(const TensorMap<16>& out, int first_row, int first_col, int further) {
+    template <bool ADD>
+    INLINE void send(const ResultMap& out, int first_row, int first_col, int further) {
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();
         if (is_lead_lane()) {
-            for (int panel = 0; panel < 2; ++panel) out.store(panels[panel], first_row, 2 * (first_col + panel * further));
+            for (int panel = 0; panel < 2; ++panel) out.store<ADD>(panels[panel], first_row, first_col + panel * further);
             asm volatile("cp.async.bulk.commit_group;" ::: "memory");
         }
         __syncwarp();

@@ -2,8 +2,7 @@
 //
 // FP8 has one scale for each row, but a thread block sees only a few columns. So each *segment* of a row gets a scale of its
 // own, and `unify_scales.cu` then rewrites those that disagree with their row. To make those few, a scale depends only on the
-// *bin* of magnitudes that the segment's absmax falls in. FP8 has an exponent, so a loose scale costs little. What is lost is
-// that a row's largest value is no longer exact, which matters where one outlier dominates the row.
+// *bin* of magnitudes that the segment's absmax, its *peak*, falls in. FP8 has an exponent, so a loose scale costs little.
 #pragma once
 #include "fp8.cuh"
 #include "wgmma.cuh"
@@ -33,28 +32,53 @@ struct Bound {
     INLINE float stretch() const { return Bound{ONE}.over(*this) * FP8_MAX; }
 };
 
+// For each half of two pairs of bf16, the larger magnitude. Its sign means nothing.
+INLINE u32 larger(u32 a, u32 b) {
+    asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+INLINE u32 larger(uint4 a, uint4 b) {
+    return larger(larger(larger(a.x, a.y), larger(a.z, a.w)), larger(larger(b.x, b.y), larger(b.z, b.w)));
+}
+
 // An FP8 matrix that is made segment by segment. Mirrors `SegmentsView` in the cuda crate.
 struct Segments {
     Codes codes;
-    // The `Bound` of each segment, as [rows, count]. It is null if there is no such matrix.
-    u8* bounds;
+    // Each segment's peak in bf16, as [rows, count]. It is null if there is no such matrix.
+    u16* peaks;
     int rows, count;
 
-    INLINE u8& bound(int row, int segment) const { return bounds[i64(row) * count + segment]; }
+    INLINE u16& peak(int row, int segment) const { return peaks[i64(row) * count + segment]; }
 
-    // Rounds the 16 segments of a `panel` that this warp has just written, and stores them from (top, left) on.
-    INLINE void write(Panel<16>& panel, int top, int left) const {
+    // The two steps of rounding the 16 segments of a `panel` that this warp has just written, whose corner is (top, left).
+    // Four lanes share a segment, and each lane has two rows. The first step returns the stretch of each of those.
+    INLINE float2 measure(Panel<16>& panel, int top, int left) const {
         const u32 quarter = threadIdx.x % 4;
         __syncwarp();
+        u32 pairs[2];
+        UNROLLED(half, 2) pairs[half] = larger(piece_of(panel, half, 0), piece_of(panel, half, 1));
+        u32 both = larger(__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[0], pairs[1], 0x7632));
+        for (int lanes = 1; lanes < 4; lanes *= 2) both = larger(both, __shfl_xor_sync(ALL_LANES, both, lanes));
+        both = larger(both, pack(LEAST_REACH, LEAST_REACH)) & 0x7fff7fff;
+
+        const int row = top + row_of(2 * quarter);
+        if (quarter < 2 && row < rows) peak(row, u32(left) / SEGMENT) = both >> 16 * quarter;
+        const auto stretch = [](float peak) { return Bound::of(peak).end_of_bin().stretch(); };
+        return {stretch(widen_pair(both).x), stretch(widen_pair(both).y)};
+    }
+
+    INLINE void write(Panel<16>& panel, int top, int left, float2 stretches) const {
+        uint2 eights[2][2];
+        UNROLLED(half, 2) UNROLLED(i, 2) eights[half][i] = encode(unpack(piece_of(panel, half, i)), half ? stretches.y : stretches.x);
         UNROLLED(half, 2) {
-            const int row = row_of(2 * half);
-            const uint4 low = panel.piece(row, 2 * quarter), high = panel.piece(row, 2 * quarter + 1);
-            const Bound own = Bound::of(reduce_lanes(magnitude(low, magnitude(high, LEAST_REACH)), Max{}, 4));
-            const float stretch = own.end_of_bin().stretch();
-            const uint2 first = encode(unpack(low), stretch), second = encode(unpack(high), stretch);
-            if (top + row >= rows) continue;
-            reinterpret_cast<uint4*>(codes.at(top + row, left))[quarter] = {first.x, first.y, second.x, second.y};
-            if (quarter == 0) bound(top + row, u32(left) / SEGMENT) = own.field;
+            const auto [first, second] = eights[half];
+            const int row = top + row_of(2 * half);
+            uint4* to = reinterpret_cast<uint4*>(codes.at(row, left)) + threadIdx.x % 4;
+            if (row < rows) *to = {first.x, first.y, second.x, second.y};
         }
     }
+
+    // Piece `i` of the two that the lane has in one of its rows.
+    static INLINE uint4 piece_of(Panel<16>& panel, int half, int i) { return panel.piece(row_of(2 * half), threadIdx.x % 4 * 2 + i); }
 };

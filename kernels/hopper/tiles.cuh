@@ -113,6 +113,7 @@ INLINE void attend_to_tiles(const Operands& op) {
         shared.init();
     }
     __syncthreads();
+    follow_previous_kernel();
     specialize<GROUPS>([&](int warp) {
         if (warp < GROUPS) fetch_queries(op.q, shared.q[warp], shared.q_rings[warp], shared.dealer, warp);
         else if (is_lead_lane()) fetch(op, shared);

@@ -4,8 +4,24 @@
 // If a quarter of a row's segments are in its highest bin, the row takes that bin's scale and they stay as they are. Otherwise
 // the row has outliers. It then takes the scale of its tightest bound, which leaves the most range to its other segments.
 //
+// An ordinary scale makes a row's largest value exact, which matters where that value dominates the row. Here it has been
+// rounded like any other. So the scale is then corrected by that rounding's error, times the value's share of the row's sum of
+// squares, which is the least-squares correction. The share is estimated from the peaks, which miss a second outlier in a segment.
+//
 // One warp a row.
 #include "segments.cuh"
+
+// About how many times a segment's sum of squares exceeds the square of its peak, unless that is an outlier.
+constexpr float SQUARES_PER_PEAK = 6;
+// The loads that a lane has in flight together.
+constexpr int BATCH = 4;
+
+// The FP8 number nearest to `x`.
+INLINE float nearest_fp8(float x) {
+    asm("{ .reg .b16 codes, low, high; .reg .b32 both; cvt.rn.satfinite.e4m3x2.f32 codes, %0, %0;"
+        "cvt.rn.f16x2.e4m3x2 both, codes; mov.b32 {low, high}, both; cvt.f32.f16 %0, low; }" : "+f"(x));
+    return x;
+}
 
 // Four FP8 `codes` times a power of two.
 INLINE u32 rescale(u32 codes, float factor) {
@@ -18,29 +34,45 @@ INLINE u32 rescale(u32 codes, float factor) {
     return codes;
 }
 
-KERNEL void unify_scales(Segments x) {
+KERNEL void __maxnreg__(40) unify_scales(Segments x) {
     // Rows are taken last to first, since those that the GEMM wrote last are the likeliest to be in L2.
     const int row = x.rows - 1 - (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
     follow_previous_kernel();
     if (row < 0) return;
 
-    Bound most{0};
-    for (int segment = lane; segment < x.count; segment += 32) most.field = max(most.field, x.bound(row, segment));
-    most.field = __reduce_max_sync(ALL_LANES, most.field);
-    const auto bin_of = [&](int segment) { return Bound{x.bound(row, segment)}.end_of_bin(); };
+    const auto peak_of = [&](int segment) { return widen(x.peak(row, segment)); };
+    const auto bin_of = [&](int segment) { return Bound::of(peak_of(segment)).end_of_bin(); };
+    float largest = 0;
+    for (int segment = lane; segment < x.count; segment += 32) largest = fmaxf(largest, peak_of(segment));
+    largest = reduce_lanes(largest, Max{});
+    const Bound most = Bound::of(largest);
+
     int highest = 0;
-    for (int segment = lane; segment < x.count; segment += 32) highest += bin_of(segment).field >= most.field;
-    highest = __reduce_add_sync(ALL_LANES, highest);
+    float squares = 0;
+    for (int segment = lane; segment < x.count; segment += 32) {
+        const float relative = __fdividef(peak_of(segment), largest);
+        highest += bin_of(segment).field >= most.field, squares = fmaf(relative, relative, squares);
+    }
+    highest = __reduce_add_sync(ALL_LANES, highest), squares = reduce_lanes(squares, Sum{});
 
     const Bound common = 4 * highest >= x.count ? most.end_of_bin() : most;
-    if (lane == 0) x.codes.scales[row] = common.scale();
+    const float exact = largest * most.end_of_bin().stretch(), error = __fdividef(exact, nearest_fp8(exact)) - 1;
+    if (lane == 0) x.codes.scales[row] = common.scale() * (1 + __fdividef(error, 1 + SQUARES_PER_PEAK * (squares - 1)));
     if (highest == x.count) return;
-    for (int col = lane * sizeof(uint4); col < x.count * SEGMENT; col += 32 * sizeof(uint4)) {
-        const Bound own = bin_of(col / SEGMENT);
-        if (own.field == common.field) continue;
-        uint4& place = *reinterpret_cast<uint4*>(x.codes.at(row, col));
-        const uint4 codes = place;
-        const float factor = own.over(common);
-        place = {rescale(codes.x, factor), rescale(codes.y, factor), rescale(codes.z, factor), rescale(codes.w, factor)};
+
+    constexpr int PER_SEGMENT = SEGMENT / sizeof(uint4);
+    uint4* pieces = reinterpret_cast<uint4*>(x.codes.at(row, 0));
+    for (int first = lane; first < x.count * PER_SEGMENT; first += 32 * BATCH) {
+        float factors[BATCH];
+        uint4 codes[BATCH];
+        UNROLLED(i, BATCH) {
+            const int piece = first + 32 * i;
+            factors[i] = piece < x.count * PER_SEGMENT ? bin_of(piece / PER_SEGMENT).over(common) : 1;
+        }
+        UNROLLED(i, BATCH) if (factors[i] != 1) codes[i] = pieces[first + 32 * i];
+        UNROLLED(i, BATCH) if (factors[i] != 1) {
+            const auto [a, b, c, d] = codes[i];
+            pieces[first + 32 * i] = {rescale(a, factors[i]), rescale(b, factors[i]), rescale(c, factors[i]), rescale(d, factors[i])};
+        }
     }
 }

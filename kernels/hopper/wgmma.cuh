@@ -10,6 +10,14 @@ struct Operand {
     INLINE Operand(const void* panel, int next_panel = 16)
         : low(shared_address(panel) % (1 << 18) >> 4 | next_panel >> 4 << 16) {}
 
+    // The same operand in a later stage of a ring.
+    template <typename Stage>
+    INLINE Operand in_stage(u32 stage) const {
+        Operand later = *this;
+        later.low += stage * u32(sizeof(Stage) >> 4);
+        return later;
+    }
+
     // The descriptor for `bytes` past the operand's start. It states the 128-byte swizzle, and a stride of 1024 bytes
     // for every eight rows.
     INLINE u64 at(int bytes) const { return u64(1024 >> 4 | 1 << 30) << 32 | low + (bytes >> 4); }

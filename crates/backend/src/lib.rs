@@ -163,6 +163,20 @@ pub trait Backend: 'static {
         self.qk_norm_rope(out, self.updated_unscaled(x, layer, updates)?, rope)
     }
 
+    /// Adds `gate * (x Wᵀ + b)` to the residual `stream` in place, with a row of `gate` for each sequence of `packing`. Every
+    /// view of `stream` sees the change. Does nothing and returns false where the backend leaves the adding to
+    /// [`add_norm`](Self::add_norm).
+    fn try_adding_linear(
+        &self,
+        _stream: &Self::Tensor,
+        _x: &Self::Tensor,
+        _layer: &Linear<Self::Tensor>,
+        _gate: &Self::Tensor,
+        _packing: &Packing,
+    ) -> Result<bool> {
+        Ok(false)
+    }
+
     /// `x * sigmoid(x)`.
     fn silu(&self, x: &Self::Tensor) -> Result<Self::Tensor>;
 

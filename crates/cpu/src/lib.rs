@@ -14,7 +14,7 @@ mod weight_buffer;
 mod weights;
 
 use omni_backend::{
-    Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm,
+    Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, Gate, GroupNorm,
     HostWeight, Linear, Modulation, Norm, NormKind, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior,
     Precision, QkNormRope, Rescale, Residual, Result, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
     free_host_bytes,
@@ -127,6 +127,20 @@ impl Backend for Cpu {
         epilogue: Epilogue,
     ) -> Result<Matrix> {
         linear::linear(*self, x, layer, updates, epilogue)
+    }
+
+    /// The CPU gains nothing by this. It takes every chance, so that its tests cover the callers' use of a GPU's kernel.
+    fn try_adding_linear(
+        &self,
+        stream: &Matrix,
+        x: &Matrix,
+        layer: &Linear<Matrix>,
+        gate: &Matrix,
+        packing: &Packing,
+    ) -> Result<bool> {
+        let gate = Some(Gate { values: gate.clone(), tanh: false });
+        let residual = Residual { gate, ..Residual::plain(self.linear_unscaled(x, layer)?) };
+        stream.assign(&self.add(stream, &residual, packing)?).map(|()| true)
     }
 
     fn silu(&self, x: &Matrix) -> Result<Matrix> {

@@ -64,6 +64,11 @@ impl Gpu {
         self.exchanging.load(Ordering::Relaxed)
     }
 
+    /// The multiprocessors that an exchange may keep from such work.
+    pub fn held_multiprocessors(&self) -> usize {
+        if self.is_exchanging() { self.exchange_multiprocessors } else { 0 }
+    }
+
     pub fn set_exchanging(&self, exchanging: bool) {
         self.exchanging.store(exchanging, Ordering::Relaxed);
     }

@@ -230,6 +230,12 @@ pub(crate) struct Starts {
     starts: [i32; Packing::MAX_SEQUENCES + 1],
 }
 
+impl Default for Starts {
+    fn default() -> Self {
+        Self::new(&Packing::new([]), 0)
+    }
+}
+
 impl Starts {
     /// The table of `packing`, which must cover `rows` rows.
     pub fn new(packing: &Packing, rows: usize) -> Self {

@@ -97,8 +97,8 @@ impl Blas {
             return Ok(());
         }
         let operands = [w, x, out].map(|t| (t.rows(), t.cols(), t.stride, t.precision));
-        let spare = self.gpu.multiprocessors.saturating_sub(self.gpu.exchange_multiprocessors);
-        let multiprocessors = if self.gpu.is_exchanging() { spare } else { 0 };
+        let held = self.gpu.held_multiprocessors();
+        let multiprocessors = if held > 0 { self.gpu.multiprocessors.saturating_sub(held) } else { 0 };
         let shape =
             Shape { operands, transpose_w, bias: bias.is_some(), gelu, multiprocessors, unsplit: route.fixes_order() };
         let mut plans = self.plans.borrow_mut();
@@ -151,8 +151,7 @@ impl Blas {
         let on_hopper = self.gpu.routes.uses_hopper_kernels();
         // A cluster needs several multiprocessors of one group. Where NCCL holds more than one in a group, some cluster waits
         // for it to end. Kernels whose order of sums is fixed stay as they are.
-        let held = if shape.multiprocessors > 0 { self.gpu.exchange_multiprocessors } else { 0 };
-        let is_crowded = on_hopper && held > GROUPS_OF_MULTIPROCESSORS && !shape.unsplit;
+        let is_crowded = on_hopper && self.gpu.held_multiprocessors() > GROUPS_OF_MULTIPROCESSORS && !shape.unsplit;
         let fitted = |algorithm| if is_crowded { choice::without_clusters(description, algorithm) } else { algorithm };
         // Our own choice was measured only for linear layers that have a whole Hopper to themselves.
         let best = if on_hopper && shape.transpose_w && shape.multiprocessors == 0 {

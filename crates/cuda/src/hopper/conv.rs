@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Result, Tensor};
 
-use super::{Hopper, grid, map_of, tensor_map};
+use super::{BYTE, Hopper, grid, map_of, tensor_map};
 use crate::Cuda;
 use crate::kernels::Argument;
 use crate::ops::{Convolution, Sweep};
@@ -35,7 +35,7 @@ impl Hopper {
         let &Convolution { side, bias, residual, sweep, .. } = op;
         let (height, width) = (sweep.height as usize, sweep.width as usize);
         let operands = ConvOperands {
-            x: map_of(&op.x, &[(width, SIDE), (height, SIDE + 2)])?,
+            x: map_of(&op.x, BYTE, &[(width, SIDE), (height, SIDE + 2)])?,
             w: tensor_map(&op.weight, OUTPUTS)?,
             out: op.out.view()?,
             bias,

@@ -1,13 +1,13 @@
 //! Launching the kernels of `kernels/hopper/linear.cuh`.
 
 use cudarc::driver::sys::CUtensorMap;
-use omni_backend::{Activation, Linear, Precision, QkNormRope, Result, Tensor, Update};
+use omni_backend::{Activation, Linear, Packing, Precision, QkNormRope, Result, Tensor, Update};
 
 use super::segments::{Segments, SegmentsView};
-use super::{GROUPS_OF_MULTIPROCESSORS, Hopper, PANEL_BYTES, grid, tensor_map};
+use super::{GROUPS_OF_MULTIPROCESSORS, Hopper, PANEL_BYTES, grid, result_map, tensor_map};
 use crate::gpu::Gpu;
 use crate::kernels::Argument;
-use crate::tensor::{ScalesView, View, value_bytes};
+use crate::tensor::{ScalesView, Starts, View, value_bytes};
 use crate::{Cuda, GpuTensor};
 
 /// The most updates that one launch takes.
@@ -44,6 +44,8 @@ pub(crate) enum Finish<'a> {
     Activation(Activation),
     /// For heads of 128, and adjacent pairs.
     Rope(&'a QkNormRope<'a, GpuTensor>),
+    /// Multiplying by a row of the gate for each sequence, and adding that to the output. It takes no updates.
+    Add(&'a GpuTensor, &'a Packing),
 }
 
 /// Mirrors `Output` in `epilogue.cuh`.
@@ -54,6 +56,15 @@ struct Output {
     segments: SegmentsView,
     scales: ScalesView,
     rope: Rope,
+    gate: Gate,
+}
+
+/// Mirrors `Gate` in `epilogue.cuh`.
+#[derive(Default)]
+#[repr(C)]
+struct Gate {
+    values: View,
+    packing: Starts,
 }
 
 /// Mirrors `Rope` in `epilogue.cuh`.
@@ -139,7 +150,7 @@ pub(crate) fn linear_tiling(rows: usize, outputs: usize, plain: bool, multiproce
 
 /// The clusters that can run at once. Each has a fixed share of the tiles, so one that waited for NCCL would delay them all.
 fn clusters(gpu: &Gpu) -> usize {
-    let held = if gpu.is_exchanging() { gpu.exchange_multiprocessors } else { 0 };
+    let held = gpu.held_multiprocessors();
     // NCCL may leave an odd multiprocessor in each group.
     (gpu.multiprocessors.saturating_sub(held + held.min(GROUPS_OF_MULTIPROCESSORS)) / BLOCKS).max(1)
 }
@@ -158,22 +169,35 @@ impl Hopper {
     ) -> Result<()> {
         let (rows, inputs, outputs) = (x.rows(), x.cols(), layer.weight.rows());
         let is_narrow = || linear_tiling(rows, outputs, true, self.multiprocessors).width == NARROW;
-        let (name, width, rope) = match finish {
-            Finish::Activation(Activation::Swiglu) => ("swiglu", outputs / 2, Rope::default()),
-            Finish::Activation(Activation::Gelu) => ("gelu", outputs, Rope::default()),
-            Finish::Activation(Activation::None) => {
-                (if is_narrow() { "narrow" } else { "none" }, outputs, Rope::default())
+        let (mut width, mut rope, mut gate) = (outputs, Rope::default(), Gate::default());
+        let name = match finish {
+            Finish::Activation(Activation::None) if is_narrow() => "narrow",
+            Finish::Activation(Activation::None) => "none",
+            Finish::Activation(Activation::Gelu) => "gelu",
+            Finish::Activation(Activation::Swiglu) => {
+                width /= 2;
+                "swiglu"
             }
-            Finish::Rope(op) => ("rope", outputs, Rope::new(op, out)?),
+            Finish::Rope(op) => {
+                rope = Rope::new(op, out)?;
+                "rope"
+            }
+            Finish::Add(values, packing) => {
+                assert!(updates.is_empty(), "no kernel has both updates and an add");
+                let values = values.bf16(packing.sequences().len(), outputs)?;
+                gate = Gate { values, packing: Starts::new(packing, rows) };
+                "add"
+            }
         };
         let row_bytes = inputs * value_bytes(x.precision);
         let scales = ScalesView::of([x.row_scales(), layer.weight.row_scales(), layer.bias.as_ref()]);
         out.bf16_or_codes(rows, width)?;
         let in_fp8 = (out.precision == Precision::Fp8).then(|| Segments::new(cuda, out)).transpose()?;
         let segments = in_fp8.as_ref().map(|segments| segments.view).unwrap_or_default();
+        let (map, matrix) = (result_map(out, WARP_ROWS)?, out.storage().view()?);
         let operands = LinearOperands {
             maps: Maps::new(x, &layer.weight)?,
-            out: Output { map: tensor_map(out, WARP_ROWS)?, matrix: out.storage().view()?, segments, scales, rope },
+            out: Output { map, matrix, segments, scales, rope, gate },
             steps: row_bytes.div_ceil(PANEL_BYTES) as i32,
             band: rows.div_ceil(TILE).div_ceil((rows * row_bytes).div_ceil(BAND_BYTES)).next_multiple_of(BLOCKS) as i32,
         };

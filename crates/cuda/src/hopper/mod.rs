@@ -30,6 +30,11 @@ const WARPGROUP: usize = 128;
 /// The most dimensions of a tensor map here, which an image has: channels, columns and rows.
 const DIMENSIONS: usize = 3;
 
+/// TMA's name for a kind of value, and the value's bytes.
+type Unit = (sys::CUtensorMapDataType, usize);
+const BYTE: Unit = (sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8, 1);
+const BF16: Unit = (sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2);
+
 pub(crate) struct Hopper {
     multiprocessors: usize,
     /// The counter from which attention's thread blocks take their next tile.
@@ -52,14 +57,20 @@ fn grid(blocks: usize, groups: usize) -> Grid {
 
 /// How TMA is to read `x`, which is not empty, in panels of `rows` rows.
 fn tensor_map(x: &GpuTensor, rows: usize) -> Result<sys::CUtensorMap> {
-    map_of(x, &[(x.rows(), rows)])
+    map_of(x, BYTE, &[(x.rows(), rows)])
 }
 
-/// Like [`tensor_map`], with the rows of `x` taken as a grid. Each of the `axes`, fastest first, is the grid's length and a
-/// panel's.
-fn map_of(x: &GpuTensor, axes: &[(usize, usize)]) -> Result<sys::CUtensorMap> {
+/// How TMA is to write `out`, or add to it, in panels of `rows` rows.
+fn result_map(out: &GpuTensor, rows: usize) -> Result<sys::CUtensorMap> {
+    map_of(out, BF16, &[(out.rows(), rows)])
+}
+
+/// The map that counts the columns of `x` in a `unit`, and takes its rows as a grid. Each of the `axes`, fastest first, is the
+/// grid's length and a panel's.
+fn map_of(x: &GpuTensor, (kind, bytes): Unit, axes: &[(usize, usize)]) -> Result<sys::CUtensorMap> {
     let (mut map, size) = (sys::CUtensorMap { opaque: [0; 16] }, value_bytes(x.precision));
-    let (mut lengths, mut panel) = ([(x.cols() * size) as u64; DIMENSIONS], [PANEL_BYTES as u32; DIMENSIONS]);
+    let mut lengths = [(x.cols() * size / bytes) as u64; DIMENSIONS];
+    let mut panel = [(PANEL_BYTES / bytes) as u32; DIMENSIONS];
     let mut strides = [(x.stride * size) as u64; DIMENSIONS];
     for (axis, &(length, taken)) in (1..).zip(axes) {
         (lengths[axis], panel[axis], strides[axis]) = (length as u64, taken as u32, strides[axis - 1] * length as u64);
@@ -68,7 +79,7 @@ fn map_of(x: &GpuTensor, axes: &[(usize, usize)]) -> Result<sys::CUtensorMap> {
     unsafe {
         sys::cuTensorMapEncodeTiled(
             &mut map,
-            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            kind,
             1 + axes.len() as u32,
             x.address as _,
             lengths.as_ptr(),

@@ -15,7 +15,7 @@ const WARP: usize = 32;
 #[repr(C)]
 pub(super) struct SegmentsView {
     codes: CodesView,
-    bounds: u64,
+    peaks: u64,
     rows: i32,
     count: i32,
 }
@@ -25,7 +25,7 @@ impl Argument for SegmentsView {}
 /// An FP8 matrix whose segments each have a scale of their own.
 pub(super) struct Segments {
     pub view: SegmentsView,
-    _bounds: GpuTensor,
+    _peaks: GpuTensor,
 }
 
 impl Segments {
@@ -33,9 +33,9 @@ impl Segments {
     pub fn new(cuda: &Cuda, out: &GpuTensor) -> Result<Self> {
         let (rows, count) = (out.rows(), out.cols() / SEGMENT);
         let (_, codes) = out.bf16_or_codes(rows, count * SEGMENT)?;
-        let bounds = cuda.empty(1, (rows * count).div_ceil(size_of::<f32>()), Precision::Full)?;
-        let view = SegmentsView { codes, bounds: bounds.address, rows: rows as i32, count: count as i32 };
-        Ok(Self { view, _bounds: bounds })
+        let peaks = cuda.empty(rows, count, Precision::Model)?;
+        let view = SegmentsView { codes, peaks: peaks.address, rows: rows as i32, count: count as i32 };
+        Ok(Self { view, _peaks: peaks })
     }
 
     /// Turns what the GEMM wrote into an ordinary FP8 matrix, in place.

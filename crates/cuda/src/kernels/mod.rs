@@ -37,7 +37,7 @@ pub(crate) struct Grid {
     pub blocks: [usize; 3],
     pub threads: [usize; 2],
     pub shared_bytes: usize,
-    /// Whether the kernel calls `follow_previous_kernel`. From Hopper on, it then starts while the previous kernel is ending.
+    /// Whether the kernel calls `await_previous_kernel`. From Hopper on, it then starts while the previous kernel is ending.
     pub early: bool,
 }
 

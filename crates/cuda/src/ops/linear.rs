@@ -1,10 +1,12 @@
 //! Linear layers and their activations.
 //!
 //! cuBLASLt does the product, and in bf16 also the bias and GELU. Whatever remains is one pass of `kernels/activate.cu`.
-//! Adapters' updates are one pass of `kernels/expand.cu` instead. A layer with an activation, RoPE or updates that fills a
-//! Hopper has a GEMM of its own, and so has INT8 on every GPU.
+//! Adapters' updates are one pass of `kernels/expand.cu` instead. A layer with an activation, RoPE, a residual or updates
+//! that fills a Hopper has a GEMM of its own, and so has INT8 on every GPU.
 
-use omni_backend::{Activation, Backend, Epilogue, Linear, LinearShape, Precision, QkNormRope, Result, Tensor, Update};
+use omni_backend::{
+    Activation, Backend, Epilogue, Linear, LinearShape, Packing, Precision, QkNormRope, Result, Tensor, Update,
+};
 
 use super::expand::expand;
 use super::int8;
@@ -66,6 +68,29 @@ pub(super) fn rotated(
     let out = out.cloned().map_or_else(|| cuda.empty(x.rows(), shape.outputs, Precision::Model), Ok)?;
     cuda.hopper().linear(cuda, &out, &rounded(cuda, x, shape.precision)?, layer, updates, Finish::Rope(rope))?;
     Ok(out)
+}
+
+pub(super) fn try_adding(
+    cuda: &Cuda,
+    stream: &GpuTensor,
+    x: &GpuTensor,
+    layer: &Linear<GpuTensor>,
+    gate: &GpuTensor,
+    packing: &Packing,
+) -> Result<bool> {
+    let shape = LinearShape::of(layer, Epilogue::NONE);
+    let is_fused = cuda.gpu.routes.adds_in_gemm(&shape, x.rows()) && !cuda.gpu.is_exchanging();
+    if is_fused {
+        cuda.hopper().linear(
+            cuda,
+            stream,
+            &rounded(cuda, x, shape.precision)?,
+            layer,
+            &[],
+            Finish::Add(gate, packing),
+        )?;
+    }
+    Ok(is_fused)
 }
 
 fn on_hopper(

@@ -131,6 +131,17 @@ impl Backend for Cuda {
         linear::rotated(self, out, x, layer, updates, rope)
     }
 
+    fn try_adding_linear(
+        &self,
+        stream: &GpuTensor,
+        x: &GpuTensor,
+        layer: &Linear<GpuTensor>,
+        gate: &GpuTensor,
+        packing: &Packing,
+    ) -> Result<bool> {
+        linear::try_adding(self, stream, x, layer, gate, packing)
+    }
+
     fn silu(&self, x: &GpuTensor) -> Result<GpuTensor> {
         elementwise::apply(self, "apply_silu", x)
     }

@@ -8,8 +8,9 @@
 //! | The same in INT8, with any activation | `int8_gemm.cu` | The same | The same |
 //! | The same in bf16 with GELU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt | The same |
 //! | SwiGLU | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |
-//! | GELU from FP8 to FP8 | `hopper/linear.cu`, likewise, then `hopper/unify_scales.cu` | cuBLASLt, then `activate.cu` | The same |
+//! | GELU or SwiGLU from FP8 to FP8 | `hopper/linear.cu`, likewise, then `hopper/unify_scales.cu` | cuBLASLt, then `activate.cu` | The same |
 //! | A QKV projection with its norm and RoPE | `hopper/linear.cu`, likewise | The layer, then `qk_norm_rope.cu` | The same |
+//! | A feed-forward's last layer, and its gated add | `hopper/adding_linear.cu`, likewise | The layer, then `add_norm.cu` | The same |
 //! | Shrinking an input for adapters | `hopper/shrink.cu` from 2,048 rows on | `shrink.cu` | The same |
 //! | A layer with adapters, after that or `mix.cu` | `hopper/updated_linear.cu`, if its tiles fill the GPU | The layer, then `expand.cu` | The same |
 //! | Unmasked attention with heads of 128 | `hopper/attention.cu` | `attention.cu` | cuDNN beyond 512 keys |
@@ -21,8 +22,8 @@
 //! | The same after upsampling | Four of those, with folded filters | The same | `resample.cu`, then cuDNN |
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
-//! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU, RoPE and rounding to FP8 at none.
-//! cuBLASLt keeps to one order of its sums.
+//! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU, RoPE, adding and rounding to FP8
+//! at none. cuBLASLt keeps to one order of its sums.
 
 use std::ops::RangeInclusive;
 
@@ -41,6 +42,7 @@ const FEW_KEYS: usize = 512;
 const LEAST_USE_FOR_SMALL_GAIN: f64 = 0.95;
 const LEAST_SWIGLU_USE: f64 = 0.92;
 const LEAST_ROPE_USE: f64 = 0.9;
+const LEAST_ADDING_USE: f64 = 0.93;
 const LEAST_ROUNDING_USE: f64 = 0.88;
 const LEAST_UPDATED_USE: f64 = 0.85;
 /// Fewer rows than these would leave most of the GPU idle in `hopper/shrink.cu`.
@@ -116,7 +118,7 @@ pub(crate) enum LinearRoute {
     Blas,
     /// cuBLASLt, and then a pass of `activate.cu` for FP8's scales, the activation and the rounding.
     BlasThenActivate,
-    /// `hopper/linear.cu`, for SwiGLU, or for GELU that it also [rounds](Routes::rounds_in_gemm).
+    /// `hopper/linear.cu`, for SwiGLU, or for an activation that it also [rounds](Routes::rounds_in_gemm).
     Hopper,
     /// For GELU in bf16: `hopper/linear.cu`, unless an exchange holds some multiprocessors, and then cuBLASLt.
     HopperOrBlas,
@@ -269,11 +271,10 @@ impl Routes {
         Ok(if fused { LinearRoute::Hopper } else { LinearRoute::BlasThenActivate })
     }
 
-    /// Whether Hopper's GEMM, if it runs the layer, also rounds the result to FP8. It picks other scales than `activate.cu`,
-    /// which are less precise for outliers. After SwiGLU, whose result is half as wide, the time saved is not worth that.
+    /// Whether Hopper's GEMM, if it runs the layer, also rounds the result to FP8. It picks other scales than `activate.cu`.
     pub(crate) fn rounds_in_gemm(&self, &LinearShape { precision, epilogue, .. }: &LinearShape) -> bool {
         [precision, epilogue.precision] == [Precision::Fp8; 2]
-            && epilogue.activation == Activation::Gelu
+            && epilogue.activation != Activation::None
             && !self.batch_invariant
     }
 
@@ -299,6 +300,13 @@ impl Routes {
         let is_small_gain = shape.precision == Precision::Model && updates == 0;
         let least_use = if is_small_gain { LEAST_USE_FOR_SMALL_GAIN } else { LEAST_ROPE_USE };
         suits && self.takes_hopper_gemm(shape, rows, false, least_use)
+    }
+
+    /// Whether Hopper's GEMM adds a layer's gated result to the residual stream. That saves nothing in attention's output layer,
+    /// which has no more inputs than outputs.
+    pub(crate) fn adds_in_gemm(&self, shape: &LinearShape, rows: usize) -> bool {
+        let suits = shape.inputs > shape.outputs && shape.precision != Precision::Int8 && !self.batch_invariant;
+        suits && self.takes_hopper_gemm(shape, rows, false, LEAST_ADDING_USE)
     }
 
     /// For a linear layer, whose rows may belong to several sequences.

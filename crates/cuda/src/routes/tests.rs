@@ -130,7 +130,7 @@ fn gelu_in_bf16_leaves_cublaslt_only_with_full_tiles() {
 }
 
 #[test]
-fn a_hoppers_gemm_rounds_gelu_to_fp8_unless_bits_must_not_depend_on_the_batch() {
+fn a_hoppers_gemm_rounds_an_activation_to_fp8_unless_bits_must_not_depend_on_the_batch() {
     use Precision::{Fp8, Model};
     let gelu = |precision, result| {
         let epilogue = Epilogue { activation: Activation::Gelu, precision: result };
@@ -146,8 +146,25 @@ fn a_hoppers_gemm_rounds_gelu_to_fp8_unless_bits_must_not_depend_on_the_batch() 
     ];
     assert_eq!(others, [LinearRoute::BlasThenActivate; 4]);
     let with = |activation| LinearShape { epilogue: Epilogue { activation, precision: Fp8 }, ..gelu(Fp8, Fp8) };
-    let others = [gelu(Model, Fp8), with(Activation::None), with(Activation::Swiglu)];
-    assert!(!others.iter().any(|shape| gpu("H100").rounds_in_gemm(shape)));
+    let shapes = [with(Activation::Swiglu), with(Activation::None), gelu(Model, Fp8)];
+    assert_eq!(shapes.map(|shape| gpu("H100").rounds_in_gemm(&shape)), [true, false, false]);
+}
+
+#[test]
+fn a_hoppers_gemm_adds_to_the_stream_only_in_deep_layers_with_full_tiles() {
+    use Precision::{Fp8, Int8, Model};
+    let down =
+        |precision| LinearShape { inputs: 12288, outputs: 3072, precision, bias: true, epilogue: Epilogue::NONE };
+    let adds = |routes: Routes, precision, rows| routes.adds_in_gemm(&down(precision), rows);
+    assert!(adds(gpu("H100"), Model, 4096) && adds(gpu("H100"), Fp8, 8192));
+    let others = [
+        adds(gpu("H100"), Model, 1024),
+        gpu("H100").adds_in_gemm(&LinearShape { inputs: 3072, ..down(Fp8) }, 8192),
+        adds(gpu("H100"), Int8, 8192),
+        adds(gpu("L40S"), Fp8, 8192),
+        adds(gpu("H100").batch_invariant(true), Fp8, 8192),
+    ];
+    assert_eq!(others, [false; 5]);
 }
 
 #[test]

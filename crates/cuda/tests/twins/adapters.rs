@@ -117,7 +117,7 @@ fn large_layers_are_updated_on_both_routes() {
     let routes = [("own", &gpu()), ("portable", &portable_gpu())];
     for (precision, activation) in cases {
         for (route, gpu) in routes {
-            let rounded = if activation == Activation::Gelu { precision } else { Model };
+            let rounded = if activation == Activation::None { Model } else { precision };
             let tolerance = if rounded == Fp8 { NEIGHBOURING_FP8 } else { ROUNDED_THRICE };
             twins!(gpu, tolerance, (route, precision, activation), |b, random| {
                 let layer = layer(&mut random, precision, [outputs, inputs], activation != Activation::Swiglu);

@@ -1,9 +1,12 @@
 //! Layers that fill Hopper's own GEMM, which finishes each tile during the next. Those with SwiGLU or adapters are elsewhere.
 
-use omni_backend::Precision::{Fp8, Full, Model};
-use omni_backend::{Activation, Backend, Epilogue, Linear, QkNormRope, RopePairs, Tensor, Update};
+use std::any::TypeId;
 
-use crate::harness::{NEIGHBOURING_FP8, ROUNDED_THRICE, activated, first_for_races, gpu};
+use omni_backend::Precision::{Fp8, Full, Model};
+use omni_backend::{Activation, Backend, Epilogue, Linear, Packing, QkNormRope, RopePairs, Tensor, Update};
+use omni_cpu::Cpu;
+
+use crate::harness::{Inputs, NEIGHBOURING_FP8, ROUNDED_ONCE, ROUNDED_THRICE, activated, first_for_races, gpu};
 
 /// With so many rows, the last tiles are ragged, and each thread block has several tiles of these layers.
 const ROWS: usize = 1390;
@@ -33,6 +36,50 @@ fn large_projections_are_normalised_and_rotated() {
             let result =
                 b.rotated_linear(updated.then(|| all.slice_rows(3..3 + rows)).as_ref(), &x, &layer, &updates, &rope);
             if updated { result.map(|_| all) } else { result }.unwrap()
+        });
+    }
+}
+
+/// With few inputs, as above, a tile is finished after the next one's steps. With many, it is finished during them. Leading inputs
+/// of zero add steps and change no sum.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_projection_in_fp8_has_the_same_bits_however_many_steps_a_tile_has() {
+    let (gpu, heads, kv_heads, zeros, inputs) = (&gpu(), 24, 23, 24 * 128, 208);
+    let mut random = Inputs::new(gpu);
+    let layer = random.quantized_layer(Fp8, (heads + 2 * kv_heads) * 128, zeros + inputs, true);
+    let x = gpu.upload(&vec![0.0; ROWS * (zeros + inputs)], zeros + inputs, Model).unwrap();
+    gpu.copy(&[(x.slice_cols(zeros..zeros + inputs), random.uneven(ROWS, inputs))]).unwrap();
+    let (weights, rotations) = (&random.model(2, 128), &random.full(ROWS, 128));
+    let rope = QkNormRope { heads, kv_heads, weights: Some(weights), eps: 0.01, rotations, pairs: RopePairs::Adjacent };
+    let [many, few] = [0..zeros + inputs, zeros..zeros + inputs].map(|taken| {
+        let layer = Linear { weight: layer.weight.slice_cols(taken.clone()), bias: layer.bias.clone() };
+        gpu.download(&gpu.rotated_linear(None, &x.slice_cols(taken), &layer, &[], &rope).unwrap()).unwrap()
+    });
+    assert!(many == few && many.iter().any(|&value| value != 0.0));
+}
+
+/// The ends of the sequences lie within a warp's rows. The rows around the stream must stay as they are. Only a Hopper with 132
+/// multiprocessors adds these layers in its GEMM.
+#[test]
+#[ignore = "needs a GPU"]
+fn large_layers_add_to_the_residual_stream() {
+    let (gpu, rows, width) = (&gpu(), 99 * 128 - 18, 1024);
+    let packing = &Packing::new([517, 0, 3, rows - 520]);
+    for case @ (inputs, precision, bias) in
+        first_for_races([(1040, Fp8, true), (2704, Fp8, false), (1032, Model, false), (1416, Model, true)])
+    {
+        twins!(gpu, ROUNDED_THRICE, case, |b, random| {
+            let layer = match precision {
+                Model => Linear { weight: random.weight(width, inputs), bias: bias.then(|| random.model(width, 1)) },
+                _ => random.quantized_layer(precision, width, inputs, bias),
+            };
+            let all = random.between(3 + rows + 5, width, [-4.0, 4.0], Model);
+            let gate = random.between(4, width + 8, [-1.0, 1.0], Model).slice_cols(8..width + 8);
+            let (stream, x) = (all.slice_rows(3..3 + rows), random.uneven(rows, inputs));
+            let was_added = b.try_adding_linear(&stream, &x, &layer, &gate, packing).unwrap();
+            assert!(was_added, "this GPU's routes leave the adding to the norm");
+            all
         });
     }
 }
@@ -67,20 +114,34 @@ fn large_layers_round_gelu_to_fp8() {
     }
 }
 
+/// Rows of `usual` inputs through GELU, in which column 5 is about `outlier`. The CPU, which has no segments, does not round.
+fn with_outlier<B: Backend>(b: &B, random: &mut Inputs<'_, B>, usual: f32, outlier: f32) -> B::Tensor {
+    let mut biases = vec![0.0; 36 * 256];
+    biases[5] = outlier;
+    let weight = random.quantized_weight(Fp8, biases.len(), 208);
+    let layer = Linear { weight, bias: Some(b.upload(&biases, 1, Model).unwrap()) };
+    let precision = if TypeId::of::<B>() == TypeId::of::<Cpu>() { Model } else { Fp8 };
+    activated(b, &random.between(ROWS, 208, [-usual, usual], Model), &layer, Activation::Gelu, precision)
+}
+
 /// With a loose scale, each outlier would flush its row's small values to zero. One that lies in the usual bin may do that to
 /// its own segment, which is then left out.
 #[test]
 #[ignore = "needs a GPU"]
 fn an_outlier_leaves_the_rest_of_its_row_precise() {
     for case @ (usual, outlier, first_checked) in [(2.0, 40.0, 8), (0.002, 0.25, 64)] {
-        let mut biases = vec![0.0; 36 * 256];
-        biases[5] = outlier;
         twins!(&gpu(), NEIGHBOURING_FP8, case, |b, random| {
-            let weight = random.quantized_weight(Fp8, biases.len(), 208);
-            let layer = Linear { weight, bias: Some(b.upload(&biases, 1, Model).unwrap()) };
-            let x = random.between(ROWS, 208, [-usual, usual], Model);
-            activated(b, &x, &layer, Activation::Gelu, Fp8).slice_cols(first_checked..biases.len())
+            with_outlier(b, &mut random, usual, outlier).slice_cols(first_checked..36 * 256)
         });
+    }
+}
+
+/// Without the correction in `unify_scales.cu`, each would be 5% off.
+#[test]
+#[ignore = "needs a GPU"]
+fn an_outlier_that_dominates_its_row_is_as_precise_as_bf16() {
+    for case @ (usual, outlier) in [(2.0, 1240.0), (0.02, 19.5)] {
+        twins!(&gpu(), ROUNDED_ONCE, case, |b, random| with_outlier(b, &mut random, usual, outlier).slice_cols(5..6));
     }
 }
 

@@ -131,30 +131,30 @@ impl<B: Backend> SelfAttention<B> {
         let heads = features.start / size..features.end / size;
         let attended =
             attend(Attention::over(&projected, heads.len(), size, &stream.tokens.packing, stream.causal), heads)?;
-        Ok(self.output([Some(attended.into())], stream.width))
+        Ok(self.output([Some(attended.into())]))
     }
 
     /// Attention over several streams as one sequence, each with its own weights. Returns each stream's output, which must
     /// not be added if the stream has [no output layer](AttentionSpec::out).
     pub fn jointly<const N: usize>(streams: [(&Self, Normed<'_, '_, B>); N]) -> Result<Vec<Output<B>>> {
-        let layers = streams.each_ref().map(|(layer, input)| (*layer, input.stream().width));
+        let layers = streams.each_ref().map(|(layer, _)| *layer);
         let attended = attend(streams.map(|(layer, input)| {
             let precision = layer.input_precision(input.stream().context()).unwrap_or(Precision::Model);
             Attending { share: layer.share.as_deref(), input, precision }
         }))?;
-        let output = |((layer, width), chunks): ((&Self, usize), Vec<Attended<B::Tensor>>)| {
-            layer.output(chunks.into_iter().map(|chunk| chunk.heads), width)
+        let output = |(layer, chunks): (&Self, Vec<Attended<B::Tensor>>)| {
+            layer.output(chunks.into_iter().map(|chunk| chunk.heads))
         };
         Ok(layers.into_iter().zip(attended).map(output).collect())
     }
 
     /// The output layer's result for the `heads` of each chunk.
-    fn output(&self, heads: impl IntoIterator<Item = Option<Arriving<B::Tensor>>>, width: usize) -> Output<B> {
+    fn output(&self, heads: impl IntoIterator<Item = Option<Arriving<B::Tensor>>>) -> Output<B> {
         let share = self.share.clone();
-        Output::new(heads, move |chunk, heads| {
+        Output::new(heads, move |chunk, weighting, heads| {
             let heads = heads.map(|heads| heads.wait(chunk.cx.rank)).transpose()?;
             let out = share.as_ref().and_then(|share| share.out.as_ref());
-            Projection::summed(&chunk.cx, out.zip(heads.as_ref()), width)
+            chunk.add(weighting, out.zip(heads.as_ref()))
         })
     }
 

@@ -7,35 +7,51 @@
 
 use std::mem;
 
-use omni_backend::{Backend, Gate, Modulation, Norm, Precision, Residual};
+use omni_backend::{Backend, Gate, Modulation, Norm, Precision, Residual, Tensor};
 
-use super::Context;
+use super::{Context, Projection};
 use crate::Result;
 
-/// What computes a sublayer's output for one chunk.
-type Work<B> = Box<dyn FnOnce(&mut Chunk<'_, B>) -> Result<Residual<<B as Backend>::Tensor>>>;
+/// What computes a sublayer's output for one chunk, and ends by [adding](Chunk::add) it.
+type Work<B> = Box<dyn FnOnce(&mut Chunk<'_, B>, Weighting<<B as Backend>::Tensor>) -> Result<()>>;
 
 /// A sublayer's output, which is computed once it has been [added](super::ResidualStream::add) to its stream.
 #[must_use]
-pub(crate) struct Output<B: Backend>(pub(super) Vec<Work<B>>);
+pub(crate) struct Output<B: Backend> {
+    work: Vec<Work<B>>,
+    weighting: Weighting<B::Tensor>,
+}
 
 impl<B: Backend> Output<B> {
     /// What `work` computes for each chunk, from that chunk's one of `operands`.
     pub(super) fn new<O: 'static>(
         operands: impl IntoIterator<Item = O>,
-        work: impl Fn(&mut Chunk<'_, B>, O) -> Result<Residual<B::Tensor>> + Clone + 'static,
+        work: impl Fn(&mut Chunk<'_, B>, Weighting<B::Tensor>, O) -> Result<()> + Clone + 'static,
     ) -> Self {
         let for_chunk = |operand: O| -> Work<B> {
             let work = work.clone();
-            Box::new(move |chunk| work(chunk, operand))
+            Box::new(move |chunk, weighting| work(chunk, weighting, operand))
         };
-        Self(operands.into_iter().map(for_chunk).collect())
+        Self { work: operands.into_iter().map(for_chunk).collect(), weighting: Weighting { norm: None, gate: None } }
     }
 
     /// `gate * norm(output)`, where either may be left out.
     pub fn scaled(self, norm: Option<Norm<B::Tensor>>, gate: Option<Gate<B::Tensor>>) -> Self {
-        Self::new(self.0, move |chunk, work| Ok(Residual { norm: norm.clone(), gate: gate.clone(), ..work(chunk)? }))
+        Self { weighting: Weighting { norm, gate }, ..self }
     }
+
+    /// Puts each chunk's work in its queue.
+    pub(super) fn enqueue(self, chunks: &mut [Chunk<'_, B>]) {
+        assert_eq!(self.work.len(), chunks.len(), "the output is of another stream");
+        chunks.iter_mut().zip(self.work).for_each(|(chunk, work)| chunk.queue.push((work, self.weighting.clone())));
+    }
+}
+
+/// How a sublayer's output joins its stream: as `gate * norm(output)`.
+#[derive(Clone)]
+pub(super) struct Weighting<T> {
+    norm: Option<Norm<T>>,
+    gate: Option<Gate<T>>,
 }
 
 /// How a sublayer reads its stream: `norm(x) * (1 + scale) + shift`.
@@ -47,28 +63,45 @@ pub(super) struct Reading<T> {
 
 /// Some consecutive rows of a residual stream.
 ///
-/// Adding a sublayer's output is put off until the next sublayer reads the chunk, so that the add and that sublayer's norm
-/// are one pass over memory, even across the boundary between two blocks.
+/// Between two sublayers, adding the first one's output takes no pass over memory of its own. Either its last GEMM does the add,
+/// or the add is put off and done with the second one's norm, even across the boundary between two blocks.
 pub(super) struct Chunk<'a, B: Backend> {
     pub cx: Context<'a, B>,
     x: B::Tensor,
+    /// Whether something else may hold a view of `x`, which must then not be added to in place.
+    is_shared: bool,
     /// The output that has been computed, and not yet added.
     pending: Option<Residual<B::Tensor>>,
     /// The outputs that are still to be computed, in order.
-    pub queue: Vec<Work<B>>,
+    queue: Vec<(Work<B>, Weighting<B::Tensor>)>,
 }
 
 impl<'a, B: Backend> Chunk<'a, B> {
     pub fn new(cx: Context<'a, B>, x: B::Tensor) -> Self {
-        Self { cx, x, pending: None, queue: Vec::new() }
+        Self { cx, x, is_shared: true, pending: None, queue: Vec::new() }
     }
 
     /// Does the work in the queue.
     pub fn catch_up(&mut self) -> Result<()> {
-        for work in mem::take(&mut self.queue) {
-            let residual = work(self)?;
-            assert!(self.pending.replace(residual).is_none(), "two outputs were added with no read between them");
-        }
+        mem::take(&mut self.queue).into_iter().try_for_each(|(work, weighting)| work(self, weighting))
+    }
+
+    /// Adds a sublayer's output, which is the [sum](Projection::summed) of these `shares` and those of other ranks.
+    pub fn add<'s>(
+        &mut self,
+        Weighting { norm, gate }: Weighting<B::Tensor>,
+        shares: impl IntoIterator<Item = (&'s Projection<B>, &'s B::Tensor)>,
+    ) -> Result<()> {
+        assert!(self.pending.is_none(), "two outputs were added with no read between them");
+        let shares: Vec<_> = shares.into_iter().collect();
+        let is_alone = self.cx.rank.topology.tensor().size == 1;
+        let sum = match (&shares[..], &norm, &gate) {
+            ([(layer, input)], None, Some(Gate { values, tanh: false })) if is_alone && !self.is_shared => {
+                layer.try_adding(&self.cx, &self.x, input, values)?.map(Residual::plain)
+            }
+            _ => Some(Projection::summed(&self.cx, &shares, self.x.cols())?),
+        };
+        self.pending = sum.map(|sum| Residual { norm, gate, ..sum });
         Ok(())
     }
 
@@ -78,6 +111,7 @@ impl<'a, B: Backend> Chunk<'a, B> {
         if let Some(residual) = self.pending.take() {
             self.x = self.cx.backend().add(&self.x, &residual, &self.cx.packing)?;
         }
+        self.is_shared = true;
         Ok(self.x.clone())
     }
 
@@ -93,7 +127,41 @@ impl<'a, B: Backend> Chunk<'a, B> {
             return Ok(backend.norm(&self.x, norm, modulation, packing, precision)?);
         };
         let (sum, normed) = backend.add_norm(&self.x, &residual, norm, modulation, packing, precision)?;
-        self.x = sum;
+        (self.x, self.is_shared) = (sum, false);
         Ok(normed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use omni_core::{DiffusionParallelConfig as Config, Quantization};
+    use omni_cpu::CPU;
+    use omni_parallel::Rank;
+
+    use super::*;
+    use crate::adapters::Adapters;
+    use crate::checkpoint::Dummy;
+    use crate::layers::{FeedForward, ResidualStream, layer_norm};
+    use crate::weights::{Policy, Weights};
+
+    #[test]
+    fn adding_in_place_changes_no_tensor_that_a_caller_holds() {
+        let (rank, source) = (Rank::alone(CPU, Config::SINGLE), Dummy::new());
+        let weights = Weights::loose(&source, Policy::new(rank.topology, &Quantization::default()).unwrap(), &CPU);
+        let layer = FeedForward::swiglu(&weights.block(0), ["gate", "up", "down"], 8, 16).unwrap();
+        let row = || CPU.upload(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0], 8, Precision::Model).unwrap();
+        let cx = Context::new(&rank, omni_backend::Packing::new([1]), [&Adapters::NONE]);
+        let mut held = row();
+        let mut stream = ResidualStream::unrotated(cx, held.clone(), false);
+        for _ in 0..2 {
+            let before = CPU.download(&held).unwrap();
+            for _ in 0..3 {
+                let output = layer.forward(stream.normed(&layer_norm(0.0), None));
+                stream.add(output.scaled(None, Some(Gate { values: row(), tanh: false }))).unwrap();
+            }
+            assert_eq!(CPU.download(&held).unwrap(), before);
+            held = stream.values().unwrap();
+            assert_ne!(CPU.download(&held).unwrap(), before);
+        }
     }
 }

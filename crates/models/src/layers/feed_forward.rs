@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use omni_backend::{Activation, Backend, Precision, Tensor};
+use omni_backend::{Activation, Backend, Precision};
 
 use super::projection::Widening;
 use super::{Context, Normed, Output, Projection};
@@ -85,9 +85,9 @@ impl<B: Backend> FeedForward<B> {
 
     pub fn forward(&self, input: Normed<'_, '_, B>) -> Output<B> {
         let (layer, precision) = (self.clone(), self.input_precision(input.stream().context()));
-        input.through(precision.unwrap_or(Precision::Model), move |cx, x| {
-            let share = layer.hidden(cx, x)?;
-            Projection::summed(cx, share.as_ref().map(|(down, hidden)| (*down, hidden)), x.cols())
+        input.through(precision.unwrap_or(Precision::Model), move |chunk, weighting, x| {
+            let share = layer.hidden(&chunk.cx, x)?;
+            chunk.add(weighting, share.as_ref().map(|(down, hidden)| (*down, hidden)))
         })
     }
 
@@ -132,9 +132,10 @@ impl<B: Backend> UnfusedFeedForward<B> {
     pub fn forward(&self, input: Normed<'_, '_, B>) -> Output<B> {
         let Some(share) = self.layers.share.clone() else { return self.layers.forward(input) };
         let (precision, activate) = (share[0].input_precision(input.stream().context()), self.activate);
-        input.through(precision, move |cx, x| {
+        input.through(precision, move |chunk, weighting, x| {
             let [up, down] = &*share;
-            Projection::summed(cx, [(down, &activate(cx.backend(), &up.forward(cx, x)?)?)], x.cols())
+            let hidden = activate(chunk.cx.backend(), &up.forward(&chunk.cx, x)?)?;
+            chunk.add(weighting, [(down, &hidden)])
         })
     }
 }

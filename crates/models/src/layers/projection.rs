@@ -262,16 +262,33 @@ impl<B: Backend> Projection<B> {
         backend.rotated_linear(out, x, &layer, &updates, rope)
     }
 
+    /// Adds `gate * (x Wᵀ + b)` to the residual `stream` if the backend [will](Backend::try_adding_linear). Otherwise returns
+    /// what [`unscaled`](Self::unscaled) would.
+    pub(super) fn try_adding(
+        &self,
+        cx: &Context<'_, B>,
+        stream: &B::Tensor,
+        x: &B::Tensor,
+        gate: &B::Tensor,
+    ) -> Result<Option<Unscaled<B::Tensor>>> {
+        let backend = backend_for(cx, x);
+        let updates = cx.adapted.updates(backend, self.target, x, &(0..stream.cols()))?;
+        let layer = self.linear(backend)?;
+        if updates.is_empty() && backend.try_adding_linear(stream, x, &layer, gate, &cx.packing)? {
+            return Ok(None);
+        }
+        Ok(Some(backend.updated_unscaled(x, &layer, &updates)?))
+    }
+
     /// A sublayer's output, `width` wide: the sum over the tensor-parallel ranks of each one's
     /// [`input_share`](Self::input_share) applied to its features. A rank has two `shares` if the sublayer has two kinds of
     /// features, and none if it has no features.
-    pub(super) fn summed<'s>(
+    pub(super) fn summed(
         cx: &Context<'_, B>,
-        shares: impl IntoIterator<Item = (&'s Self, &'s B::Tensor)>,
+        shares: &[(&Self, &B::Tensor)],
         width: usize,
     ) -> Result<Residual<B::Tensor>> {
-        let (mut shares, group) = (shares.into_iter(), cx.rank.topology.tensor());
-        let (first, second) = (shares.next(), shares.next());
+        let (first, second, group) = (shares.first(), shares.get(1), cx.rank.topology.tensor());
         if let (Some((layer, x)), 1) = (first, group.size) {
             let second_output = second.map(|(layer, x)| layer.unscaled(cx, x, 0..width)).transpose()?;
             return Ok(Residual { second_output, ..Residual::plain(layer.unscaled(cx, x, 0..width)?) });

@@ -4,10 +4,10 @@
 //! The features are never joined. The output layer is cut into the columns for each, and the two products are added when
 //! the stream is next read. So each half takes the same routes, shares and precisions as it does in any other block.
 
-use omni_backend::{Activation, Backend, Precision, Tensor};
+use omni_backend::{Activation, Backend, Precision};
 
 use super::attending::{Attended, Attending, attend};
-use super::{AttentionSpec, FeedForward, Normed, Output, Projection, SelfAttention};
+use super::{AttentionSpec, FeedForward, Normed, Output, SelfAttention};
 use crate::Result;
 use crate::weights::Weights;
 
@@ -44,7 +44,7 @@ impl<B: Backend> SideBySide<B> {
         let (share, mlp) = (self.attention.share.clone(), self.mlp.clone());
         let is_chunked = input.stream().tokens.are_chunked();
         let chunks = attend([Attending { share: share.as_deref(), input, precision }])?.remove(0);
-        Ok(Output::new(chunks, move |chunk, Attended { input, heads }| {
+        Ok(Output::new(chunks, move |chunk, weighting, Attended { input, heads }| {
             // The MLP can hide the transfer of attention's heads, but then has fewer multiprocessors from start to end. That
             // pays only on links that are slow enough for chunks.
             if !is_chunked {
@@ -54,7 +54,7 @@ impl<B: Backend> SideBySide<B> {
             let heads = heads.map(|heads| heads.wait(chunk.cx.rank)).transpose()?;
             let out = share.as_ref().and_then(|share| share.out.as_ref()).zip(heads.as_ref());
             let down = hidden.as_ref().map(|(down, hidden)| (*down, hidden));
-            Projection::summed(&chunk.cx, out.into_iter().chain(down), input.cols())
+            chunk.add(weighting, out.into_iter().chain(down))
         }))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::cell::OnceCell;
 
-use omni_backend::{Backend, Gate, Modulation, Norm, NormKind, Packing, Precision, Residual, Tensor};
+use omni_backend::{Backend, Gate, Modulation, Norm, NormKind, Packing, Precision, Tensor};
 use omni_parallel::{Tokens, gather_rotations};
 
-use super::chunk::{Chunk, Reading};
+use super::chunk::{Chunk, Reading, Weighting};
 use super::{Context, Output, Projection, Slot};
 use crate::Result;
 use crate::family::Rotations;
@@ -22,7 +22,7 @@ pub(crate) struct ResidualStream<'a, B: Backend> {
     pub(super) causal: bool,
     /// A row for each sequence of `cx`. `None` outside the denoiser's passes, where there is no timestep.
     modulation: Option<B::Tensor>,
-    pub(super) width: usize,
+    width: usize,
     chunks: Vec<Chunk<'a, B>>,
 }
 
@@ -111,9 +111,8 @@ impl<'a, B: Backend> ResidualStream<'a, B> {
     }
 
     /// Adds the output of the sublayer that last read the stream.
-    pub fn add(&mut self, Output(work): Output<B>) -> Result<()> {
-        assert_eq!(work.len(), self.chunks.len(), "the output is of another stream");
-        self.chunks.iter_mut().zip(work).for_each(|(chunk, work)| chunk.queue.push(work));
+    pub fn add(&mut self, output: Output<B>) -> Result<()> {
+        output.enqueue(&mut self.chunks);
         // One chunk has no other to make way for, and its weights are then used in the order of the layers.
         if let [only] = &mut self.chunks[..] { only.catch_up() } else { Ok(()) }
     }
@@ -155,15 +154,16 @@ impl<'s, 'a, B: Backend> Normed<'s, 'a, B> {
         Ok((stream.chunks.iter_mut().enumerate().map(read).collect::<Result<_>>()?, stream))
     }
 
-    /// The output of a sublayer that treats each token on its own. `layer` is given each chunk in `precision`, when its turn comes.
+    /// The output of a sublayer that treats each token on its own. When a chunk's turn comes, `layer` is given its tokens
+    /// in `precision`, and [adds](Chunk::add) to it.
     pub(super) fn through(
         self,
         precision: Precision,
-        layer: impl Fn(&Context<'_, B>, &B::Tensor) -> Result<Residual<B::Tensor>> + Clone + 'static,
+        layer: impl Fn(&mut Chunk<'_, B>, Weighting<B::Tensor>, &B::Tensor) -> Result<()> + Clone + 'static,
     ) -> Output<B> {
-        Output::new(vec![self.reading; self.stream.chunks.len()], move |chunk, reading| {
+        Output::new(vec![self.reading; self.stream.chunks.len()], move |chunk, weighting, reading| {
             let x = chunk.read(&reading, precision)?;
-            layer(&chunk.cx, &x)
+            layer(chunk, weighting, &x)
         })
     }
 

@@ -76,7 +76,7 @@ fn pass(config: Config, method: Option<QuantizationMethod>) -> Taken {
     let (dry, clock, source) = (DryRun::new(true), Rc::new(Clock::default()), Dummy::new());
     let rank = Rank::new(dry.clone(), Box::new(Link(dry.clone(), clock.clone())), config, 0);
     let policy = Policy::new(Topology { config, index: 0 }, &Quantization { method, ..Quantization::default() });
-    let weights = Weights::dry(&source, policy.unwrap(), &dry).block(0);
+    let weights = Weights::loose(&source, policy.unwrap(), &dry).block(0);
     let spec = AttentionSpec {
         width: WIDTH,
         heads: HEADS,

@@ -130,12 +130,10 @@ pub(crate) struct Weights<'a, B: Backend> {
 }
 
 #[cfg(test)]
-impl<'a> Weights<'a, DryRun> {
+impl<'a, B: Backend> Weights<'a, B> {
     /// The weights of layers that belong to no network.
-    pub fn dry(source: &'a dyn TensorSource, policy: Rc<Policy>, dry: &'a DryRun) -> Self {
-        let supply = Rc::new(|weight: Weight<'a>, _| {
-            Placed::Resident(dry.tensor(weight.rows(), weight.cols(), weight.precision))
-        });
+    pub fn loose(source: &'a dyn TensorSource, policy: Rc<Policy>, backend: &'a B) -> Self {
+        let supply = Rc::new(|weight, _| Placed::Resident(backend.load(&[weight], &|_| ()).unwrap().remove(0)));
         Self { source, prefix: String::new(), role: Role::Auxiliary, policy, supply, noted: Rc::default() }
     }
 }
