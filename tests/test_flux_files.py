@@ -155,6 +155,14 @@ def test_another_models_dit_is_refused_by_name(configs_for, tmp_path, models, ch
     assert named in refusal("plan", served, "--transformer", path)
 
 
+def test_a_misshapen_dit_of_the_right_model_is_not_only_sent_back_to_it(configs_for, tmp_path):
+    shapes = published_dit(configs_for(DEV)) | {"txt_in.weight": [3072, 2048]}
+    path = write_headers(tmp_path / "dit.safetensors", {name: ("BF16", shape) for name, shape in shapes.items()})
+    message = refusal("plan", configs_for(DEV), "--transformer", path)
+    assert "`txt_in.weight` has shape [3072, 2048]" in message
+    assert "the file is damaged or of a variant" in message
+
+
 def test_klein_4b_fits_a_cap_of_7_and_a_half_gib(configs_for):
     held, streamed = plan(configs_for("flux2-klein-4b"), "--max-gpu-memory", 7.5)
     assert held <= 7.5

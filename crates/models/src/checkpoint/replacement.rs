@@ -102,7 +102,12 @@ impl Replacement {
     /// What to do about weights that do not suit the model.
     fn advice(&self) -> String {
         let general = format!("give {} weights that were made for this model", self.component.flag());
+        let is_served = self.contents.network(self.component).is_some_and(|network| !network.models.is_empty());
         match self.contents.describe(&self.path) {
+            Some(contents) if is_served => format!(
+                "{general}. By its names, {contents}. If that is the model that you gave, the file is damaged or of a variant \
+                 that Omni does not serve: download it again, or use another"
+            ),
             Some(contents) => format!("{general}. By its names, {contents}"),
             None => general,
         }
