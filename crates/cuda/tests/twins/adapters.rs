@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use omni_backend::Precision::{Fp8, Int8, Model};
-use omni_backend::{Activation, Backend, Down, Epilogue, Linear, Precision, Shrink, Tensor, Update};
+use omni_backend::{Activation, Backend, Down, Epilogue, Shrink, Tensor, Update};
 
 use crate::harness::{Inputs, NEIGHBOURING_FP8, ROUNDED_ONCE, ROUNDED_THRICE, gpu, portable_gpu};
 
@@ -11,14 +11,6 @@ const ACTIVATIONS: [Activation; 3] = [Activation::None, Activation::Gelu, Activa
 
 /// The rows, outputs and rank of an update.
 type Rectangle = (Range<usize>, Range<usize>, usize);
-
-fn layer<B: Backend>(random: &mut Inputs<B>, precision: Precision, shape: [usize; 2], bias: bool) -> Linear<B::Tensor> {
-    let [outputs, inputs] = shape;
-    match precision {
-        Model => Linear { weight: random.weight(outputs, inputs), bias: bias.then(|| random.model(outputs, 1)) },
-        _ => random.quantized_layer(precision, outputs, inputs, bias),
-    }
-}
 
 /// Each update reads some columns of a wider matrix, as those of stacked layers do.
 fn updates<B: Backend>(random: &mut Inputs<B>, rectangles: &[Rectangle]) -> Vec<Update<B::Tensor>> {
@@ -98,7 +90,7 @@ fn updates_are_added_to_any_rectangle() {
     for (rectangles, precision) in [(&few, Model), (&few, Fp8), (&few, Int8), (&many, Model), (&many, Fp8)] {
         for activation in ACTIVATIONS {
             twins!(gpu, ROUNDED_THRICE, (rectangles.len(), precision, activation), |b, random| {
-                let (x, layer) = (random.uneven(rows, 48), layer(&mut random, precision, [outputs, 48], true));
+                let (x, layer) = (random.uneven(rows, 48), random.layer(precision, [outputs, 48], true));
                 let epilogue = Epilogue { activation, precision: Model };
                 b.updated_linear(&x, &layer, &updates(&mut random, rectangles), epilogue).unwrap()
             });
@@ -120,7 +112,7 @@ fn large_layers_are_updated_on_both_routes() {
             let rounded = if activation == Activation::None { Model } else { precision };
             let tolerance = if rounded == Fp8 { NEIGHBOURING_FP8 } else { ROUNDED_THRICE };
             twins!(gpu, tolerance, (route, precision, activation), |b, random| {
-                let layer = layer(&mut random, precision, [outputs, inputs], activation != Activation::Swiglu);
+                let layer = random.layer(precision, [outputs, inputs], activation != Activation::Swiglu);
                 // The portable route rounds the product before it adds the updates, as diffusers does. Where the two cancel
                 // in a gate, SwiGLU magnifies that rounding beyond any bound on the result, so the product is kept small.
                 let x = match (route, activation) {
@@ -142,7 +134,7 @@ fn narrow_tiles_are_updated() {
     let rectangles = [(0..1390, 0..2000, 32), (300..1390, 2000..outputs, 72)];
     for precision in [Model, Fp8] {
         twins!(&gpu(), ROUNDED_THRICE, precision, |b, random| {
-            let (x, layer) = (random.uneven(rows, inputs), layer(&mut random, precision, [outputs, inputs], true));
+            let (x, layer) = (random.uneven(rows, inputs), random.layer(precision, [outputs, inputs], true));
             b.updated_linear(&x, &layer, &updates(&mut random, &rectangles), Epilogue::NONE).unwrap()
         });
     }
@@ -155,7 +147,7 @@ fn one_sequences_fault_reaches_no_other() {
         twins!(&gpu(), ROUNDED_THRICE, rows, |b, random| {
             let mut updates = updates(&mut random, &[(0..13, 0..outputs, 8), (13..rows, 0..outputs, 8)]);
             updates[0].shrunk = b.upload(&[f32::NAN; 13 * 8], 8, Model).unwrap();
-            let (x, layer) = (random.model(rows, 48), layer(&mut random, Model, [outputs, 48], false));
+            let (x, layer) = (random.model(rows, 48), random.layer(Model, [outputs, 48], false));
             b.updated_linear(&x, &layer, &updates, Epilogue::NONE).unwrap().slice_rows(13..rows)
         });
     }

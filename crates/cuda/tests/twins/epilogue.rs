@@ -20,10 +20,7 @@ fn large_projections_are_normalised_and_rotated() {
     let cases = [(1400, Model, true, false), (208, Fp8, true, false), (208, Model, false, true), (48, Fp8, true, true)];
     for case @ (inputs, precision, normed, updated) in cases {
         twins!(gpu, ROUNDED_THRICE, case, |b, random| {
-            let layer = match precision {
-                Model => Linear { weight: random.weight(width, inputs), bias: normed.then(|| random.model(width, 1)) },
-                _ => random.quantized_layer(precision, width, inputs, true),
-            };
+            let layer = random.layer(precision, [width, inputs], normed || precision == Fp8);
             let (shrunk, up) = (random.model(900, 24), random.weight(6000, 24));
             let updates = Vec::from_iter(updated.then_some(Update { first_row: 300, first_output: 1003, shrunk, up }));
             // The sums are rounded before they are rotated. Where two terms then cancel, only small rotations bound the error.
@@ -70,10 +67,7 @@ fn large_layers_add_to_the_residual_stream() {
         first_for_races([(1040, Fp8, true), (2704, Fp8, false), (1032, Model, false), (1416, Model, true)])
     {
         twins!(gpu, ROUNDED_THRICE, case, |b, random| {
-            let layer = match precision {
-                Model => Linear { weight: random.weight(width, inputs), bias: bias.then(|| random.model(width, 1)) },
-                _ => random.quantized_layer(precision, width, inputs, bias),
-            };
+            let layer = random.layer(precision, [width, inputs], bias);
             let all = random.between(3 + rows + 5, width, [-4.0, 4.0], Model);
             let gate = random.between(4, width + 8, [-1.0, 1.0], Model).slice_cols(8..width + 8);
             let (stream, x) = (all.slice_rows(3..3 + rows), random.uneven(rows, inputs));

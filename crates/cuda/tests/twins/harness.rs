@@ -163,6 +163,14 @@ impl<'a, B: Backend> Inputs<'a, B> {
         Linear { weight: self.quantized_weight(precision, outputs, inputs), bias: bias.then(|| self.model(outputs, 1)) }
     }
 
+    /// A layer in any `precision`.
+    pub fn layer(&mut self, precision: Precision, [outputs, inputs]: [usize; 2], bias: bool) -> Linear<B::Tensor> {
+        if precision != Precision::Model {
+            return self.quantized_layer(precision, outputs, inputs, bias);
+        }
+        Linear { weight: self.weight(outputs, inputs), bias: bias.then(|| self.model(outputs, 1)) }
+    }
+
     /// Rows of very different sizes, so that a wrong scale shows.
     pub fn uneven(&mut self, rows: usize, cols: usize) -> B::Tensor {
         let small = self.between(rows / 2, cols, [-0.3, 0.4], Precision::Model);

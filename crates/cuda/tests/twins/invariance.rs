@@ -65,18 +65,6 @@ impl Faults {
     }
 }
 
-fn layer(
-    random: &mut Inputs<Cuda>,
-    precision: Precision,
-    [outputs, inputs]: [usize; 2],
-    bias: bool,
-) -> Linear<GpuTensor> {
-    match precision {
-        Model => Linear { weight: random.weight(outputs, inputs), bias: bias.then(|| random.model(outputs, 1)) },
-        _ => random.quantized_layer(precision, outputs, inputs, bias),
-    }
-}
-
 /// Calls `check` with each of [`LAYERS`] in each precision and on each route, with an input and a name for the case.
 fn each_layer(mut check: impl FnMut(&Cuda, &mut Inputs<Cuda>, &GpuTensor, &Linear<GpuTensor>, Epilogue, String)) {
     for routes in LINEAR_ROUTES {
@@ -85,7 +73,7 @@ fn each_layer(mut check: impl FnMut(&Cuda, &mut Inputs<Cuda>, &GpuTensor, &Linea
         for shape @ (inputs, outputs, bias, activation) in LAYERS {
             let (x, epilogue) = (random.uneven(ROWS, inputs), Epilogue { activation, precision: Model });
             for precision in [Model, Fp8, Int8] {
-                let layer = layer(random, precision, [outputs, inputs], bias);
+                let layer = random.layer(precision, [outputs, inputs], bias);
                 check(gpu, random, &x, &layer, epilogue, format!("{routes:?} {precision:?} {shape:?}"));
             }
         }
@@ -163,7 +151,7 @@ fn huge_rehearsals_change_no_bit() {
         for rows in [1, 19, 59, 333, 1500] {
             let [one, other] = [&fresh, &rehearsed].map(|gpu| {
                 let random = &mut Inputs::new(gpu);
-                let (x, layer) = (random.model(rows, 3072), layer(random, Model, [1536, 3072], true));
+                let (x, layer) = (random.model(rows, 3072), random.layer(Model, [1536, 3072], true));
                 let qkv = gpu.linear(&x, &layer, Epilogue::NONE).unwrap();
                 let attended = gpu.attention(&Attention::over(&qkv, 1, 512, &Packing::new([rows]), false)).unwrap();
                 [qkv, attended].map(|x| gpu.download(&x).unwrap())
