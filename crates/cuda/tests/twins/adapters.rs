@@ -105,13 +105,21 @@ fn large_layers_are_updated_on_both_routes() {
     let (rows, inputs, outputs) = (1390, 208, 35 * 256);
     let rectangles =
         [(0..700, 0..4480, 32), (0..700, 4480..8960, 24), (700..1390, 1003..6001, 136), (650..651, 8959..8960, 8)];
-    let cases = [Model, Fp8].into_iter().flat_map(|precision| ACTIVATIONS.map(|activation| (precision, activation)));
+    // The precision of the layer, its activation, and the precision of its result.
+    let cases = [
+        (Model, Activation::None, Model),
+        (Model, Activation::Gelu, Model),
+        (Model, Activation::Swiglu, Model),
+        (Fp8, Activation::None, Model),
+        (Fp8, Activation::Gelu, Fp8),
+        (Fp8, Activation::Swiglu, Model),
+        (Fp8, Activation::Swiglu, Fp8),
+    ];
     let routes = [("own", &gpu()), ("portable", &portable_gpu())];
-    for (precision, activation) in cases {
+    for case @ (precision, activation, rounded) in cases {
         for (route, gpu) in routes {
-            let rounded = if activation == Activation::None { Model } else { precision };
             let tolerance = if rounded == Fp8 { NEIGHBOURING_FP8 } else { ROUNDED_THRICE };
-            twins!(gpu, tolerance, (route, precision, activation), |b, random| {
+            twins!(gpu, tolerance, (route, case), |b, random| {
                 let layer = random.layer(precision, [outputs, inputs], activation != Activation::Swiglu);
                 // The portable route rounds the product before it adds the updates, as diffusers does. Where the two cancel
                 // in a gate, SwiGLU magnifies that rounding beyond any bound on the result, so the product is kept small.
