@@ -24,6 +24,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // These fields hold pictures, and are not copied out of the message that they came in.
     tonic_prost_build::configure()
         .bytes(".omni.worker.v1.Decoded.rgb")
+        .bytes(".omni.worker.v1.Previewed.rgb")
         .bytes(".omni.worker.v1.Job.cbor")
         .compile_fds(descriptors)?;
     Ok(())

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 /// An image's extent in pixels.
@@ -42,7 +43,7 @@ pub struct Image {
     /// The extent of `rgb`.
     pub size: Size,
     /// Three bytes a pixel, row by row from the top.
-    pub rgb: Vec<u8>,
+    pub rgb: Bytes,
 }
 
 impl fmt::Debug for Image {

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use omni_core::{AdapterId, Image, Job, JobId, RankId, Report, Round, Size};
+use prost::bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -93,7 +94,7 @@ impl From<Report> for wire::FromWorker {
                 Kind::Stepped(wire::Stepped { jobs: numbers(jobs), shortened: numbers(shortened), nanos: nanos(took) })
             }
             Report::Decoded { job, image: Image { size: Size { width, height }, rgb }, took } => {
-                Kind::Decoded(wire::Decoded { job: job.0, width, height, rgb: rgb.into(), nanos: nanos(took) })
+                Kind::Decoded(wire::Decoded { job: job.0, width, height, rgb, nanos: nanos(took) })
             }
             Report::Failed { jobs, message } => Kind::Failed(wire::Failed { jobs: numbers(jobs), message }),
             Report::RoundDone => Kind::RoundDone(wire::RoundDone {}),
@@ -126,7 +127,7 @@ impl TryFrom<wire::FromWorker> for Report {
                 Self::Stepped { jobs: ids(jobs), shortened: ids(shortened), took: Duration::from_nanos(nanos) }
             }
             Kind::Decoded(wire::Decoded { job, width, height, rgb, nanos }) => {
-                let image = image(Size { width, height }, rgb.into())?;
+                let image = image(Size { width, height }, rgb)?;
                 Self::Decoded { job: JobId(job), image, took: Duration::from_nanos(nanos) }
             }
             Kind::Failed(wire::Failed { jobs, message }) => Self::Failed { jobs: ids(jobs), message },
@@ -146,7 +147,7 @@ fn from_cbor<T: DeserializeOwned>(cbor: &[u8]) -> Result<T, Malformed> {
     ciborium::from_reader(cbor).map_err(|_| Malformed("a job or an order that cannot be read"))
 }
 
-fn image(size: Size, rgb: Vec<u8>) -> Result<Image, Malformed> {
+fn image(size: Size, rgb: Bytes) -> Result<Image, Malformed> {
     if size.pixels().checked_mul(3) != Some(rgb.len() as u64) {
         return Err(Malformed("an image whose bytes do not match its size"));
     }
@@ -223,7 +224,7 @@ mod tests {
     fn an_image_must_fill_its_size() {
         let decoded = |bytes| Report::Decoded {
             job: JobId(1),
-            image: Image { size: Size { width: 2, height: 3 }, rgb: vec![7; bytes] },
+            image: Image { size: Size { width: 2, height: 3 }, rgb: vec![7; bytes].into() },
             took: Duration::from_micros(5),
         };
         assert_eq!(wire::FromWorker::from(decoded(18)).try_into(), Ok(decoded(18)));

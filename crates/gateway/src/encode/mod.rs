@@ -83,7 +83,7 @@ pub fn crop(image: Image, size: Size) -> Image {
     let top = (image.size.height - size.height) as usize / 2;
     let rows = image.rgb.chunks(3 * image.size.width as usize).skip(top).take(size.height as usize);
     let rows: Vec<_> = rows.map(|row| &row[3 * left..][..3 * size.width as usize]).collect();
-    Image { size, rgb: rows.concat() }
+    Image { size, rgb: rows.concat().into() }
 }
 
 #[cfg(test)]
@@ -93,6 +93,6 @@ mod tests {
     #[test]
     fn cropping_rounds_the_offset_down() {
         let image = Image { size: Size { width: 5, height: 4 }, rgb: (0..20).flat_map(|pixel| [pixel; 3]).collect() };
-        assert_eq!(crop(image, Size { width: 2, height: 1 }).rgb, [6, 6, 6, 7, 7, 7]);
+        assert_eq!(crop(image, Size { width: 2, height: 1 }).rgb[..], [6, 6, 6, 7, 7, 7]);
     }
 }

@@ -84,7 +84,7 @@ impl<B: Backend> Runner<B> {
         let Networks { vae, rank, .. } = &self.networks;
         let Some(picture) = vae.decode(rank, latents, patches, divisor)? else { return Ok(None) };
         let size = Size { width: picture.width as u32, height: picture.height as u32 };
-        Ok(Some(Image { size, rgb: self.backend().pixels(&picture.values)? }))
+        Ok(Some(Image { size, rgb: self.backend().pixels(&picture.values)?.into() }))
     }
 }
 

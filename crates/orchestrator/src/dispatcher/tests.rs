@@ -185,7 +185,7 @@ fn rounds_stay_one_ahead_of_the_slowest_rank() {
 fn times_and_counts_are_rank_zeros() {
     let mut rig = Rig::ready();
     let (id, mut events) = rig.submit(job(16, 2)).unwrap();
-    let (took, image) = (Duration::from_secs(1), Image { size: Size { width: 1, height: 1 }, rgb: vec![0; 3] });
+    let (took, image) = (Duration::from_secs(1), Image { size: Size { width: 1, height: 1 }, rgb: vec![0; 3].into() });
     rig.now = 7.0;
     rig.report(1, Report::Memory { peak_bytes: 9 });
     rig.report(0, Report::Memory { peak_bytes: 5 });

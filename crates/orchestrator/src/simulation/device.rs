@@ -70,7 +70,7 @@ pub struct Device {
 }
 
 pub fn picture(job: &Job) -> Image {
-    Image { size: Size { width: 1, height: 1 }, rgb: job.seed.to_le_bytes()[..3].into() }
+    Image { size: Size { width: 1, height: 1 }, rgb: job.seed.to_le_bytes()[..3].to_vec().into() }
 }
 
 fn tokens(job: &Job) -> f64 {

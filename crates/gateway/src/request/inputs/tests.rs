@@ -120,7 +120,7 @@ fn the_crop_of_a_result_lines_up_with_its_input() {
     let job = last_job(&painter(), json!({"image": url(&png(21, 35, shade)), "mask": white(21, 35)}));
     let StartImage { image, mask, .. } = job.start.unwrap();
     assert_eq!([job.size, image.size(), mask.unwrap().size()], [size(32, 48); 3]);
-    let drawn = Image { size: job.size, rgb: image.pixels().into() };
+    let drawn = Image { size: job.size, rgb: image.pixels().to_vec().into() };
     assert_eq!(encode::crop(drawn, size(21, 35)).rgb, grey(21, 35, shade).rgb);
 }
 
