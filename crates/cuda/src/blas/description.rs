@@ -118,13 +118,18 @@ impl Description {
     }
 
     pub fn allows(&self, algorithm: &Algorithm) -> bool {
+        self.workspace_bytes(algorithm).is_some_and(|bytes| bytes <= WORKSPACE_BYTES)
+    }
+
+    /// The scratch memory that a kernel asks for, if it can run the product.
+    pub fn workspace_bytes(&self, algorithm: &Algorithm) -> Option<usize> {
         let [w, x, out] = self.layouts();
         // SAFETY: a result is plain numbers, and every descriptor is live.
         unsafe {
             let mut needs = std::mem::zeroed();
             let status =
                 sys::cublasLtMatmulAlgoCheck(self.handle, self.operation.0, w, x, out, out, algorithm, &mut needs);
-            status.result().is_ok() && needs.workspaceSize <= WORKSPACE_BYTES
+            status.result().is_ok().then_some(needs.workspaceSize)
         }
     }
 

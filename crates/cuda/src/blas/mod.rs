@@ -45,25 +45,22 @@ pub(crate) struct Gemm<'a> {
 }
 
 /// What tells one of cuBLASLt's kernels from another.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Kernel {
     algorithm: [u64; 8],
     precisions: [Precision; 3],
     switches: [bool; 3],
+    /// Whether it is denied the counter from which its thread blocks would take their tiles. cuBLASLt then runs a variant
+    /// that deals them out in a fixed order, and saves the 3 µs that clearing the counter takes. The sums are the same.
+    goes_without_counter: bool,
 }
 
-impl Kernel {
-    fn new(shape: &Shape, algorithm: &Algorithm) -> Self {
-        let (precisions, switches) =
-            (shape.operands.map(|(.., precision)| precision), [shape.transpose_w, shape.bias, shape.gelu]);
-        Self { algorithm: algorithm.data, precisions, switches }
-    }
-}
+type Plan = (Description, Algorithm, Kernel);
 
 pub(crate) struct Blas {
     gpu: Gpu,
     handle: Owned<sys::cublasLtHandle_t>,
-    plans: RefCell<LruCache<Shape, (Description, Algorithm)>>,
+    plans: RefCell<LruCache<Shape, Plan>>,
     rehearsed: RefCell<HashSet<Kernel>>,
     pinned: RefCell<PinnedKernels>,
 }
@@ -102,8 +99,9 @@ impl Blas {
         let shape =
             Shape { operands, transpose_w, bias: bias.is_some(), gelu, multiprocessors, unsplit: route.fixes_order() };
         let mut plans = self.plans.borrow_mut();
-        let (description, algorithm) = plans.try_get_or_insert(shape, || self.plan(shape, route, rehearsing))?;
-        if rehearsing && !self.rehearsed.borrow_mut().insert(Kernel::new(&shape, algorithm)) {
+        let (description, algorithm, kernel) =
+            plans.try_get_or_insert(shape, || self.plan(shape, route, rehearsing))?;
+        if rehearsing && !self.rehearsed.borrow_mut().insert(*kernel) {
             return Ok(());
         }
         if let Some(bias) = bias {
@@ -112,7 +110,7 @@ impl Blas {
         let [w_layout, x_layout, out_layout] = description.layouts();
         let (one, zero) = (1f32, 0f32);
         // SAFETY: the layouts were made from these tensors' shapes, and the workspace's size is its own.
-        unsafe {
+        let launch = |workspace: Option<&GpuTensor>| unsafe {
             result::matmul(
                 self.handle.0,
                 description.operation.0,
@@ -127,21 +125,40 @@ impl Blas {
                 out.address as _,
                 out_layout,
                 algorithm,
-                workspace.address as _,
-                workspace.span(),
+                workspace.map_or(0, |own| own.address) as _,
+                workspace.map_or(0, GpuTensor::span),
                 self.gpu.raw_stream().cast(),
             )
+        };
+        // A version of cuBLASLt that has no variant without the counter refuses before it launches anything.
+        if kernel.goes_without_counter && launch(None).is_ok() {
+            return Ok(());
         }
-        .or_fail("multiplying matrices")
+        launch(Some(workspace)).or_fail("multiplying matrices")
     }
 
-    fn plan(&self, shape: Shape, route: BlasRoute, rehearsing: bool) -> Result<(Description, Algorithm)> {
+    fn plan(&self, shape: Shape, route: BlasRoute, rehearsing: bool) -> Result<Plan> {
         let description = Description::new(self.handle.0, shape)?;
         let mut algorithm = self.quickest(&description, !rehearsing && route != BlasRoute::ByShape)?;
         if route.fixes_order() {
             algorithm = self.pinned.borrow_mut().choose(&description, route, algorithm)?;
         }
-        Ok((description, algorithm))
+        let kernel = self.kernel(&description, &algorithm);
+        Ok((description, algorithm, kernel))
+    }
+
+    fn kernel(&self, description: &Description, algorithm: &Algorithm) -> Kernel {
+        let Shape { operands, transpose_w, bias, gelu, multiprocessors, .. } = description.shape;
+        // Beside an exchange some thread blocks start late, and the counter lets them take fewer tiles. The side stream's
+        // work yields to the main stream's, and was measured not to need that.
+        let is_alone_on_hopper = self.gpu.routes.uses_hopper_kernels() && multiprocessors == 0;
+        Kernel {
+            algorithm: algorithm.data,
+            precisions: operands.map(|(.., precision)| precision),
+            switches: [transpose_w, bias, gelu],
+            goes_without_counter: is_alone_on_hopper
+                && description.workspace_bytes(algorithm) == Some(size_of::<u32>()),
+        }
     }
 
     /// The best kernel. With `prefer_loaded`, a small product takes the best of those that a rehearsal has loaded.
@@ -161,7 +178,7 @@ impl Blas {
             fitted(description.suggestions(1)?[0])
         };
         let rehearsed = self.rehearsed.borrow();
-        let is_loaded = |algorithm: &Algorithm| rehearsed.contains(&Kernel::new(&shape, algorithm));
+        let is_loaded = |algorithm: &Algorithm| rehearsed.contains(&self.kernel(description, algorithm));
         if rows * inputs * outputs > SMALL || !prefer_loaded || rehearsed.is_empty() || is_loaded(&best) {
             return Ok(best);
         }
