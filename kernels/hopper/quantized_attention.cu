@@ -33,6 +33,8 @@ constexpr float STEEPEST = 1 << 15;
 constexpr float TOP_EXPONENT = 8;
 // The running maximum, `peak`, may lag this far behind the true one, in base 2, so that the output is seldom rescaled.
 constexpr float SLACK = 16;
+// A sequence's last block often holds little more than a short prompt. With at most so many keys, its padding is skipped.
+constexpr int FEW_KEYS = MMA_BYTES;
 
 // Mirrors `QuantizedOperands` in the cuda crate.
 struct Operands {
@@ -73,10 +75,11 @@ struct Softmax : Mixture {
 
     // Turns a key block's scores into FP8 softmax weights, `codes`. Returns, for each of the lane's two rows, the
     // multiplier that makes those weights relative to the row's `peak`.
-    INLINE float2 weigh(const int (&scores)[KEYS / 2], u32 (&codes)[KEYS / 8], float key_reach) {
+    template <int COUNT>
+    INLINE float2 weigh(const int (&scores)[COUNT / 2], u32 (&codes)[COUNT / 8], float key_reach) {
         int top[2] = {scores[0], scores[2]};
 #pragma unroll
-        for (int i = 0; i < KEYS / 2; i += 2) top[half(i)] = max(top[half(i)], max(scores[i], scores[i + 1]));
+        for (int i = 0; i < COUNT / 2; i += 2) top[half(i)] = max(top[half(i)], max(scores[i], scores[i + 1]));
         float slope[2], offset[2], exponent[2];
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
@@ -90,7 +93,7 @@ struct Softmax : Mixture {
             return __float_as_uint(__saturatef(fmaf(__int_as_float(scores[i]), slope[half(i)], offset[half(i)])));
         };
 #pragma unroll
-        for (int word = 0; word < KEYS / 8; ++word) {
+        for (int word = 0; word < COUNT / 8; ++word) {
             const int i = word / 2 * 8 + word % 2 * 2;
             codes[word] = gather_bytes<2>(code(i), code(i + 1), code(i + 4), code(i + 5));
         }
@@ -110,15 +113,16 @@ struct Softmax : Mixture {
         for (int i = 0; i < SIZE / 2; ++i) mixed[i] *= shrink[half(i)];
     }
 
-    // Attends to key block `item` of the ring. The registers cannot hold Q Kᵀ and P V at once, so the warpgroup waits
-    // for each product, and the other warpgroups fill the gaps. Making the warpgroups take turns (ping-pong scheduling)
-    // is slower than leaving the order to chance.
+    // Attends to the first COUNT keys of block `item` of the ring. The registers cannot hold Q Kᵀ and P V at once, so the
+    // warpgroup waits for each product, and the other warpgroups fill the gaps. Making the warpgroups take turns
+    // (ping-pong scheduling) is slower than leaving the order to chance.
+    template <int COUNT>
     INLINE void attend(Shared& shared, const Operand& q, u32 item) {
         const KeyBlock& block = shared.blocks[item % STAGES];
         const Operand k(&block.keys), v(&block.values);
         shared.ring.acquire(item);
 
-        int scores[KEYS / 2];
+        int scores[COUNT / 2];
 #pragma unroll
         for (int& score : scores) asm volatile("mov.b32 %0, %1;" : "=r"(score) : "n"(BIAS));
         begin_mmas();
@@ -128,16 +132,18 @@ struct Softmax : Mixture {
         // Only lane 0 reads the scales, because only lane 0 releases the buffer: another lane's read could race with
         // the next copy.
         const float2 read = threadIdx.x % 32 == 0 ? block.scales : float2{};
-        const float2 scales{__shfl_sync(ALL_LANES, read.x, 0), __shfl_sync(ALL_LANES, read.y, 0)};
         finish_mmas(scores);
+        // A score is positive, so this is lane 0. Given a plain 0, the compiler would make the MMAs wait for the shuffles.
+        const int reader = u32(scores[0]) >> 31;
+        const float2 scales{__shfl_sync(ALL_LANES, read.x, reader), __shfl_sync(ALL_LANES, read.y, reader)};
 
-        u32 codes[KEYS / 8];
-        const float2 share = weigh(scores, codes, scales.x);
+        u32 codes[COUNT / 8];
+        const float2 share = weigh<COUNT>(scores, codes, scales.x);
 
         float sums[SIZE / 2 + 4];
         begin_mmas();
 #pragma unroll
-        for (int byte = 0; byte < KEYS; byte += MMA_BYTES) mma_fp8(sums, codes + byte / 8, v.at(byte), byte > 0);
+        for (int byte = 0; byte < COUNT; byte += MMA_BYTES) mma_fp8(sums, codes + byte / 8, v.at(byte), byte > 0);
         commit_mmas();
         finish_mmas(sums);
         shared.ring.release(item);
@@ -162,8 +168,10 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
 #pragma unroll
             for (int row = 0; row < 2; ++row) softmax.query_scale[row] = op.query_reach[own_query(row)] * SCALE;
             shared.q_rings[group].acquire(query_item++);
+            const bool ends_short = (tile.key_end - tile.first_key - 1) % KEYS < FEW_KEYS;
 #pragma unroll 1
-            for (; item != end; ++item) softmax.attend(shared, shared.q[group], item);
+            for (; item != end - ends_short; ++item) softmax.attend<KEYS>(shared, shared.q[group], item);
+            if (ends_short) softmax.attend<FEW_KEYS>(shared, shared.q[group], item++);
             shared.q_rings[group].release(0);
             if (op.query_shift) {
 #pragma unroll

@@ -105,6 +105,10 @@ INLINE void mma_int8(int (&d)[64], u64 a, u64 b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" SLOTS64 "}, %64, %65, 1;" : D64("+r", 0) : "l"(a), "l"(b));
 }
 
+INLINE void mma_int8(int (&d)[16], u64 a, u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k32.s32.s8.s8 {" SLOTS16 "}, %16, %17, 1;" : D16("+r", 0) : "l"(a), "l"(b));
+}
+
 #define FP8_MMA(R, ADD)                                                                                                \
     asm volatile("wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" SLOTS68 "}, {%68, %69, %70, %71}, %72, " #ADD \
                  ", 1, 1;" : D68(R, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
