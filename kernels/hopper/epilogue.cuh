@@ -46,6 +46,17 @@ struct Output {
     Factors factors;
     Rope rope;
     Gate gate;
+    // Always 0, which the compiler cannot know.
+    u32 zero;
+
+    // Makes later loads through `pointer` wait until `loaded` has arrived.
+    //
+    // A warp counts its loads from global memory together, so waiting for one waits for all that it has issued. The compiler
+    // would issue a step's loads just before the first use of the previous step's, and that use would then wait for both.
+    template <typename T>
+    INLINE void hold_back(T*& pointer, float loaded) const {
+        asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(__float_as_uint(loaded)), "r"(zero));
+    }
 };
 
 // The factors of a tile's columns. In each *octet* of columns, a lane has two. The loads are volatile, or the compiler would
@@ -210,8 +221,9 @@ struct Epilogue {
     // With SCALED, the scales and biases of the lane's columns in the present turn, in the order of `pairs`.
     float2 col_scales[GATED || ROPE ? 4 : 2];
     u32 biases[ROPE ? 4 : 2] = {};
-    // During a pause, what `Segments::measure` gave for each side.
-    float2 stretches[2] = {};
+    // For a result in FP8: the tile's places, and during a pause each side's panel.
+    Places places;
+    Rounding roundings[2] = {};
 
     INLINE bool writes_fp8() const { return MAY_WRITE_FP8 && out.segments.peaks; }
 
@@ -247,14 +259,31 @@ struct Epilogue {
         return turn >= SCALING_TURNS && own % PANEL_TURNS < PANEL_SLICES ? int(own - own / PANEL_TURNS * PAUSE) : -1;
     }
 
+    static INLINE bool starts_pause(int turn) { return u32(turn) % PANEL_TURNS == PANEL_SLICES; }
+
     // Starts to load what `advance` will need, so that it arrives while the step's MMAs are issued.
     INLINE void load_factors(int side, int turn) {
         const int slice = !ROPE ? slice_of(turn) : turn < SCALING_TURNS ? 2 * turn : -1, octet = (side * SIDE + 16 * slice) / 8;
+        const bool previous_step_loaded = side == 1 || slice % (ROPE ? SIDE_SLICES : PANEL_SLICES) > 0;
+        if (IS_UNROLLED && slice >= 0 && previous_step_loaded) hold_back_factors();
         if (ADD && slice >= 0) gates.load(octet);
+        if (IS_UNROLLED && MAY_WRITE_FP8) prepare_pause(side, turn);
         if (SCALED && slice >= 0) {
             UNROLLED(i, GATED || ROPE ? 4 : 2) col_scales[i] = GATED ? columns.scales(i / 2, octet + i % 2) : columns.scales(false, octet + i);
             if (!GATED) UNROLLED(i, ROPE ? 4 : 2) biases[i] = columns.biases(octet + i);
         }
+    }
+
+    INLINE void hold_back_factors() {
+        UNROLLED(up, 1 + GATED) out.hold_back(columns.first_scales[up], col_scales[0].x);
+        if (!GATED) out.hold_back(columns.first_biases, col_scales[0].x);
+        if (ADD) UNROLLED(half, 2) out.hold_back(gates.first[half], col_scales[0].x);
+    }
+
+    // A pause's steps are the fullest, so its addresses and its reads of the outlet come a step early.
+    INLINE void prepare_pause(int side, int turn) {
+        if (turn == PANEL_SLICES - 1 && side == 1) places = {out.segments, top, left};
+        if (starts_pause(turn)) roundings[side].load(outlet.panels[side]);
     }
 
     // Pair `i` of those whose factors were loaded last, with its scales and bias.
@@ -276,9 +305,11 @@ struct Epilogue {
         }
         if (PAUSE == 0 || slice_of(turn) >= 0) return finish(side, slice_of(turn));
         if (!writes_fp8()) return;
-        const int col = left + side * SIDE + u32(turn) / PANEL_TURNS * SEGMENT;
-        if (u32(turn) % PANEL_TURNS == PANEL_SLICES) stretches[side] = out.segments.measure(outlet.panels[side], top, col);
-        else out.segments.write(outlet.panels[side], top, col, stretches[side]);
+        // Turns that are not unrolled have no registers to spare for `prepare_pause`.
+        if (!IS_UNROLLED) places = {out.segments, top, left}, roundings[side].load(outlet.panels[side]);
+        const int further = side * SIDE + u32(turn) / PANEL_TURNS * SEGMENT;
+        if (starts_pause(turn)) roundings[side].measure(places, further);
+        else roundings[side].write(places, further);
     }
 
     // Scales two slices of a head where they lie. Until the last such turn, the head's norms hold sums of squares.
@@ -299,6 +330,7 @@ struct Epilogue {
     INLINE void finish(int side, int slice) {
         if (ROPE && side == 0) {
             UNROLLED(i, PAIRS) heads.angles[i] = heads.next_angles[i];
+            if (IS_UNROLLED) UNROLLED(half, 2) out.hold_back(heads.rows[half], heads.angles[0].x);
             if (!IS_UNROLLED || slice + 1 < SIDE_SLICES) heads.load_angles((slice + 1) % SIDE_SLICES);
         }
         float2 x[PAIRS];

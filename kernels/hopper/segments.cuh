@@ -1,4 +1,4 @@
-// Rounding a GEMM's result to FP8 before its rows are complete.
+// Rounding the result of a GEMM or of attention to FP8 before its rows are complete.
 //
 // FP8 has one scale for each row, but a thread block sees only a few columns. So each *segment* of a row gets a scale of its
 // own, and `unify_scales.cu` then rewrites those that disagree with their row. To make those few, a scale depends only on the
@@ -29,7 +29,7 @@ struct Bound {
 
     INLINE float over(Bound other) const { return exp2_fast(int(field - other.field)); }
     INLINE float scale() const { return over({ONE}) * (1 / FP8_MAX); }
-    INLINE float stretch() const { return Bound{ONE}.over(*this) * FP8_MAX; }
+    INLINE float stretch() const { return __uint_as_float(__float_as_uint(FP8_MAX) + (ONE - field << 23)); }
 };
 
 // For each half of two pairs of bf16, the larger magnitude. Its sign means nothing.
@@ -49,36 +49,65 @@ struct Segments {
     u16* peaks;
     int rows, count;
 
-    INLINE u16& peak(int row, int segment) const { return peaks[i64(row) * count + segment]; }
+    INLINE bool has(int row) const { return u32(row) < u32(rows); }
 
-    // The two steps of rounding the 16 segments of a `panel` that this warp has just written, whose corner is (top, left).
-    // Four lanes share a segment, and each lane has two rows. The first step returns the stretch of each of those.
-    INLINE float2 measure(Panel<16>& panel, int top, int left) const {
+    // The rows before `end`, which may lie outside the matrix.
+    INLINE Segments above(int end) const { return {codes, peaks, max(min(end, rows), 0), count}; }
+
+    INLINE u16& peak(int row, int segment) const { return peaks[i64(row) * count + segment]; }
+};
+
+// Where a lane writes its part of 16 rows of segments. Four lanes share a segment, and each lane has two rows. Two of
+// the four each write one row's peak.
+struct Places {
+    u8* codes[2];
+    u16* peak;
+    bool has_row[2], has_peak;
+
+    Places() = default;
+
+    // Those of the segments whose corner is (top, left).
+    INLINE Places(const Segments& out, int top, int left) {
         const u32 quarter = threadIdx.x % 4;
+        UNROLLED(half, 2) {
+            const int row = top + row_of(2 * half);
+            codes[half] = out.codes.at(row, left + quarter * sizeof(uint4)), has_row[half] = out.has(row);
+        }
+        const int row = top + row_of(2 * quarter);
+        peak = &out.peak(row, u32(left) / SEGMENT), has_peak = quarter < 2 && out.has(row);
+    }
+};
+
+// A lane's part of the 16 segments in a panel, on their way to FP8 in three steps. The panel lies so many columns
+// `further` than the `places` that a step is given.
+struct Rounding {
+    uint4 pieces[2][2];
+    float stretches[2];
+
+    // From a `panel` that this warp has just written.
+    INLINE void load(Panel<16>& panel) {
         __syncwarp();
+        UNROLLED(half, 2) UNROLLED(i, 2) pieces[half][i] = panel.piece(row_of(2 * half), threadIdx.x % 4 * 2 + i);
+    }
+
+    INLINE void measure(const Places& places, int further) {
         u32 pairs[2];
-        UNROLLED(half, 2) pairs[half] = larger(piece_of(panel, half, 0), piece_of(panel, half, 1));
+        UNROLLED(half, 2) pairs[half] = larger(pieces[half][0], pieces[half][1]);
         u32 both = larger(__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[0], pairs[1], 0x7632));
         for (int lanes = 1; lanes < 4; lanes *= 2) both = larger(both, __shfl_xor_sync(ALL_LANES, both, lanes));
         both = larger(both, pack(LEAST_REACH, LEAST_REACH)) & 0x7fff7fff;
 
-        const int row = top + row_of(2 * quarter);
-        if (quarter < 2 && row < rows) peak(row, u32(left) / SEGMENT) = both >> 16 * quarter;
+        if (places.has_peak) places.peak[u32(further) / SEGMENT] = both >> threadIdx.x % 2 * 16;
         const auto stretch = [](float peak) { return Bound::of(peak).end_of_bin().stretch(); };
-        return {stretch(widen_pair(both).x), stretch(widen_pair(both).y)};
+        stretches[0] = stretch(widen_pair(both).x), stretches[1] = stretch(widen_pair(both).y);
     }
 
-    INLINE void write(Panel<16>& panel, int top, int left, float2 stretches) const {
+    INLINE void write(const Places& places, int further) const {
         uint2 eights[2][2];
-        UNROLLED(half, 2) UNROLLED(i, 2) eights[half][i] = encode(unpack(piece_of(panel, half, i)), half ? stretches.y : stretches.x);
+        UNROLLED(half, 2) UNROLLED(i, 2) eights[half][i] = encode(unpack(pieces[half][i]), stretches[half]);
         UNROLLED(half, 2) {
             const auto [first, second] = eights[half];
-            const int row = top + row_of(2 * half);
-            uint4* to = reinterpret_cast<uint4*>(codes.at(row, left)) + threadIdx.x % 4;
-            if (row < rows) *to = {first.x, first.y, second.x, second.y};
+            if (places.has_row[half]) *reinterpret_cast<uint4*>(places.codes[half] + further) = {first.x, first.y, second.x, second.y};
         }
     }
-
-    // Piece `i` of the two that the lane has in one of its rows.
-    static INLINE uint4 piece_of(Panel<16>& panel, int half, int i) { return panel.piece(row_of(2 * half), threadIdx.x % 4 * 2 + i); }
 };

@@ -57,6 +57,8 @@ struct Output {
     scales: ScalesView,
     rope: Rope,
     gate: Gate,
+    /// Must be 0.
+    zero: u32,
 }
 
 /// Mirrors `Gate` in `epilogue.cuh`.
@@ -174,8 +176,8 @@ impl Hopper {
             Finish::Activation(Activation::None) if is_narrow() => "narrow",
             Finish::Activation(Activation::None) => "none",
             Finish::Activation(Activation::Gelu) => "gelu",
-            Finish::Activation(Activation::Swiglu) => {
-                width /= 2;
+            Finish::Activation(swiglu @ Activation::Swiglu) => {
+                width = swiglu.width(outputs);
                 "swiglu"
             }
             Finish::Rope(op) => {
@@ -197,7 +199,7 @@ impl Hopper {
         let (map, matrix) = (result_map(out, WARP_ROWS)?, out.storage().view()?);
         let operands = LinearOperands {
             maps: Maps::new(x, &layer.weight)?,
-            out: Output { map, matrix, segments, scales, rope, gate },
+            out: Output { map, matrix, segments, scales, rope, gate, zero: 0 },
             steps: row_bytes.div_ceil(PANEL_BYTES) as i32,
             band: rows.div_ceil(TILE).div_ceil((rows * row_bytes).div_ceil(BAND_BYTES)).next_multiple_of(BLOCKS) as i32,
         };
