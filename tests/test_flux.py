@@ -240,3 +240,10 @@ def test_another_pipeline_is_refused_by_name_with_those_that_are_served(configs_
         cause, _, remedy = process.error().partition("is not supported")
     assert named in cause.replace(pipeline, "")
     assert all(model in remedy for model in ("Z-Image", "Qwen-Image", "FLUX.2 klein", "FLUX.1 schnell", "Kontext"))
+
+
+@pytest.mark.parametrize("model", [SCHNELL])
+def test_a_text_in_chunks_attends_with_an_image_that_is_too_small_for_them(pair, checkpoint_for, model):
+    """Each rank has three of the image's tokens, and many more of the padded prompt's."""
+    with Launcher(checkpoint_for(Recipe(model, tiny=True))).serve("--usp", "2", "--chunk-tokens", "4") as server:
+        assert is_same(pixels(server.generate(SMALL)), *pair.diffusers.pictures(SMALL))

@@ -55,6 +55,7 @@ impl<'a, B: Backend> Batch<'a, B> {
 
     /// Views of each sequence's image tokens and text tokens, as they stand.
     pub(super) fn tokens(&mut self) -> Result<Vec<Segments<B::Tensor>>> {
+        self.catch_up()?;
         let values = self.image.values()?;
         let mut tokens = self.segments(&values);
         let texts = match &mut self.text {
@@ -64,6 +65,10 @@ impl<'a, B: Backend> Batch<'a, B> {
         };
         tokens.iter_mut().zip(texts).for_each(|(own, text)| own.push(text));
         Ok(tokens)
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        if let Text::Apart(text) = &mut self.text { self.image.catch_up_with(text) } else { Ok(()) }
     }
 
     /// The stream that has the image's tokens.
@@ -83,6 +88,7 @@ impl<'a, B: Backend> Batch<'a, B> {
 
     /// One stream in which each sequence's text follows its image, for a single-stream block.
     pub fn joined(&mut self) -> Result<&mut ResidualStream<'a, B>> {
+        self.catch_up()?;
         let texts = match std::mem::replace(&mut self.text, Text::Joined) {
             Text::Joined => return Ok(&mut self.image),
             Text::Untouched(texts) => texts,

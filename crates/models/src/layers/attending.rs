@@ -29,9 +29,7 @@ pub(super) fn attend<B: Backend, const N: usize>(
 ) -> Result<Vec<Vec<Attended<B::Tensor>>>> {
     let shares: Option<Vec<_>> = streams.iter().map(|stream| stream.share).collect();
     let gathers = shares.is_some() && streams.iter().any(|stream| stream.input.stream().tokens.are_chunked());
-    // The last stream is the text, if there is one. It is short, so it goes first and is not held up by the image.
-    let mut read = streams.into_iter().rev().map(|stream| Read::new(stream, gathers)).collect::<Result<Vec<_>>>()?;
-    read.reverse();
+    let mut read = read_all(streams, gathers)?;
 
     let heads = match shares {
         None => Vec::new(),
@@ -42,6 +40,26 @@ pub(super) fn attend<B: Backend, const N: usize>(
     let chunks =
         |read: Read<'_, '_, B>| read.inputs.into_iter().map(|input| Attended { input, heads: heads.next() }).collect();
     Ok(read.into_iter().map(chunks).collect())
+}
+
+/// Reads one stream, or an image's and a text's. The text is short, so it goes first and is not held up by the image.
+fn read_all<'s, 'a, B: Backend, const N: usize>(
+    streams: [Attending<'s, 'a, B>; N],
+    gathers: bool,
+) -> Result<Vec<Read<'s, 'a, B>>> {
+    const { assert!(N <= 2, "attention has one stream or two") };
+    let mut streams = streams.into_iter();
+    let (image, text) = (streams.next().expect("attention has a stream"), streams.next());
+    let backend = image.input.stream().context().backend();
+    let may_overlap = text.as_ref().is_some_and(|text| text.input.stream().postpones);
+    assert!(!(may_overlap && gathers), "concurrent work must not send chunks");
+    let (mut read_image, mut read_text) = (None, None);
+    backend.concurrently_if(
+        may_overlap,
+        || text.map(|text| Read::new(text, gathers)).transpose().map(|read| read_text = read),
+        || Read::new(image, gathers).map(|read| read_image = Some(read)),
+    )?;
+    Ok(read_image.into_iter().chain(read_text).collect())
 }
 
 /// A stream that has been read.

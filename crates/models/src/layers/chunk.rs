@@ -3,7 +3,7 @@
 //! Between two attentions, every layer treats each token on its own. So a stream that is cut into
 //! [chunks](omni_parallel::Tokens::chunks) can take one chunk through all those layers and send it on its way, before it
 //! starts on the next. To allow that, a sublayer returns its [`Output`] as work to be done for each chunk. Most streams are
-//! one chunk, whose work is done at once.
+//! one chunk, whose work is done at once, unless a dual-stream block postpones it to run two streams side by side.
 
 use std::mem;
 

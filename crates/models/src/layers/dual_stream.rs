@@ -92,13 +92,12 @@ impl<B: Backend> DualStreamBlock<B> {
             (&self.image.attention, self.image_input(image)),
             (&self.text.attention, self.text.normed(text, ATTENTION)),
         ])?;
-        let (backend, may_overlap) = (image.context().backend(), self.may_overlap && !image.tokens.are_chunked());
-        let (text_output, image_output) = (outputs.remove(1), outputs.remove(0));
-        let text = || self.text.finish(text, text_output);
-        let image = || self.image.finish(image, image_output);
-        // The text's few tokens fit into the gaps of the image's layers. Failing that they come first, and so hide the transfer
-        // of the image's heads between ranks.
-        backend.concurrently_if(may_overlap, text, image)
+        // The text's few tokens fit into the gaps of the image's layers, up to the next block's norm. Failing that they come
+        // first, and so hide the transfer of the image's heads between ranks.
+        let may_overlap = self.may_overlap && !image.tokens.are_chunked() && !text.tokens.are_chunked();
+        (text.postpones, image.postpones) = (may_overlap, may_overlap);
+        self.text.finish(text, outputs.remove(1))?;
+        self.image.finish(image, outputs.remove(0))
     }
 }
 

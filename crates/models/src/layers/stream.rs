@@ -24,13 +24,16 @@ pub(crate) struct ResidualStream<'a, B: Backend> {
     modulation: Option<B::Tensor>,
     width: usize,
     chunks: Vec<Chunk<'a, B>>,
+    /// Whether the outputs that are added wait for the next read, which may then run [concurrently](Backend::concurrently)
+    /// with that of another such stream.
+    pub(super) postpones: bool,
 }
 
 impl<'a, B: Backend> ResidualStream<'a, B> {
     fn new(cx: Context<'a, B>, x: B::Tensor, tokens: Tokens, rotations: B::Tensor, causal: bool) -> Self {
         let chunks = tokens.chunks().map(|rows| Chunk::new(cx.slice_rows(rows.clone()), x.slice_rows(rows))).collect();
         let (group_rotations, width) = (OnceCell::new(), x.cols());
-        Self { cx, tokens, rotations, group_rotations, causal, modulation: None, width, chunks }
+        Self { cx, tokens, rotations, group_rotations, causal, modulation: None, width, chunks, postpones: false }
     }
 
     /// This rank's tokens `x` of a pass of the denoiser.
@@ -113,8 +116,20 @@ impl<'a, B: Backend> ResidualStream<'a, B> {
     /// Adds the output of the sublayer that last read the stream.
     pub fn add(&mut self, output: Output<B>) -> Result<()> {
         output.enqueue(&mut self.chunks);
-        // One chunk has no other to make way for, and its weights are then used in the order of the layers.
-        if let [only] = &mut self.chunks[..] { only.catch_up() } else { Ok(()) }
+        // One chunk has no other to make way for, and its weights are then used in the order of the layers. A stream postpones
+        // only work on resident weights, whose order does not matter.
+        match &mut self.chunks[..] {
+            [only] if !self.postpones => only.catch_up(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Does the work that this stream and the `text`'s have postponed, if any, where no attention is going to read them.
+    pub fn catch_up_with(&mut self, text: &mut Self) -> Result<()> {
+        if !self.postpones {
+            return Ok(());
+        }
+        self.cx.backend().concurrently(|| text.chunks[0].catch_up(), || self.chunks[0].catch_up())
     }
 
     /// The tokens, with everything added.
