@@ -244,12 +244,6 @@ struct Outlet {
         }
     }
 
-    template <typename Pair>
-    INLINE void write(const Matrix& out, int first_row, int end, int first_col, Pair pair) {
-        fill(pair);
-        each(out, first_row, end, first_col, [&](int turn, int row, int col) { out.packed(row, col) = own(turn); });
-    }
-
     // Has TMA empty the buffer while the warp goes on, with the second panel so many columns `further` than the first.
     // Nothing may be written to the buffer before `await_sent`.
     template <bool ADD>

@@ -4,7 +4,7 @@
 // a global counter, so one that starts late (behind an exchange between GPUs, say) just claims fewer. A thread block's
 // first warpgroup only issues copies. The other three take 64 queries each, and read the same keys and values.
 #pragma once
-#include "wgmma.cuh"
+#include "segments.cuh"
 
 // The head size, the warpgroups that compute, and the queries of each.
 constexpr int SIZE = 128;
@@ -22,6 +22,9 @@ struct Tile {
 // The output of a launch, and its division into tiles. Mirrors `Work` in the cuda crate.
 struct Work {
     Matrix out;
+    // Optional. Takes the place of `out` for as many rows as it has, from `first_in_fp8` on.
+    Segments in_fp8;
+    int first_in_fp8;
     // Optional. Receives the natural log-sum-exp of each query's scores, as f32 [heads, rows].
     Matrix log_sum_exp;
     Packing queries, keys;
@@ -139,8 +142,17 @@ struct Mixture {
                 *work.log_sum_exp.f32(tile.head, own) = (peak[row] + __log2f(total[row])) * (1 / LOG2_E);
             }
         }
-        outlet.write(work.out, first, tile.end, tile.head * SIZE, [&](int i) -> float2 {
-            return {mixed[i] * factor[half(i)], mixed[i + 1] * factor[half(i)]};
+        outlet.fill([&](int i) -> float2 { return {mixed[i] * factor[half(i)], mixed[i + 1] * factor[half(i)]}; });
+        Outlet::each(work.out, first, tile.end, tile.head * SIZE, [&](int turn, int row, int col) {
+            if (!work.in_fp8.has(row - work.first_in_fp8)) work.out.packed(row, col) = outlet.own(turn);
         });
+        if (!work.in_fp8.peaks) return;
+        const Places places(work.in_fp8.above(tile.end - work.first_in_fp8), first - work.first_in_fp8, tile.head * SIZE);
+        UNROLLED(side, 2) {
+            Rounding rounding;
+            rounding.load(outlet.panels[side]);
+            rounding.measure(places, side * SEGMENT);
+            rounding.write(places, side * SEGMENT);
+        }
     }
 };

@@ -35,7 +35,7 @@ INLINE u32 rescale(u32 codes, float factor) {
 }
 
 KERNEL void __maxnreg__(40) unify_scales(Segments x) {
-    // Rows are taken last to first, since those that the GEMM wrote last are the likeliest to be in L2.
+    // Rows are taken last to first, since those that were written last are the likeliest to be in L2.
     const int row = x.rows - 1 - (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
     follow_previous_kernel();
     if (row < 0) return;

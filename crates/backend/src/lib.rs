@@ -26,6 +26,8 @@ mod transport;
 mod weight;
 mod withheld;
 
+use std::ops::Range;
+
 pub use adapter::{Down, RANK_ALIGNMENT, Shrink, Update};
 pub use candle_core::quantized::GgmlDType;
 pub use device::{DeviceInfo, Fence, OpTime, free_host_bytes};
@@ -33,8 +35,8 @@ pub use dry_run::{Cost, DryRun, DryTensor};
 pub use dtype::Dtype;
 pub use error::{Error, Result};
 pub use operands::{
-    Activation, Attention, Conv, Epilogue, Fade, FeatureMap, Gate, GroupNorm, Linear, Modulation, Norm, NormKind,
-    PIXEL_CHANNELS, Partial, Patches, Posterior, QkNormRope, Rescale, Residual, RopeJob, RopePairs,
+    Activation, Attention, AttentionOutput, Conv, Epilogue, Fade, FeatureMap, Gate, GroupNorm, Linear, Modulation,
+    Norm, NormKind, PIXEL_CHANNELS, Partial, Patches, Posterior, QkNormRope, Rescale, Residual, RopeJob, RopePairs,
 };
 pub use operation::{AttentionShape, LinearShape, Operation, WIDE_HEAD_SCORES};
 pub use packed::{Packed, PackedRun, RowFormat};
@@ -251,16 +253,28 @@ pub trait Backend: 'static {
     /// mask nor grouped keys.
     fn quantized_attention(&self, op: &Attention<'_, Self::Tensor>) -> Result<Partial<Self::Tensor>>;
 
-    /// [`qk_norm_rope`](Self::qk_norm_rope) and then [`quantized_attention`](Self::quantized_attention) within each
+    /// [`attention`](Self::attention), or the same [in 8 bits](Self::quantized_attention) if `quantized`. A layer in FP8 will
+    /// read the rows `for_fp8`, which may be none. A backend that rounds them as it attends saves a pass over memory.
+    fn rounding_attention(
+        &self,
+        op: &Attention<'_, Self::Tensor>,
+        quantized: bool,
+        _for_fp8: Range<usize>,
+    ) -> Result<AttentionOutput<Self::Tensor>> {
+        Ok(if quantized { self.quantized_attention(op)?.output } else { self.attention(op)? }.into())
+    }
+
+    /// [`qk_norm_rope`](Self::qk_norm_rope) and then [`rounding_attention`](Self::rounding_attention) in 8 bits within each
     /// sequence of `packing`, with one pass over memory fewer. The rotated pairs must be adjacent.
     fn rope_quantized_attention(
         &self,
         qkv: Unscaled<Self::Tensor>,
         rope: &QkNormRope<'_, Self::Tensor>,
         packing: &Packing,
-    ) -> Result<Self::Tensor> {
+        for_fp8: Range<usize>,
+    ) -> Result<AttentionOutput<Self::Tensor>> {
         let (qkv, head_size) = (self.qk_norm_rope(None, qkv, rope)?, rope.rotations.cols());
-        Ok(self.quantized_attention(&Attention::over(&qkv, rope.heads, head_size, packing, false))?.output)
+        self.rounding_attention(&Attention::over(&qkv, rope.heads, head_size, packing, false), true, for_fp8)
     }
 
     /// Attention over the keys of both `a` and `b`, with its output in `precision`.

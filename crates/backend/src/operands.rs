@@ -188,6 +188,21 @@ impl<'a, T: Tensor> Attention<'a, T> {
     }
 }
 
+/// Attention's output, of which a layer in FP8 will read some rows.
+#[derive(Clone, Debug)]
+pub struct AttentionOutput<T> {
+    /// `[rows, heads * head size]`. The rows that are `in_fp8` are undefined here.
+    pub values: T,
+    /// The rows that the layer will read, if the backend has rounded them already.
+    pub in_fp8: Option<T>,
+}
+
+impl<T> From<T> for AttentionOutput<T> {
+    fn from(values: T) -> Self {
+        Self { values, in_fp8: None }
+    }
+}
+
 /// Attention over part of the keys.
 #[derive(Clone, Debug)]
 pub struct Partial<T> {

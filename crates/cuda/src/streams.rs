@@ -13,6 +13,8 @@ pub(crate) struct Streams {
     pub main: Arc<CudaStream>,
     side: Arc<CudaStream>,
     is_on_side: AtomicBool,
+    /// Whether the main stream's operations have work beside them.
+    has_side_work: AtomicBool,
     /// Orders one stream after the other. A stream waits for an event as it stood at the call, so one is enough.
     event: CudaEvent,
 }
@@ -22,11 +24,15 @@ impl Streams {
         // The main stream is one step above the usual priority, so that the side stream's work waits for idle multiprocessors.
         let (main, side, event) =
             (context.new_stream_with_priority(-1)?, context.new_stream()?, context.new_event(None)?);
-        Ok(Self { main, side, is_on_side: AtomicBool::new(false), event })
+        Ok(Self { main, side, is_on_side: AtomicBool::new(false), has_side_work: AtomicBool::new(false), event })
     }
 
     pub fn is_on_side(&self) -> bool {
         self.is_on_side.load(Ordering::Relaxed)
+    }
+
+    pub fn has_side_work(&self) -> bool {
+        self.has_side_work.load(Ordering::Relaxed)
     }
 
     /// The stream that an operation is to be enqueued on.
@@ -59,7 +65,9 @@ impl Streams {
         self.is_on_side.store(true, Ordering::Relaxed);
         let outcome = minor();
         self.is_on_side.store(false, Ordering::Relaxed);
+        self.has_side_work.store(true, Ordering::Relaxed);
         let outcome = outcome.and_then(|()| major());
+        self.has_side_work.store(false, Ordering::Relaxed);
         order(&self.side, &self.main)?;
         outcome
     }

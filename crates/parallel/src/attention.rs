@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Backend, QkNormRope, Result, RopePairs, Tensor, Unscaled};
+use omni_backend::{Backend, Precision, QkNormRope, Result, RopePairs, Tensor, Unscaled};
 
 use crate::head_matrix::HeadMatrix;
 use crate::{Arriving, Heads, Rank, Tokens, all_to_all, solo};
@@ -53,6 +53,8 @@ pub struct AttentionInput<'a, T> {
     pub project_rotated: Option<ProjectRotated<'a, T>>,
     /// Whether the projection may run [concurrently](Backend::concurrently) with another stream's.
     pub may_overlap: bool,
+    /// The precision that the stream's output layer reads. The output comes in that or in the model's.
+    pub wanted: Precision,
     /// The rotations of this rank's tokens.
     pub rotations: &'a T,
     /// Which rank holds which tokens.
@@ -65,7 +67,7 @@ impl<'a, T: Tensor> AttentionInput<'a, T> {
     /// The same stream, whose projection is `qkv` and has been computed already.
     pub(crate) fn projected(&self, qkv: Unscaled<T>) -> Self {
         let project = Box::new(move |columns| Ok(qkv.slice_cols(columns)));
-        Self { project, project_rotated: None, may_overlap: false, ..*self }
+        Self { project, project_rotated: None, may_overlap: false, wanted: Precision::Model, ..*self }
     }
 
     /// The stream's queries, keys and values, on a rank that attends with all its heads. They go to `out`, if that is given.
@@ -85,7 +87,7 @@ pub fn attend<B: Backend>(
     inputs: &[AttentionInput<'_, B::Tensor>],
     causal: bool,
 ) -> Result<Vec<Arriving<B::Tensor>>> {
-    let AttentionInput { ref project, rotations, tokens, layout, .. } = inputs[0];
+    let AttentionInput { ref project, wanted, rotations, tokens, layout, .. } = inputs[0];
     let heads = &layout.heads;
     if heads.ulysses.size > tokens.ulysses.size {
         return Ok(solo::attend_by_block(rank, inputs, causal)?.into_iter().map(Arriving::from).collect());
@@ -93,9 +95,11 @@ pub fn attend<B: Backend>(
     if layout.quantized && [inputs.len(), tokens.ulysses.size, tokens.ring.size] == [1; 3] {
         // With nothing to gather or send, one kernel can both rotate and quantise the projection.
         let (qkv, rope) = (project(0..heads.qkv_width(0))?, layout.rope(0, rotations));
-        return Ok(vec![rank.backend.rope_quantized_attention(qkv, &rope, &tokens.packing)?.into()]);
+        let for_fp8 = if wanted == Precision::Fp8 { 0..tokens.packing.rows() } else { 0..0 };
+        let output = rank.backend.rope_quantized_attention(qkv, &rope, &tokens.packing, for_fp8)?;
+        return Ok(vec![output.in_fp8.unwrap_or(output.values).into()]);
     }
     let matrix = HeadMatrix::new(rank, layout, inputs.iter().map(|input| input.tokens).collect());
     let qkv = all_to_all::scatter_heads(&matrix, inputs)?;
-    Ok(matrix.attend(qkv, causal)?.into_iter().flatten().collect())
+    Ok(matrix.attend(qkv, causal, wanted)?.into_iter().flatten().collect())
 }

@@ -103,7 +103,7 @@ pub fn attend_gathered<B: Backend>(
         }
     }
     drop(inputs);
-    matrix.attend(qkv, false)
+    matrix.attend(qkv, false, Precision::Model)
 }
 
 /// Projects this rank's heads of `x`, which is one `chunk` of the tokens of these `members`, into `qkv`.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Attention, Backend, Packing, Precision, Result, RopeJob, Tensor, Unscaled};
+use omni_backend::{Attention, AttentionOutput, Backend, Packing, Precision, Result, RopeJob, Tensor, Unscaled};
 
 use crate::{ExchangeId, HeadLayout, Rank, Tokens, ring};
 
@@ -112,21 +112,30 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
         self.rank.backend.qk_norm_ropes(&jobs)
     }
 
-    /// Attends over the filled matrix `qkv`. Returns every head of this rank's tokens, for each chunk of each input.
-    pub fn attend(&self, qkv: B::Tensor, causal: bool) -> Result<Vec<Vec<Arriving<B::Tensor>>>> {
+    /// Attends over the filled matrix `qkv`. Returns every head of this rank's tokens, for each chunk of each input. Those
+    /// of the first input may come in FP8, if that is `wanted`.
+    pub fn attend(&self, qkv: B::Tensor, causal: bool, wanted: Precision) -> Result<Vec<Vec<Arriving<B::Tensor>>>> {
         let (HeadLayout { heads, quantized, .. }, tokens) = (self.layout, self.inputs[0]);
         let own_heads = heads.attended_by(tokens.ulysses.me).len() * heads.queries_per_key;
-        let attended = if own_heads == 0 {
-            qkv
+        let for_fp8 = match &self.runs(0)[..] {
+            [rows] if wanted == Precision::Fp8 && tokens.ulysses.size == 1 => rows.clone(),
+            _ => 0..0,
+        };
+        let AttentionOutput { values: attended, in_fp8 } = if own_heads == 0 {
+            qkv.into()
         } else {
             let packing = |ring| Packing::new((0..tokens.sequences()).map(|own| self.lengths(own, ring).sum()));
             let packings: Vec<_> = (0..tokens.ring.size).map(packing).collect();
             let op = Attention::over(&qkv, own_heads, heads.size, &packings[tokens.ring.me], causal);
-            ring::attend(self.rank, tokens.ring, op, &packings, *quantized)?
+            match tokens.ring.size {
+                1 => ring::attend_alone(&self.rank.backend, &op, *quantized, for_fp8)?,
+                _ => ring::attend(self.rank, tokens.ring, op, &packings, *quantized)?.into(),
+            }
         };
         let output = |input: usize| -> Result<Vec<_>> {
             if tokens.ulysses.size == 1 {
-                return Ok(vec![self.picked_out(&attended, input)?.into()]);
+                let rounded = in_fp8.clone().filter(|_| input == 0);
+                return Ok(vec![rounded.map_or_else(|| self.picked_out(&attended, input), Ok)?.into()]);
             }
             (0..self.inputs[input].chunks().count()).map(|chunk| self.send_back(&attended, input, chunk)).collect()
         };

@@ -3,7 +3,9 @@
 //! Queries stay where they are. Each rank's keys and values travel round the ring, the next block arriving while this
 //! one is attended to, and the results are merged by their log-sum-exp in f32.
 
-use omni_backend::{Attention, Backend, Packing, Partial, Precision, Result, Tensor};
+use std::ops::Range;
+
+use omni_backend::{Attention, AttentionOutput, Backend, Packing, Partial, Precision, Result, Tensor};
 
 use crate::{Group, Rank};
 
@@ -19,9 +21,6 @@ pub(crate) fn attend<B: Backend>(
     let partial = |op: &Attention<'_, B::Tensor>| {
         if quantized { backend.quantized_attention(op) } else { backend.partial_attention(op) }
     };
-    if ring.size == 1 {
-        return if quantized { Ok(partial(&op)?.output) } else { attend_alone(backend, &op) };
-    }
     assert!(!op.causal, "a ring does not keep the tokens in order");
     let width = op.k.cols();
     let empty = |member: usize| backend.empty(packings[member].rows(), 2 * width, Precision::Model);
@@ -49,24 +48,22 @@ pub(crate) fn attend<B: Backend>(
     Ok(merged.expect("a ring has members").output)
 }
 
-/// Attention on one rank, in as many operations as its sequences need. Queries and keys are packed alike.
-fn attend_alone<B: Backend>(backend: &B, op: &Attention<'_, B::Tensor>) -> Result<B::Tensor> {
+/// [`Backend::rounding_attention`] without a ring, in as many operations as its sequences need. Queries and keys are packed alike.
+pub(crate) fn attend_alone<B: Backend>(
+    backend: &B,
+    op: &Attention<'_, B::Tensor>,
+    quantized: bool,
+    for_fp8: Range<usize>,
+) -> Result<AttentionOutput<B::Tensor>> {
     if op.queries.sequences().len() <= Packing::MAX_SEQUENCES {
-        return backend.attention(op);
+        return backend.rounding_attention(op, quantized, for_fp8);
     }
     let sequences: Vec<_> = op.queries.sequences().collect();
     let outputs = sequences.chunks(Packing::MAX_SEQUENCES).map(|some| {
         let (rows, packing) = (some[0].start..some[some.len() - 1].end, Packing::new(some.iter().map(|own| own.len())));
         let [q, k, v] = [&op.q, &op.k, &op.v].map(|x| x.slice_rows(rows.clone()));
-        backend.attention(&Attention {
-            q,
-            k,
-            v,
-            queries: &packing,
-            keys: &packing,
-            head_size: op.head_size,
-            causal: op.causal,
-        })
+        let some = Attention { q, k, v, queries: &packing, keys: &packing, head_size: op.head_size, causal: op.causal };
+        Ok(backend.rounding_attention(&some, quantized, 0..0)?.values)
     });
-    backend.concat(&outputs.collect::<Result<Vec<_>>>()?, Precision::Model)
+    Ok(backend.concat(&outputs.collect::<Result<Vec<_>>>()?, Precision::Model)?.into())
 }

@@ -147,7 +147,15 @@ fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) 
     } else {
         let inputs = held.iter().map(|(x, rotations, tokens, projection, layout, _)| {
             let project = Box::new(move |outputs| CPU.linear_unscaled(x, &projection.outputs(outputs)));
-            AttentionInput { project, project_rotated: None, may_overlap: true, rotations, tokens, layout }
+            AttentionInput {
+                project,
+                project_rotated: None,
+                may_overlap: true,
+                wanted: Precision::Model,
+                rotations,
+                tokens,
+                layout,
+            }
         });
         attend(rank, &inputs.collect::<Vec<_>>(), false).unwrap().into_iter().map(|whole| vec![whole]).collect()
     };

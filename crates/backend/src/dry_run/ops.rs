@@ -1,11 +1,13 @@
 //! The shape of each operation's result, and the scratch memory that its most wasteful GPU route takes.
 
+use std::ops::Range;
+
 use super::{DryRun, DryTensor};
 use crate::{
-    Activation, Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence,
-    GroupNorm, HostWeight, Linear, LinearShape, Modulation, Norm, OpTime, Operation, PIXEL_CHANNELS, Packed, Packing,
-    Partial, Patches, Posterior, Precision, QkNormRope, Rescale, Residual, Result, Shrink, Tensor, Unscaled, Update,
-    WIDE_HEAD_SCORES, Weight, WeightBuffer,
+    Activation, Attention, AttentionOutput, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade,
+    FeatureMap, Fence, GroupNorm, HostWeight, Linear, LinearShape, Modulation, Norm, OpTime, Operation, PIXEL_CHANNELS,
+    Packed, Packing, Partial, Patches, Posterior, Precision, QkNormRope, Rescale, Residual, Result, Shrink, Tensor,
+    Unscaled, Update, WIDE_HEAD_SCORES, Weight, WeightBuffer,
 };
 
 type Map = FeatureMap<DryTensor>;
@@ -19,7 +21,13 @@ impl DryRun {
         Ok(FeatureMap { values: self.tensor(height * width, channels, Precision::Model), height, width })
     }
 
-    fn attend(&self, op: &Attention<'_, DryTensor>, partial: bool, quantized: bool) -> Result<Partial<DryTensor>> {
+    fn partial(&self, op: &Attention<'_, DryTensor>, quantized: bool) -> Result<Partial<DryTensor>> {
+        let output = self.like(&op.q, Precision::Model)?;
+        Ok(Partial { output, log_sum_exp: self.attend(op, true, quantized) })
+    }
+
+    /// Counts all that attention takes beside its output, and returns the log-sum-exp.
+    fn attend(&self, op: &Attention<'_, DryTensor>, partial: bool, quantized: bool) -> DryTensor {
         let shape = AttentionShape { partial, quantized, ..AttentionShape::of(op) };
         self.record(Operation::Attention(shape));
         let _rounded_operands = quantized.then(|| [&op.q, &op.k, &op.v].map(|x| self.like(x, Precision::Fp8)));
@@ -27,8 +35,7 @@ impl DryRun {
             let scores = (op.q.rows() * op.k.rows()).min(WIDE_HEAD_SCORES);
             [Precision::Full, Precision::Model].map(|precision| self.tensor(1, scores, precision))
         });
-        let log_sum_exp = self.tensor(shape.heads, op.q.rows(), Precision::Full);
-        Ok(Partial { output: self.like(&op.q, Precision::Model)?, log_sum_exp })
+        self.tensor(shape.heads, op.q.rows(), Precision::Full)
     }
 }
 
@@ -153,7 +160,7 @@ impl Backend for DryRun {
     }
 
     fn attention(&self, op: &Attention<'_, DryTensor>) -> Result<DryTensor> {
-        Ok(self.attend(op, false, false)?.output)
+        Ok(self.rounding_attention(op, false, 0..0)?.values)
     }
 
     fn biased_attention(&self, op: &Attention<'_, DryTensor>, _: &DryTensor) -> Result<DryTensor> {
@@ -162,11 +169,24 @@ impl Backend for DryRun {
     }
 
     fn partial_attention(&self, op: &Attention<'_, DryTensor>) -> Result<Partial<DryTensor>> {
-        self.attend(op, true, false)
+        self.partial(op, false)
     }
 
     fn quantized_attention(&self, op: &Attention<'_, DryTensor>) -> Result<Partial<DryTensor>> {
-        self.attend(op, true, true)
+        self.partial(op, true)
+    }
+
+    fn rounding_attention(
+        &self,
+        op: &Attention<'_, DryTensor>,
+        quantized: bool,
+        for_fp8: Range<usize>,
+    ) -> Result<AttentionOutput<DryTensor>> {
+        // Only some GPUs round the rows. The room for that counts for as long as the output does.
+        let rows = op.q.rows();
+        let room = self.tensor(rows + for_fp8.len().div_ceil(2), op.q.cols(), Precision::Model);
+        self.attend(op, quantized, quantized);
+        Ok(room.slice_rows(0..rows).into())
     }
 
     fn merge(&self, a: &Partial<DryTensor>, _: &Partial<DryTensor>, to: Precision) -> Result<Partial<DryTensor>> {

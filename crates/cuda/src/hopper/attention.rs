@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Attention, Result};
 
-use super::tiles::{QUERIES, Work};
+use super::tiles::{QUERIES, Results, Work};
 use super::{Hopper, tensor_map};
 use crate::kernels::Argument;
 use crate::{Cuda, GpuTensor};
@@ -25,14 +25,8 @@ impl Argument for AttentionOperands {}
 
 impl Hopper {
     /// For checked operands with heads of 128, no mask, a key head for each query head, and some queries and keys.
-    pub fn attend(
-        &self,
-        cuda: &Cuda,
-        op: &Attention<'_, GpuTensor>,
-        out: &GpuTensor,
-        log_sum_exp: Option<&GpuTensor>,
-    ) -> Result<()> {
-        let (work, grid) = self.schedule(op, out, log_sum_exp)?;
+    pub fn attend(&self, cuda: &Cuda, op: &Attention<'_, GpuTensor>, results: Results<'_>) -> Result<()> {
+        let (work, grid) = self.schedule(op, results)?;
         let operands = AttentionOperands {
             q: tensor_map(&op.q, QUERIES)?,
             k: tensor_map(&op.k, KEYS)?,

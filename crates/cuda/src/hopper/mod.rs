@@ -13,6 +13,8 @@ use cudarc::driver::{result, sys};
 use omni_backend::{Result, Tensor};
 
 pub(crate) use self::linear::{Finish, MOST_UPDATES, linear_tiling};
+pub(crate) use self::segments::Segments;
+pub(crate) use self::tiles::Results;
 use crate::GpuTensor;
 use crate::gpu::Gpu;
 use crate::kernels::Grid;

@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Attention, Backend, Packing, Precision, QkNormRope, Result, RopePairs, Tensor};
 
-use super::tiles::{QUERIES, SIZE, Work};
+use super::tiles::{QUERIES, Results, SIZE, Work};
 use super::{Hopper, tensor_map};
 use crate::kernels::{Argument, Grid};
 use crate::tensor::{ScalesView, Starts, View};
@@ -130,11 +130,10 @@ impl Hopper {
         cuda: &Cuda,
         op: &Attention<'_, GpuTensor>,
         heads: &QuantizedHeads,
-        out: &GpuTensor,
-        log_sum_exp: Option<&GpuTensor>,
+        results: Results<'_>,
     ) -> Result<()> {
-        assert_eq!(log_sum_exp.is_some(), heads.query_shift.is_some(), "the heads were made for another result");
-        let (work, grid) = self.schedule(op, out, log_sum_exp)?;
+        assert_eq!(results.log_sum_exp.is_some(), heads.query_shift.is_some(), "the heads were made for other results");
+        let (work, grid) = self.schedule(op, results)?;
         let (q, query_absmax) = (tensor_map(&heads.query_int8, QUERIES)?, heads.query_absmax.address);
         let query_shift = address_or_null(heads.query_shift.as_ref());
         let operands = QuantizedOperands { q, query_absmax, query_shift, blocks: heads.blocks, work };

@@ -1,4 +1,4 @@
-//! The host's side of `kernels/hopper/segments.cuh`, by which the GEMM writes FP8, and of `unify_scales.cu`.
+//! The host's side of `kernels/hopper/segments.cuh`, by which the GEMM and attention write FP8, and of `unify_scales.cu`.
 
 use omni_backend::{Backend, Precision, Result, Tensor};
 
@@ -23,13 +23,13 @@ pub(super) struct SegmentsView {
 impl Argument for SegmentsView {}
 
 /// An FP8 matrix whose segments each have a scale of their own.
-pub(super) struct Segments {
-    pub view: SegmentsView,
+pub(crate) struct Segments {
+    pub(super) view: SegmentsView,
     _peaks: GpuTensor,
 }
 
 impl Segments {
-    /// For a GEMM that is to write `out`.
+    /// For a kernel that is to write `out`.
     pub fn new(cuda: &Cuda, out: &GpuTensor) -> Result<Self> {
         let (rows, count) = (out.rows(), out.cols() / SEGMENT);
         let (_, codes) = out.bf16_or_codes(rows, count * SEGMENT)?;
@@ -38,9 +38,11 @@ impl Segments {
         Ok(Self { view, _peaks: peaks })
     }
 
-    /// Turns what the GEMM wrote into an ordinary FP8 matrix, in place.
+    /// Turns what the kernel wrote into an ordinary FP8 matrix, in place.
     pub fn unify_scales(self, cuda: &Cuda) -> Result<()> {
+        // Blocks that start early would wait on the very multiprocessors that the previous kernel's last wave leaves to the side stream.
+        let grid = Grid { early: !cuda.gpu.streams.has_side_work(), ..Grid::covering(self.view.rows as usize * WARP) };
         // SAFETY: `new` checked the shape, and there is a warp for each row.
-        unsafe { cuda.launch("unify_scales", Grid::covering(self.view.rows as usize * WARP).early(), &[&self.view]) }
+        unsafe { cuda.launch("unify_scales", grid, &[&self.view]) }
     }
 }

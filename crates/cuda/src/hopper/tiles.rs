@@ -2,6 +2,7 @@
 
 use omni_backend::{Attention, Packing, Result, Tensor};
 
+use super::segments::{Segments, SegmentsView};
 use super::{Hopper, grid};
 use crate::GpuTensor;
 use crate::kernels::Grid;
@@ -17,10 +18,21 @@ const GROUPS: usize = 3;
 const LARGE_TIME: usize = 100;
 const SMALL_TIME: usize = 74;
 
+/// What an attention kernel writes.
+#[derive(Clone, Copy)]
+pub(crate) struct Results<'a> {
+    pub out: &'a GpuTensor,
+    /// A row, and a matrix in FP8 that takes the place of `out` from that row on, for as many rows as it has.
+    pub in_fp8: Option<(usize, &'a Segments)>,
+    pub log_sum_exp: Option<&'a GpuTensor>,
+}
+
 /// Mirrors `Work` in the kernels.
 #[repr(C)]
 pub(super) struct Work {
     out: View,
+    in_fp8: SegmentsView,
+    first_in_fp8: i32,
     log_sum_exp: View,
     queries: Starts,
     keys: Starts,
@@ -35,13 +47,14 @@ impl Hopper {
     pub(super) fn schedule(
         &self,
         op: &Attention<'_, GpuTensor>,
-        out: &GpuTensor,
-        log_sum_exp: Option<&GpuTensor>,
+        Results { out, in_fp8, log_sum_exp }: Results<'_>,
     ) -> Result<(Work, Grid)> {
         let Tiling { large_heads, large, small } = Tiling::best(op.queries, out.cols() / SIZE, self.multiprocessors);
         let tiles = large + small;
         let work = Work {
             out: out.view()?,
+            in_fp8: in_fp8.map(|(_, segments)| segments.view).unwrap_or_default(),
+            first_in_fp8: in_fp8.map_or(0, |(first, _)| first as i32),
             log_sum_exp: log_sum_exp.map_or(View::default(), GpuTensor::unaligned_view),
             queries: Starts::new(op.queries, op.q.rows()),
             keys: Starts::new(op.keys, op.k.rows()),

@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
-use omni_backend::{Attention, AttentionShape, Backend, Packing, Partial, Precision, QkNormRope, Result, Tensor};
+use omni_backend::{
+    Attention, AttentionOutput, AttentionShape, Backend, Packing, Partial, Precision, QkNormRope, Result, Tensor,
+};
 
 use super::elementwise::eight_each;
 use super::wide_head;
+use crate::hopper::{Results, Segments};
 use crate::kernels::Argument;
 use crate::routes::{AttentionRoute, check_biased_attention};
 use crate::{Cuda, GpuTensor, cudnn, portable};
@@ -59,7 +62,7 @@ pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, log_sum_exp: Option<&GpuTensor>) 
 fn attend_into(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor, log_sum_exp: Option<&GpuTensor>) -> Result<()> {
     let timed = |enqueue: &dyn Fn() -> Result<()>| timed(cuda, "attention", op, enqueue);
     match route(cuda, op, AttentionShape { partial: log_sum_exp.is_some(), ..AttentionShape::of(op) })? {
-        AttentionRoute::Hopper => timed(&|| cuda.hopper().attend(cuda, op, out, log_sum_exp)),
+        AttentionRoute::Hopper => timed(&|| cuda.hopper().attend(cuda, op, Results { out, in_fp8: None, log_sum_exp })),
         AttentionRoute::Cudnn => {
             timed(&|| sequences(op).try_for_each(|rows| cudnn::attend(cuda, op, rows, out, log_sum_exp)))
         }
@@ -70,6 +73,35 @@ fn attend_into(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor, log_sum_exp: Option<&G
         }),
         AttentionRoute::HopperQuantized => unreachable!("only 8-bit attention takes this route"),
     }
+}
+
+/// [`attend`], which rounds the rows `for_fp8` if its route can.
+pub(super) fn attend_and_round(cuda: &Cuda, op: &Op<'_>, for_fp8: Range<usize>) -> Result<AttentionOutput<GpuTensor>> {
+    if for_fp8.is_empty() || route(cuda, op, AttentionShape::of(op))? != AttentionRoute::Hopper {
+        return Ok(attend(cuda, op, None)?.into());
+    }
+    let launch = |results: Results<'_>| timed(cuda, "attention", op, || cuda.hopper().attend(cuda, op, results));
+    with_rounding(cuda, checked_output(cuda, op)?, None, for_fp8, launch)
+}
+
+/// Has `launch` run one of Hopper's kernels into `values`, and into FP8 for the rows `for_fp8` if the routes say so.
+fn with_rounding(
+    cuda: &Cuda,
+    values: GpuTensor,
+    log_sum_exp: Option<&GpuTensor>,
+    for_fp8: Range<usize>,
+    launch: impl FnOnce(Results<'_>) -> Result<()>,
+) -> Result<AttentionOutput<GpuTensor>> {
+    let results = Results { out: &values, in_fp8: None, log_sum_exp };
+    if !cuda.gpu.routes.rounds_in_attention(for_fp8.len()) {
+        return launch(results).map(|()| values.into());
+    }
+    assert!(for_fp8.end <= values.rows(), "the rows to round lie outside the output");
+    let in_fp8 = cuda.empty(for_fp8.len(), values.cols(), Precision::Fp8)?;
+    let segments = Segments::new(cuda, &in_fp8)?;
+    launch(Results { in_fp8: Some((for_fp8.start, &segments)), ..results })?;
+    segments.unify_scales(cuda)?;
+    Ok(AttentionOutput { values, in_fp8: Some(in_fp8) })
 }
 
 pub(super) fn attend_with_bias(cuda: &Cuda, op: &Op<'_>, bias: &GpuTensor) -> Result<GpuTensor> {
@@ -85,33 +117,26 @@ fn route(cuda: &Cuda, op: &Op<'_>, shape: AttentionShape) -> Result<AttentionRou
     cuda.gpu.routes.attention(&shape, keys().min().unwrap_or(1)..=keys().max().unwrap_or(0))
 }
 
-pub(super) fn rope_and_attend_quantized(
-    cuda: &Cuda,
-    qkv: &GpuTensor,
-    rope: &QkNormRope<'_, GpuTensor>,
-    packing: &Packing,
-) -> Result<GpuTensor> {
-    let op = Attention::over(qkv, rope.heads, rope.rotations.cols(), packing, false);
-    attend_quantized(cuda, &op, Some(rope), None)
-}
-
-/// [`attend`] in 8 bits. With `rope`, the operands may still carry their scales.
+/// [`attend`] or [`attend_and_round`] in 8 bits. With `rope`, the operands may still carry their scales.
 pub(super) fn attend_quantized(
     cuda: &Cuda,
     op: &Op<'_>,
     rope: Option<&QkNormRope<'_, GpuTensor>>,
     log_sum_exp: Option<&GpuTensor>,
-) -> Result<GpuTensor> {
+    for_fp8: Range<usize>,
+) -> Result<AttentionOutput<GpuTensor>> {
     route(cuda, op, AttentionShape { partial: true, quantized: true, ..AttentionShape::of(op) })?;
     let hopper = cuda.hopper();
     assert!(!op.causal && op.q.cols().is_multiple_of(128), "8-bit attention has no mask, and takes whole heads");
     assert_eq!(op.queries.sequences().len(), op.keys.sequences().len(), "the sequences do not pair up");
-    let output = cuda.empty(op.queries.rows(), op.q.cols(), Precision::Model)?;
-    if output.rows() > 0 {
-        let heads = hopper.quantize_heads(cuda, op, rope, log_sum_exp.is_some())?;
-        timed(cuda, "8-bit attention", op, || hopper.attend_quantized(cuda, op, &heads, &output, log_sum_exp))?;
+    let values = cuda.empty(op.queries.rows(), op.q.cols(), Precision::Model)?;
+    if values.rows() == 0 {
+        return Ok(values.into());
     }
-    Ok(output)
+    let heads = hopper.quantize_heads(cuda, op, rope, log_sum_exp.is_some())?;
+    with_rounding(cuda, values, log_sum_exp, for_fp8, |results| {
+        timed(cuda, "8-bit attention", op, || hopper.attend_quantized(cuda, op, &heads, results))
+    })
 }
 
 pub(super) fn merge(

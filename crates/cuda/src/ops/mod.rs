@@ -14,10 +14,12 @@ mod transfer;
 mod unpack;
 mod wide_head;
 
+use std::ops::Range;
+
 use omni_backend::{
-    Attention, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm, HostWeight, Linear,
-    Modulation, Norm, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior, Precision, QkNormRope, Rescale,
-    Residual, Result, RopeJob, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
+    Attention, AttentionOutput, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm,
+    HostWeight, Linear, Modulation, Norm, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior, Precision,
+    QkNormRope, Rescale, Residual, Result, RopeJob, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
 };
 
 pub(crate) use self::conv::{Convolution, Sweep};
@@ -227,7 +229,22 @@ impl Backend for Cuda {
 
     fn quantized_attention(&self, op: &Attention<'_, GpuTensor>) -> Result<Partial<GpuTensor>> {
         let log_sum_exp = attention::empty_log_sum_exp(self, op)?;
-        Ok(Partial { output: attention::attend_quantized(self, op, None, Some(&log_sum_exp))?, log_sum_exp })
+        Ok(Partial {
+            output: attention::attend_quantized(self, op, None, Some(&log_sum_exp), 0..0)?.values,
+            log_sum_exp,
+        })
+    }
+
+    fn rounding_attention(
+        &self,
+        op: &Attention<'_, GpuTensor>,
+        quantized: bool,
+        for_fp8: Range<usize>,
+    ) -> Result<AttentionOutput<GpuTensor>> {
+        if quantized {
+            return attention::attend_quantized(self, op, None, None, for_fp8);
+        }
+        attention::attend_and_round(self, op, for_fp8)
     }
 
     fn rope_quantized_attention(
@@ -235,8 +252,10 @@ impl Backend for Cuda {
         qkv: Unscaled<GpuTensor>,
         rope: &QkNormRope<'_, GpuTensor>,
         packing: &Packing,
-    ) -> Result<GpuTensor> {
-        attention::rope_and_attend_quantized(self, qkv.raw(), rope, packing)
+        for_fp8: Range<usize>,
+    ) -> Result<AttentionOutput<GpuTensor>> {
+        let op = Attention::over(qkv.raw(), rope.heads, rope.rotations.cols(), packing, false);
+        attention::attend_quantized(self, &op, Some(rope), None, for_fp8)
     }
 
     fn merge(

@@ -15,6 +15,7 @@
 //! | A layer with adapters, after that or `mix.cu` | `hopper/updated_linear.cu`, if its tiles fill the GPU | The layer, then `expand.cu` | The same |
 //! | Unmasked attention with heads of 128 | `hopper/attention.cu` | `attention.cu` | cuDNN beyond 512 keys |
 //! | The same in 8 bits | `hopper/quantized_attention.cu` | Refused | Refused |
+//! | Rounding attention's output to FP8 | Either of those two from 2,048 adjacent rows on, then `hopper/unify_scales.cu` | `activate.cu` | The same |
 //! | Other attention with heads of 32, 64 or 128 | `attention.cu` | The same | The same |
 //! | T5's attention, with heads of 32 or 64 | `attention.cu` | The same | The same |
 //! | A VAE's one wide head | Two GEMMs around `softmax.cu` | The same | The same |
@@ -23,7 +24,7 @@
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
 //! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU, RoPE, adding and rounding to FP8
-//! at none. cuBLASLt keeps to one order of its sums.
+//! at none. Attention does not round either. cuBLASLt keeps to one order of its sums.
 
 use std::ops::RangeInclusive;
 
@@ -47,6 +48,8 @@ const LEAST_ROUNDING_USE: f64 = 0.88;
 const LEAST_UPDATED_USE: f64 = 0.85;
 /// Fewer rows than these would leave most of the GPU idle in `hopper/shrink.cu`.
 const LEAST_SHRUNK_ROWS: usize = 2048;
+/// With fewer rows, a pass of `activate.cu` over attention's output is too short to be worth looser scales.
+const LEAST_ROUNDED_ROWS: usize = 2048;
 /// The widest rows that one block of threads can hold: in `activate.cu` and `quantize_int8.cu`, in `add_norm.cu`, and in
 /// `group_norm.cu`.
 const WIDEST_ACTIVATION: usize = 32_768;
@@ -276,6 +279,11 @@ impl Routes {
         [precision, epilogue.precision] == [Precision::Fp8; 2]
             && epilogue.activation != Activation::None
             && !self.batch_invariant
+    }
+
+    /// Whether Hopper's attention rounds so many `rows` of its output to FP8, in the way that the GEMM does.
+    pub(crate) fn rounds_in_attention(&self, rows: usize) -> bool {
+        rows >= LEAST_ROUNDED_ROWS && !self.batch_invariant
     }
 
     /// Whether Hopper's GEMM can run the layer, with more than `least_use` of its work useful. Batch-invariant routes

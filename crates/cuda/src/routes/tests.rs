@@ -151,6 +151,12 @@ fn a_hoppers_gemm_rounds_an_activation_to_fp8_unless_bits_must_not_depend_on_the
 }
 
 #[test]
+fn attention_rounds_only_many_rows_and_not_with_batch_invariance() {
+    assert_eq!([0, 2047, 2048].map(|rows| gpu("H100").rounds_in_attention(rows)), [false, false, true]);
+    assert!(!gpu("H100").batch_invariant(true).rounds_in_attention(8192));
+}
+
+#[test]
 fn a_hoppers_gemm_adds_to_the_stream_only_in_deep_layers_with_full_tiles() {
     use Precision::{Fp8, Int8, Model};
     let down =

@@ -3,7 +3,7 @@
 use omni_backend::{Attention, Backend, Packing, Precision, Tensor};
 use omni_cuda::Cuda;
 
-use crate::harness::{FULL, Inputs, ROUNDED_THRICE, assert_close, first_for_races, gpus};
+use crate::harness::{FULL, Inputs, NEIGHBOURING_FP8, ROUNDED_THRICE, assert_close, first_for_races, gpu, gpus};
 
 /// Inputs lie within `bound` of zero, and scores within a few times its square.
 fn compare(cases: &[(&[usize], usize, usize, usize)], causal: bool) {
@@ -75,6 +75,35 @@ fn short_sequences() {
 #[ignore = "needs a GPU"]
 fn long_sequences() {
     compare(&[(&[1033], 3, 3, 128), (&[1, 600, 0, 127, 1056], 5, 5, 128), (&[570, 190], 40, 40, 128)], false);
+}
+
+/// The heads' sizes lie in three of the bins of `segments.cuh`, and the rounded rows start and end within a warp's.
+#[test]
+#[ignore = "needs a GPU"]
+fn rows_for_a_layer_in_fp8_are_rounded_and_the_others_left_as_they_are() {
+    let (gpu, heads, packing) = (gpu(), 3, Packing::new([1060, 0, 1100]));
+    let (rows, width, random) = (packing.rows(), heads * 128, &mut Inputs::new(&gpu));
+    let qkv = random.model(rows, 3 * width);
+    for (head, bound) in [0.05, 4.0, 300.0].into_iter().enumerate() {
+        let values = qkv.slice_cols(2 * width + 128 * head..2 * width + 128 * (head + 1));
+        gpu.copy(&[(values, random.between(rows, 128, [-bound / 2.0, bound], Precision::Model))]).unwrap();
+    }
+    let op = Attention::over(&qkv, heads, 128, &packing, false);
+    for quantized in [false, true] {
+        let plain = gpu.download(&gpu.rounding_attention(&op, quantized, 0..0).unwrap().values).unwrap();
+        for for_fp8 in first_for_races([21..rows - 5, 0..rows]) {
+            let found = gpu.rounding_attention(&op, quantized, for_fp8.clone()).unwrap();
+            for others in [0..for_fp8.start, for_fp8.end..rows].into_iter().filter(|others| !others.is_empty()) {
+                let expected = &plain[others.start * width..others.end * width];
+                assert!(gpu.download(&found.values.slice_rows(others)).unwrap() == expected);
+            }
+            let rounded = gpu.download(&found.in_fp8.expect("Hopper rounds so many rows")).unwrap();
+            assert_eq!(rounded.len(), for_fp8.len() * width);
+            for (found, expected) in rounded.chunks(128).zip(plain[for_fp8.start * width..].chunks(128)) {
+                assert_close(found, expected, NEIGHBOURING_FP8, &format!("{quantized} {for_fp8:?}"));
+            }
+        }
+    }
 }
 
 /// One head's output and log-sum-exp in f64, from rows of `[q | k | v]`.

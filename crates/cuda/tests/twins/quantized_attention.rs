@@ -59,7 +59,7 @@ fn rotated<B: Backend>(backend: &B, in_fp8: bool, normed: bool) -> Vec<f32> {
     let (weights, rotations) = (random.model(2, SIZE), &random.between(rows, SIZE, [-1.0, 1.0], Precision::Full));
     let (weights, pairs) = (normed.then_some(&weights), RopePairs::Adjacent);
     let rope = QkNormRope { heads, kv_heads: heads, weights, eps: 0.01, rotations, pairs };
-    backend.download(&backend.rope_quantized_attention(qkv, &rope, &packing).unwrap()).unwrap()
+    backend.download(&backend.rope_quantized_attention(qkv, &rope, &packing, 0..0).unwrap().values).unwrap()
 }
 
 /// Here the operands differ in their last bits, so some round to other 8-bit values, and the outputs are compared as wholes. An FP8

@@ -88,7 +88,7 @@ impl<'s, 'a, B: Backend> Read<'s, 'a, B> {
 }
 
 fn whole<B: Backend>(shares: &[&Share<B>], read: &[Read<'_, '_, B>]) -> Result<Vec<Arriving<B::Tensor>>> {
-    let inputs = shares.iter().zip(read).map(|(Share { qkv, layout, .. }, Read { stream, inputs, .. })| {
+    let inputs = shares.iter().zip(read).map(|(Share { qkv, layout, out }, Read { stream, inputs, .. })| {
         let project = Box::new(move |outputs| qkv.unscaled(stream.context(), &inputs[0], outputs));
         let rotated: ProjectRotated<'_, _> =
             Box::new(move |out, rope| qkv.rotated(stream.context(), out, &inputs[0], rope));
@@ -96,6 +96,7 @@ fn whole<B: Backend>(shares: &[&Share<B>], read: &[Read<'_, '_, B>]) -> Result<V
             project,
             project_rotated: Some(rotated),
             may_overlap: qkv.is_resident(),
+            wanted: out.as_ref().map_or(Precision::Model, |out| out.input_precision(stream.context())),
             rotations: &stream.rotations,
             tokens: &stream.tokens,
             layout,
