@@ -117,10 +117,6 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
     pub fn attend(&self, qkv: B::Tensor, causal: bool, wanted: Precision) -> Result<Vec<Vec<Arriving<B::Tensor>>>> {
         let (HeadLayout { heads, quantized, .. }, tokens) = (self.layout, self.inputs[0]);
         let own_heads = heads.attended_by(tokens.ulysses.me).len() * heads.queries_per_key;
-        let for_fp8 = match &self.runs(0)[..] {
-            [rows] if wanted == Precision::Fp8 && tokens.ulysses.size == 1 => rows.clone(),
-            _ => 0..0,
-        };
         let AttentionOutput { values: attended, in_fp8 } = if own_heads == 0 {
             qkv.into()
         } else {
@@ -128,7 +124,7 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
             let packings: Vec<_> = (0..tokens.ring.size).map(packing).collect();
             let op = Attention::over(&qkv, own_heads, heads.size, &packings[tokens.ring.me], causal);
             match tokens.ring.size {
-                1 => ring::attend_alone(&self.rank.backend, &op, *quantized, for_fp8)?,
+                1 => ring::attend_alone(&self.rank.backend, &op, *quantized, self.rows_for_fp8(wanted))?,
                 _ => ring::attend(self.rank, tokens.ring, op, &packings, *quantized)?.into(),
             }
         };
@@ -143,6 +139,14 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
         let mut outputs = (0..self.inputs.len()).rev().map(output).collect::<Result<Vec<_>>>()?;
         outputs.reverse();
         Ok(outputs)
+    }
+
+    /// The rows that attention may round to FP8: those of the first input, if they lie together and are not sent back.
+    fn rows_for_fp8(&self, wanted: Precision) -> Range<usize> {
+        if wanted != Precision::Fp8 || self.inputs[0].ulysses.size > 1 {
+            return 0..0;
+        }
+        if let [rows] = &self.runs(0)[..] { rows.clone() } else { 0..0 }
     }
 
     /// One input's rows of `attended`, on a rank that has all the heads. Nothing is copied if they lie together.
