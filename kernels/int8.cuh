@@ -46,6 +46,6 @@ INLINE void store_int8(const Codes& to, int index, int width, Eight (&pieces)[PI
     row.each([&](int piece, int at) {
         u32 n[8];
         EACH(i) n[i] = __float_as_uint(__fadd_rn(__fmul_rn(pieces[piece][i], stretch), ROUNDER));
-        codes[at] = {gather_bytes<0>(n[0], n[1], n[2], n[3]), gather_bytes<0>(n[4], n[5], n[6], n[7])};
+        codes[at] = {gather_bytes(n[0], n[1], n[2], n[3]), gather_bytes(n[4], n[5], n[6], n[7])};
     });
 }

@@ -79,12 +79,8 @@ INLINE u32 pack(float low, float high) {
     return bits;
 }
 
-// Packs byte BYTE of each of four words into one word, with `a`'s byte first in memory.
-template <int BYTE>
-INLINE u32 gather_bytes(u32 a, u32 b, u32 c, u32 d) {
-    constexpr u32 OF_BOTH = 0x40 + 0x11 * BYTE;
-    return __byte_perm(__byte_perm(a, b, OF_BOTH), __byte_perm(c, d, OF_BOTH), 0x5410);
-}
+// Packs the lowest byte of each of four words into one word, with `a`'s byte first in memory.
+INLINE u32 gather_bytes(u32 a, u32 b, u32 c, u32 d) { return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410); }
 
 // Eight consecutive values of a row, in f32: the unit that a thread loads, computes on and stores.
 struct Eight {
@@ -174,6 +170,11 @@ INLINE void prefetch_rows(const Matrix& m, int first, int end, int thread, int t
 
 INLINE float exp2_fast(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float inverse_fast(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 

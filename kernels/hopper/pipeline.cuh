@@ -39,6 +39,9 @@ INLINE bool is_lead_lane() {
     return lead;
 }
 
+// Lets TMA and MMAs see what this thread has written to shared memory.
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // `sync_cluster` that orders no memory but the initialisation of barriers, and so need not wait for earlier stores.
@@ -248,7 +251,7 @@ struct Outlet {
     // Nothing may be written to the buffer before `await_sent`.
     template <bool ADD>
     INLINE void send(const ResultMap& out, int first_row, int first_col, int further) {
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        publish_shared();
         __syncwarp();
         if (is_lead_lane()) {
             for (int panel = 0; panel < 2; ++panel) out.store<ADD>(panels[panel], first_row, first_col + panel * further);

@@ -164,7 +164,7 @@ struct Head {
         constexpr float ROUNDER = 0x1.8p23f;
         const float stretch = 127 / reach;
         const auto code = [&](int i) { return __float_as_uint(fmaf((*this)[16 * half + i], stretch, ROUNDER)); };
-        const auto four = [&](int i) { return gather_bytes<0>(code(i), code(i + 1), code(i + 2), code(i + 3)); };
+        const auto four = [&](int i) { return gather_bytes(code(i), code(i + 1), code(i + 2), code(i + 3)); };
         return {four(0), four(4), four(8), four(12)};
     }
 };

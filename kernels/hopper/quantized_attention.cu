@@ -9,7 +9,7 @@
 //
 // The integer units would be the next bottleneck, so that multiply-add is done in f32, on subnormal numbers. A
 // subnormal's bits, read as an integer, are proportional to its value, so nothing is converted in either direction.
-// Saturation turns weights too small for FP8 into zero.
+// Packing the codes saturates them, which turns weights too small for FP8 into zero.
 //
 // Each key block's weights are relative to that block's own maximum score. Its P V starts from a zero accumulator, and
 // is then added to the output in f32. So neither FP8's narrow range nor the tensor cores' low-precision accumulation
@@ -20,16 +20,17 @@ constexpr int STAGES = 4;
 // INT8 score * query's absmax * keys' absmax * SCALE is the softmax's exponent in base 2. SCALE holds attention's 1 /
 // √SIZE, log2(e), the Hadamard transform's 1 / SIZE, and INT8's 1 / 127².
 constexpr float SCALE = 0.08838834764831845f * LOG2_E / SIZE / (127 * 127);
-// The score accumulators start at this value, which keeps them positive.
-constexpr int BIAS = 1 << 21;
-// A weight's FP8 code is the third byte of a fixed-point number. Doubling the weight adds OCTAVE to that number.
-constexpr float OCTAVE = 8 << 16;
-// The fixed-point number for a block's maximum score, whose weight is 2^TOP_EXPONENT = 256. The fraction, 2750, keeps
-// the other weights unbiased when their own fractions are truncated.
-constexpr u32 TOP = (120 << 16) + 2750;
-// The most that one unit of an INT8 score may add to the fixed-point number. The cap applies only when the real scores
-// are thousands apart, and keeps rounding errors from pushing a code out of range.
-constexpr float STEEPEST = 1 << 15;
+// Added to every score, to keep it positive. An MMA of two `BiasOperand`s writes it, with less power than setting each register.
+constexpr int BIAS = 255 * 255 * MMA_BYTES;
+// Doubling a weight adds OCTAVE to its code.
+constexpr float OCTAVE = 8;
+// The code of a block's maximum score, whose weight is 2^TOP_EXPONENT = 256.
+constexpr u32 TOP = 120;
+// Before its truncation that code has this fraction, which keeps the other weights unbiased when theirs are truncated.
+constexpr float TOP_FRACTION = 0.042f;
+// The most that one unit of an INT8 score may add to a code. The cap applies only when the real scores are thousands apart,
+// and keeps rounding errors from pushing a code out of range.
+constexpr float STEEPEST = 0.5f;
 constexpr float TOP_EXPONENT = 8;
 // The running maximum, `peak`, may lag this far behind the true one, in base 2, so that the output is seldom rescaled.
 constexpr float SLACK = 16;
@@ -46,15 +47,28 @@ struct Operands {
     Work work;
 };
 
+// An MMA's operand whose bytes are all 255. Its descriptor has no stride, so these eight rows stand for any number.
+struct BiasOperand {
+    Panel<8> rows;
+
+    INLINE void init() {
+        UNROLLED(row, 8) UNROLLED(index, 8) rows.piece(row, index) = {~0u, ~0u, ~0u, ~0u};
+        publish_shared();
+    }
+
+    INLINE u64 descriptor() const { return Operand(&rows).at(0, 0); }
+};
+
 struct Shared {
     Panel<QUERIES> q[GROUPS][1];
     KeyBlock blocks[STAGES];
     Outlet outlets[4 * GROUPS];
+    BiasOperand bias;
     Dealer dealer;
     Ring<1> q_rings[GROUPS];
     Ring<STAGES> ring;
 
-    INLINE void init() { ring.init(4 * GROUPS); }
+    INLINE void init() { ring.init(128 * GROUPS), bias.init(); }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -70,6 +84,35 @@ INLINE void fetch_blocks(const Operands& op, Shared& shared) {
     });
 }
 
+// What turns a row's scores into codes: score * slope + offset, with the score, the offset and the code all as subnormals.
+struct Line {
+    float slope, offset;
+
+    Line() = default;
+
+    // For scores whose maximum is `top`, and of which one unit adds `scale` to the exponent. A subnormal offset is a whole
+    // number of codes, so the slope is bent a little for `top` to land on TOP_FRACTION. The largest weight is then exact, unless
+    // the scores are hundreds apart.
+    INLINE Line(float top, float scale) {
+        // Adding this leaves a float no fraction.
+        constexpr float ROUNDER = 0x1p23f;
+        const float straight = fminf(scale * OCTAVE, STEEPEST), rise = fmaf(top, straight, ROUNDER) - ROUNDER;
+        slope = fmaf(fmaf(top, -straight, rise + TOP_FRACTION), inverse_fast(top), straight);
+        offset = fmaf(rise, -__uint_as_float(1), __uint_as_float(TOP));
+    }
+
+    // The code is negative if the weight is too small for FP8.
+    INLINE int code(int score) const { return __float_as_int(__fmaf_rz(__int_as_float(score), slope, offset)); }
+};
+
+// Four integers as bytes, with `a` first in memory. Those below zero become zero.
+INLINE u32 pack_saturated(int a, int b, int c, int d) {
+    u32 word;
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(word) : "r"(d), "r"(c));
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(b), "r"(a));
+    return word;
+}
+
 struct Softmax : Mixture {
     float query_scale[2];
 
@@ -80,22 +123,19 @@ struct Softmax : Mixture {
         int top[2] = {scores[0], scores[2]};
 #pragma unroll
         for (int i = 0; i < COUNT / 2; i += 2) top[half(i)] = max(top[half(i)], max(scores[i], scores[i + 1]));
-        float slope[2], offset[2], exponent[2];
+        Line lines[2];
+        float exponent[2];
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
             for (int distance = 1; distance < 4; distance *= 2) top[row] = max(top[row], __shfl_xor_sync(ALL_LANES, top[row], distance));
             const float scale = query_scale[row] * key_reach;
-            slope[row] = fminf(scale * OCTAVE, STEEPEST);
-            offset[row] = fmaf(__int_as_float(top[row]), -slope[row], __uint_as_float(TOP));
-            exponent[row] = fmaf(top[row] - BIAS, scale, -TOP_EXPONENT);
+            lines[row] = Line(top[row], scale), exponent[row] = fmaf(float(top[row]) - BIAS, scale, -TOP_EXPONENT);
         }
-        const auto code = [&](int i) {
-            return __float_as_uint(__saturatef(fmaf(__int_as_float(scores[i]), slope[half(i)], offset[half(i)])));
-        };
+        const auto code = [&](int i) { return lines[half(i)].code(scores[i]); };
 #pragma unroll
         for (int word = 0; word < COUNT / 8; ++word) {
             const int i = word / 2 * 8 + word % 2 * 2;
-            codes[word] = gather_bytes<2>(code(i), code(i + 1), code(i + 4), code(i + 5));
+            codes[word] = pack_saturated(code(i), code(i + 1), code(i + 4), code(i + 5));
         }
         if (__any_sync(ALL_LANES, fmaxf(exponent[0] - peak[0], exponent[1] - peak[1]) > SLACK)) raise_peaks(exponent);
         return {exp2_fast(exponent[0] - peak[0]), exp2_fast(exponent[1] - peak[1])};
@@ -118,24 +158,18 @@ struct Softmax : Mixture {
     // (ping-pong scheduling) is slower than leaving the order to chance.
     template <int COUNT>
     INLINE void attend(Shared& shared, const Operand& q, u32 item) {
-        const KeyBlock& block = shared.blocks[item % STAGES];
-        const Operand k(&block.keys), v(&block.values);
+        const auto in_stage = [&](const void* first) { return Operand(first).in_stage<KeyBlock>(item % STAGES); };
+        const Operand k = in_stage(&shared.blocks[0].keys), v = in_stage(&shared.blocks[0].values);
         shared.ring.acquire(item);
 
         int scores[COUNT / 2];
-#pragma unroll
-        for (int& score : scores) asm volatile("mov.b32 %0, %1;" : "=r"(score) : "n"(BIAS));
         begin_mmas();
+        mma_unsigned(scores, shared.bias.descriptor(), shared.bias.descriptor());
 #pragma unroll
         for (int byte = 0; byte < SIZE; byte += MMA_BYTES) mma_int8(scores, q.at(byte), k.at(byte));
         commit_mmas();
-        // Only lane 0 reads the scales, because only lane 0 releases the buffer: another lane's read could race with
-        // the next copy.
-        const float2 read = threadIdx.x % 32 == 0 ? block.scales : float2{};
+        const float2 scales = shared.blocks[item % STAGES].scales;
         finish_mmas(scores);
-        // A score is positive, so this is lane 0. Given a plain 0, the compiler would make the MMAs wait for the shuffles.
-        const int reader = u32(scores[0]) >> 31;
-        const float2 scales{__shfl_sync(ALL_LANES, read.x, reader), __shfl_sync(ALL_LANES, read.y, reader)};
 
         u32 codes[COUNT / 8];
         const float2 share = weigh<COUNT>(scores, codes, scales.x);
@@ -146,7 +180,7 @@ struct Softmax : Mixture {
         for (int byte = 0; byte < COUNT; byte += MMA_BYTES) mma_fp8(sums, codes + byte / 8, v.at(byte), byte > 0);
         commit_mmas();
         finish_mmas(sums);
-        shared.ring.release(item);
+        shared.ring.release_lane(item);
 
         const float factor[2] = {share.x * scales.y, share.y * scales.y};
 #pragma unroll
@@ -179,7 +213,7 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
             }
         } else {
 #pragma unroll 1
-            for (; item != end; ++item) shared.ring.skip(item);
+            for (; item != end; ++item) shared.ring.acquire(item), shared.ring.release_lane(item);
         }
         softmax.write(op.work, shared.outlets[warp], tile, warp);
     });

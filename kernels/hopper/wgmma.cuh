@@ -18,9 +18,9 @@ struct Operand {
         return later;
     }
 
-    // The descriptor for `bytes` past the operand's start. It states the 128-byte swizzle, and a stride of 1024 bytes
+    // The descriptor for `bytes` past the operand's start. It states the 128-byte swizzle, and a `stride` in bytes
     // for every eight rows.
-    INLINE u64 at(int bytes) const { return u64(1024 >> 4 | 1 << 30) << 32 | low + (bytes >> 4); }
+    INLINE u64 at(int bytes, int stride = sizeof(Panel<8>)) const { return u64(stride >> 4 | 1 << 30) << 32 | low + (bytes >> 4); }
 };
 
 // The bytes of a panel's row that one MMA consumes: 16 values of bf16, or 32 of FP8.
@@ -100,14 +100,19 @@ INLINE void mma(float (&d)[16], uint4 a, u64 b) {
                  : D16("+f", 0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
 
-// d += a bᵀ, with INT8 operands and an INT32 accumulator.
-INLINE void mma_int8(int (&d)[64], u64 a, u64 b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" SLOTS64 "}, %64, %65, 1;" : D64("+r", 0) : "l"(a), "l"(b));
-}
+// MMAs of integers. `mma_int8` is d += a bᵀ with signed bytes, and `mma_unsigned` is d = a bᵀ with unsigned ones.
+#define INTEGER_MMAS(COUNT, SHAPE, OPERANDS)                                                                         \
+    INLINE void mma_int8(int (&d)[COUNT], u64 a, u64 b) {                                                            \
+        asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".s32.s8.s8 {" SLOTS##COUNT "}, " OPERANDS ", 1;"         \
+                     : D##COUNT("+r", 0) : "l"(a), "l"(b));                                                          \
+    }                                                                                                                \
+    INLINE void mma_unsigned(int (&d)[COUNT], u64 a, u64 b) {                                                        \
+        asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".s32.u8.u8 {" SLOTS##COUNT "}, " OPERANDS ", 0;"         \
+                     : D##COUNT("=r", 0) : "l"(a), "l"(b));                                                          \
+    }
 
-INLINE void mma_int8(int (&d)[16], u64 a, u64 b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k32.s32.s8.s8 {" SLOTS16 "}, %16, %17, 1;" : D16("+r", 0) : "l"(a), "l"(b));
-}
+INTEGER_MMAS(16, "m64n32k32", "%16, %17")
+INTEGER_MMAS(64, "m64n128k32", "%64, %65")
 
 #define FP8_MMA(R, ADD)                                                                                                \
     asm volatile("wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" SLOTS68 "}, {%68, %69, %70, %71}, %72, " #ADD \

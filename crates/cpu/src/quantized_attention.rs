@@ -18,14 +18,14 @@ const INT8_MAX: f32 = 127.0;
 /// With larger heads, a score's magnitude could exceed [`BIAS`].
 const LARGEST_HEAD: usize = 128;
 /// Added to scores, to keep them positive.
-const BIAS: f32 = (1 << 21) as f32;
-/// A softmax weight is made as a fixed-point number whose third byte is its FP8 encoding. Doubling the weight adds this
-/// much to that number.
-const OCTAVE: f32 = (8 << 16) as f32;
-/// The most that a step of one in an integer score may add to the fixed-point number.
-const STEEPEST: f32 = (1 << 15) as f32;
-/// The fixed-point number for a block's top score, whose weight is two to the power of `TOP_EXPONENT`.
-const TOP: u32 = (120 << 16) + 2750;
+const BIAS: f32 = (255 * 255 * 32) as f32;
+/// A softmax weight is made as its FP8 encoding, its *code*. Doubling the weight adds this much to the code.
+const OCTAVE: f32 = 8.0;
+/// The most that a step of one in an integer score may add to a code.
+const STEEPEST: f32 = 0.5;
+/// The code of a block's top score, whose weight is two to the power of `TOP_EXPONENT`, and its fraction before truncation.
+const TOP: f32 = 120.0;
+const TOP_FRACTION: f32 = 0.042;
 const TOP_EXPONENT: f32 = 8.0;
 
 pub(crate) fn check(size: usize) -> Result<()> {
@@ -94,12 +94,11 @@ fn in_int8(mut values: Vec<f32>, size: usize, rows: usize) -> Result<(Matrix, Ve
 fn softmax(scores: &mut [f32], query_scale: f32, key_absmax: &[f32]) -> f32 {
     let encode = |(block, absmax): (&mut [f32], &f32)| {
         let (top, scale) = (block.iter().copied().fold(f32::MIN, f32::max), query_scale * absmax);
-        let (slope, subnormal) = ((scale * OCTAVE).min(STEEPEST), |score: f32| f32::from_bits((score + BIAS) as u32));
-        let offset = subnormal(top).mul_add(-slope, f32::from_bits(TOP));
-        for score in block {
-            let number = subnormal(*score).mul_add(slope, offset).to_bits().cast_signed().max(0);
-            *score = fp8::decode((number >> 16) as u8);
-        }
+        // f64 holds the products with a biased score exactly, as the kernel's fused multiply-adds do.
+        let biased = |score: f32| f64::from(score + BIAS);
+        let rise = (biased(top) * f64::from((scale * OCTAVE).min(STEEPEST))).round_ties_even() as f32;
+        let (slope, offset) = (f64::from((rise + TOP_FRACTION) / (top + BIAS)), f64::from(TOP - rise));
+        block.iter_mut().for_each(|score| *score = fp8::decode((biased(*score) * slope + offset) as u8));
         top.mul_add(scale, -TOP_EXPONENT)
     };
     let exponents: Vec<f32> = scores.chunks_mut(BLOCK).zip(key_absmax).map(encode).collect();

@@ -62,7 +62,7 @@ pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, log_sum_exp: Option<&GpuTensor>) 
 fn attend_into(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor, log_sum_exp: Option<&GpuTensor>) -> Result<()> {
     let timed = |enqueue: &dyn Fn() -> Result<()>| timed(cuda, "attention", op, enqueue);
     match route(cuda, op, AttentionShape { partial: log_sum_exp.is_some(), ..AttentionShape::of(op) })? {
-        AttentionRoute::Hopper => timed(&|| cuda.hopper().attend(cuda, op, Results { out, in_fp8: None, log_sum_exp })),
+        AttentionRoute::Hopper => on_hopper(cuda, op, Results { out, in_fp8: None, log_sum_exp }),
         AttentionRoute::Cudnn => {
             timed(&|| sequences(op).try_for_each(|rows| cudnn::attend(cuda, op, rows, out, log_sum_exp)))
         }
@@ -80,8 +80,11 @@ pub(super) fn attend_and_round(cuda: &Cuda, op: &Op<'_>, for_fp8: Range<usize>) 
     if for_fp8.is_empty() || route(cuda, op, AttentionShape::of(op))? != AttentionRoute::Hopper {
         return Ok(attend(cuda, op, None)?.into());
     }
-    let launch = |results: Results<'_>| timed(cuda, "attention", op, || cuda.hopper().attend(cuda, op, results));
-    with_rounding(cuda, checked_output(cuda, op)?, None, for_fp8, launch)
+    with_rounding(cuda, checked_output(cuda, op)?, None, for_fp8, |results| on_hopper(cuda, op, results))
+}
+
+fn on_hopper(cuda: &Cuda, op: &Op<'_>, results: Results<'_>) -> Result<()> {
+    timed(cuda, "attention", op, || cuda.hopper().attend(cuda, op, results))
 }
 
 /// Has `launch` run one of Hopper's kernels into `values`, and into FP8 for the rows `for_fp8` if the routes say so.
