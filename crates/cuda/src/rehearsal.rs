@@ -48,8 +48,10 @@ fn linear(cuda: &Cuda, &LinearShape { inputs, outputs, precision, bias, epilogue
     let mut lengths = steps.into_iter().flat_map(|(rows, step)| rows.step_by(step)).filter(|&rows| rows <= most_rows);
     lengths.try_for_each(|rows| {
         let (x, out) = (&x.slice_rows(0..rows), &out.slice_rows(0..rows));
-        let gemm = Gemm { out, x, w: &w, transpose_w: true, bias, gelu, route: cuda.gpu.routes.layer_product() };
-        cuda.blas()?.rehearse(&gemm, cuda.workspace()?)
+        [false, true].into_iter().try_for_each(|is_on_side| {
+            let route = cuda.gpu.routes.layer_product(rows, is_on_side);
+            cuda.blas()?.rehearse(&Gemm { out, x, w: &w, transpose_w: true, bias, gelu, route }, cuda.workspace()?)
+        })
     })
 }
 

@@ -20,7 +20,6 @@ use self::choice::Problem;
 use self::description::{ALL, Description, Owned, Shape};
 use self::order::PinnedKernels;
 use crate::gpu::Gpu;
-use crate::hopper::GROUPS_OF_MULTIPROCESSORS;
 use crate::routes::BlasRoute;
 use crate::status::Status;
 use crate::tensor::GpuTensor;
@@ -31,6 +30,9 @@ pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 const PLANS: NonZero<usize> = NonZero::new(8192).unwrap();
 /// A product with at most this many multiplications is so quick that any of the suggested kernels will do.
 const SMALL: usize = 1 << 33;
+/// The multiprocessors that a [squeezed](BlasRoute::Squeezed) product is planned for. The last wave of a large GEMM leaves 24
+/// to 96 idle, but planning for 24 slows a 512x512 image.
+const SPARE_MULTIPROCESSORS: usize = 48;
 
 /// `out = x wᵀ + bias`, or `out = x w`.
 pub(crate) struct Gemm<'a> {
@@ -55,7 +57,7 @@ struct Kernel {
     goes_without_counter: bool,
 }
 
-type Plan = (Description, Algorithm, Kernel);
+type Plan = (Description, Kernel);
 
 pub(crate) struct Blas {
     gpu: Gpu,
@@ -94,13 +96,15 @@ impl Blas {
             return Ok(());
         }
         let operands = [w, x, out].map(|t| (t.rows(), t.cols(), t.stride, t.precision));
-        let held = self.gpu.held_multiprocessors();
-        let multiprocessors = if held > 0 { self.gpu.multiprocessors.saturating_sub(held) } else { 0 };
+        let multiprocessors = match self.gpu.held_multiprocessors() {
+            0 if route == BlasRoute::Squeezed => SPARE_MULTIPROCESSORS.min(self.gpu.multiprocessors),
+            0 => 0,
+            held => self.gpu.multiprocessors.saturating_sub(held),
+        };
         let shape =
             Shape { operands, transpose_w, bias: bias.is_some(), gelu, multiprocessors, unsplit: route.fixes_order() };
         let mut plans = self.plans.borrow_mut();
-        let (description, algorithm, kernel) =
-            plans.try_get_or_insert(shape, || self.plan(shape, route, rehearsing))?;
+        let (description, kernel) = plans.try_get_or_insert(shape, || self.plan(shape, route, rehearsing))?;
         if rehearsing && !self.rehearsed.borrow_mut().insert(*kernel) {
             return Ok(());
         }
@@ -124,7 +128,7 @@ impl Blas {
                 out_layout,
                 out.address as _,
                 out_layout,
-                algorithm,
+                &Algorithm { data: kernel.algorithm },
                 workspace.map_or(0, |own| own.address) as _,
                 workspace.map_or(0, GpuTensor::span),
                 self.gpu.raw_stream().cast(),
@@ -144,13 +148,12 @@ impl Blas {
             algorithm = self.pinned.borrow_mut().choose(&description, route, algorithm)?;
         }
         let kernel = self.kernel(&description, &algorithm);
-        Ok((description, algorithm, kernel))
+        Ok((description, kernel))
     }
 
     fn kernel(&self, description: &Description, algorithm: &Algorithm) -> Kernel {
         let Shape { operands, transpose_w, bias, gelu, multiprocessors, .. } = description.shape;
-        // Beside an exchange some thread blocks start late, and the counter lets them take fewer tiles. The side stream's
-        // work yields to the main stream's, and was measured not to need that.
+        // Where other work holds multiprocessors some thread blocks start late, and the counter lets them take fewer tiles.
         let is_alone_on_hopper = self.gpu.routes.uses_hopper_kernels() && multiprocessors == 0;
         Kernel {
             algorithm: algorithm.data,
@@ -166,9 +169,9 @@ impl Blas {
         let shape = description.shape;
         let [_, (rows, inputs, ..), (_, outputs, ..)] = shape.operands;
         let on_hopper = self.gpu.routes.uses_hopper_kernels();
-        // A cluster needs several multiprocessors of one group. Where NCCL holds more than one in a group, some cluster waits
-        // for it to end. Kernels whose order of sums is fixed stay as they are.
-        let is_crowded = on_hopper && self.gpu.held_multiprocessors() > GROUPS_OF_MULTIPROCESSORS && !shape.unsplit;
+        // A cluster needs several multiprocessors of one group. Other work may hold any of them, so some cluster would often
+        // wait for it to end. Kernels whose order of sums is fixed stay as they are.
+        let is_crowded = on_hopper && shape.multiprocessors > 0 && !shape.unsplit;
         let fitted = |algorithm| if is_crowded { choice::without_clusters(description, algorithm) } else { algorithm };
         // Our own choice was measured only for linear layers that have a whole Hopper to themselves.
         let best = if on_hopper && shape.transpose_w && shape.multiprocessors == 0 {

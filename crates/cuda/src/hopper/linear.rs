@@ -4,7 +4,7 @@ use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Activation, Linear, Packing, Precision, QkNormRope, Result, Tensor, Update};
 
 use super::segments::{Segments, SegmentsView};
-use super::{GROUPS_OF_MULTIPROCESSORS, Hopper, PANEL_BYTES, grid, result_map, tensor_map};
+use super::{Hopper, PANEL_BYTES, grid, result_map, tensor_map};
 use crate::gpu::Gpu;
 use crate::kernels::Argument;
 use crate::tensor::{ScalesView, Starts, View, value_bytes};
@@ -20,6 +20,8 @@ const WARP_ROWS: usize = 16;
 const GROUPS: usize = 2;
 /// The thread blocks of a cluster.
 const BLOCKS: usize = 2;
+/// A cluster lies within one of so many groups of multiprocessors.
+const GROUPS_OF_MULTIPROCESSORS: usize = 8;
 /// How much of the input is expected to stay in L2. The kernel works through the rows in bands of this size.
 const BAND_BYTES: usize = 17 << 20;
 
@@ -150,6 +152,13 @@ pub(crate) fn linear_tiling(rows: usize, outputs: usize, plain: bool, multiproce
     if plain && narrow.used > wide.used { narrow } else { wide }
 }
 
+/// The height of a band, in tiles, for the input `x`. With fewer `outputs` than inputs, a wave of tiles covers whole rows of the
+/// result, so the lowest band best keeps together the tiles that read the same rows.
+fn band(x: &GpuTensor, outputs: usize) -> usize {
+    let bands = (x.rows() * x.cols() * value_bytes(x.precision)).div_ceil(BAND_BYTES);
+    if outputs < x.cols() { BLOCKS } else { x.rows().div_ceil(TILE).div_ceil(bands).next_multiple_of(BLOCKS) }
+}
+
 /// The clusters that can run at once. Each has a fixed share of the tiles, so one that waited for NCCL would delay them all.
 fn clusters(gpu: &Gpu) -> usize {
     let held = gpu.held_multiprocessors();
@@ -191,7 +200,6 @@ impl Hopper {
                 "add"
             }
         };
-        let row_bytes = inputs * value_bytes(x.precision);
         let scales = ScalesView::of([x.row_scales(), layer.weight.row_scales(), layer.bias.as_ref()]);
         out.bf16_or_codes(rows, width)?;
         let in_fp8 = (out.precision == Precision::Fp8).then(|| Segments::new(cuda, out)).transpose()?;
@@ -200,8 +208,8 @@ impl Hopper {
         let operands = LinearOperands {
             maps: Maps::new(x, &layer.weight)?,
             out: Output { map, matrix, segments, scales, rope, gate, zero: 0 },
-            steps: row_bytes.div_ceil(PANEL_BYTES) as i32,
-            band: rows.div_ceil(TILE).div_ceil((rows * row_bytes).div_ceil(BAND_BYTES)).next_multiple_of(BLOCKS) as i32,
+            steps: (inputs * value_bytes(x.precision)).div_ceil(PANEL_BYTES) as i32,
+            band: band(x, outputs) as i32,
         };
         let updates = (!updates.is_empty()).then(|| Updates::new(updates)).transpose()?;
         let mut arguments: Vec<&dyn Argument> = vec![&operands];

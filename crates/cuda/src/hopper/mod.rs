@@ -24,8 +24,6 @@ use crate::tensor::value_bytes;
 
 /// All the shared memory of a multiprocessor, as in `kernels/hopper/pipeline.cuh`.
 pub(crate) const SHARED_BYTES: usize = 227 << 10;
-/// A cluster of thread blocks lies within one of so many groups of multiprocessors.
-pub(crate) const GROUPS_OF_MULTIPROCESSORS: usize = 8;
 /// The width of a panel, which is the box that one TMA copy brings into shared memory.
 const PANEL_BYTES: usize = 128;
 const WARPGROUP: usize = 128;
@@ -90,7 +88,8 @@ fn map_of(x: &GpuTensor, (kind, bytes): Unit, axes: &[(usize, usize)]) -> Result
             [1; DIMENSIONS].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            // A load also brings the next panel along the row into L2, which is the one that is read next.
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     }

@@ -50,6 +50,8 @@ const LEAST_UPDATED_USE: f64 = 0.85;
 const LEAST_SHRUNK_ROWS: usize = 2048;
 /// With fewer rows, a pass of `activate.cu` over attention's output is too short to be worth looser scales.
 const LEAST_ROUNDED_ROWS: usize = 2048;
+/// With more rows, a layer on the side stream takes longer over its arithmetic than over its weights, and needs the whole GPU.
+const MOST_SQUEEZED_ROWS: usize = 128;
 /// The widest rows that one block of threads can hold: in `activate.cu` and `quantize_int8.cu`, in `add_norm.cu`, and in
 /// `group_norm.cu`.
 const WIDEST_ACTIVATION: usize = 32_768;
@@ -134,6 +136,8 @@ pub(crate) enum LinearRoute {
 pub(crate) enum BlasRoute {
     /// The best for its shape, or for a small product the best that a rehearsal has loaded.
     Quickest,
+    /// As `Quickest`, for the few multiprocessors that the main stream's work leaves to the side stream.
+    Squeezed,
     /// The best for its shape, whatever is loaded.
     ByShape,
     /// As `Quickest` if that kernel adds up in the order of the layer's pinned kernel, and otherwise the pinned one.
@@ -317,9 +321,10 @@ impl Routes {
         suits && self.takes_hopper_gemm(shape, rows, false, LEAST_ADDING_USE)
     }
 
-    /// For a linear layer, whose rows may belong to several sequences.
-    pub(crate) fn layer_product(&self) -> BlasRoute {
+    /// For a linear layer, whose `rows` may belong to several sequences, on the side stream or the main one.
+    pub(crate) fn layer_product(&self, rows: usize, is_on_side: bool) -> BlasRoute {
         match (self.batch_invariant, self.uses_hopper_kernels()) {
+            (false, true) if is_on_side && rows <= MOST_SQUEEZED_ROWS => BlasRoute::Squeezed,
             (false, _) => BlasRoute::Quickest,
             (true, true) => BlasRoute::PinnedOrder,
             (true, false) => BlasRoute::Pinned,

@@ -275,9 +275,18 @@ fn batch_invariant_routes_keep_hoppers_kernels_for_any_rows_but_none() {
 fn only_batch_invariance_restricts_the_libraries() {
     use BlasRoute::{ByShape, Pinned, PinnedOrder, Quickest};
     let libraries =
-        |routes: Routes| (routes.layer_product(), routes.wide_head_product(), routes.routes_each_sequence());
+        |routes: Routes| (routes.layer_product(20, false), routes.wide_head_product(), routes.routes_each_sequence());
     for (name, layer, apart) in [("A100", Pinned, false), ("H100", PinnedOrder, false), ("B200", Pinned, true)] {
         assert_eq!(libraries(gpu(name)), (Quickest, Quickest, false), "{name}");
         assert_eq!(libraries(gpu(name).batch_invariant(true)), (layer, ByShape, apart), "{name}");
     }
+}
+
+#[test]
+fn only_a_short_text_beside_an_image_is_squeezed() {
+    use BlasRoute::{PinnedOrder, Quickest, Squeezed};
+    let on_side = |routes: Routes| [40, 512].map(|rows| routes.layer_product(rows, true));
+    assert_eq!(on_side(gpu("H100")), [Squeezed, Quickest]);
+    assert_eq!(on_side(gpu("H100").batch_invariant(true)), [PinnedOrder; 2]);
+    assert_eq!(on_side(gpu("A100")), [Quickest; 2]);
 }

@@ -23,6 +23,23 @@ fn linear() {
     }
 }
 
+/// On Hopper, these are planned for a few multiprocessors.
+#[test]
+#[ignore = "needs a GPU"]
+fn short_layers_on_the_side_stream() {
+    let gpu = &gpu();
+    for case @ (rows, inputs, outputs, activation) in
+        [(1, 72, 200, Activation::None), (23, 1024, 6144, Activation::Gelu), (128, 6144, 1024, Activation::None)]
+    {
+        twins!(gpu, ROUNDED_THRICE, case, |b, random| {
+            let (x, layer) = (random.model(rows, inputs), random.layer(Precision::Model, [outputs, inputs], true));
+            let (epilogue, mut found) = (Epilogue { activation, ..Epilogue::NONE }, None);
+            b.concurrently(|| b.linear(&x, &layer, epilogue).map(|y| found = Some(y)), || Ok(())).unwrap();
+            found.unwrap()
+        });
+    }
+}
+
 /// On a Hopper with 132 multiprocessors, these are not given cuBLASLt's first suggestion.
 #[test]
 #[ignore = "needs a GPU"]
