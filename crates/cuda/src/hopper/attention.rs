@@ -26,7 +26,7 @@ impl Argument for AttentionOperands {}
 impl Hopper {
     /// For checked operands with heads of 128, no mask, a key head for each query head, and some queries and keys.
     pub fn attend(&self, cuda: &Cuda, op: &Attention<'_, GpuTensor>, results: Results<'_>) -> Result<()> {
-        let (work, grid) = self.schedule(op, results)?;
+        let (work, grid) = self.schedule(&cuda.gpu, op, results)?;
         let operands = AttentionOperands {
             q: tensor_map(&op.q, QUERIES)?,
             k: tensor_map(&op.k, KEYS)?,

@@ -133,7 +133,7 @@ impl Hopper {
         results: Results<'_>,
     ) -> Result<()> {
         assert_eq!(results.log_sum_exp.is_some(), heads.query_shift.is_some(), "the heads were made for other results");
-        let (work, grid) = self.schedule(op, results)?;
+        let (work, grid) = self.schedule(&cuda.gpu, op, results)?;
         let (q, query_absmax) = (tensor_map(&heads.query_int8, QUERIES)?, heads.query_absmax.address);
         let query_shift = address_or_null(heads.query_shift.as_ref());
         let operands = QuantizedOperands { q, query_absmax, query_shift, blocks: heads.blocks, work };

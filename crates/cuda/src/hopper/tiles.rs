@@ -5,6 +5,7 @@ use omni_backend::{Attention, Packing, Result, Tensor};
 use super::segments::{Segments, SegmentsView};
 use super::{Hopper, grid};
 use crate::GpuTensor;
+use crate::gpu::Gpu;
 use crate::kernels::Grid;
 use crate::tensor::{Starts, View};
 
@@ -46,10 +47,13 @@ impl Hopper {
     /// Divides checked operands with heads of 128 into tiles, which are counted as the kernels count them.
     pub(super) fn schedule(
         &self,
+        gpu: &Gpu,
         op: &Attention<'_, GpuTensor>,
         Results { out, in_fp8, log_sum_exp }: Results<'_>,
     ) -> Result<(Work, Grid)> {
-        let Tiling { large_heads, large, small } = Tiling::best(op.queries, out.cols() / SIZE, self.multiprocessors);
+        // NCCL's multiprocessors are left free. This kernel starts sooner than an exchange does, and would keep it waiting.
+        let free = self.multiprocessors.saturating_sub(gpu.held_multiprocessors()).max(1);
+        let Tiling { large_heads, large, small } = Tiling::best(op.queries, out.cols() / SIZE, free);
         let tiles = large + small;
         let work = Work {
             out: out.view()?,
@@ -63,7 +67,7 @@ impl Hopper {
             large_tiles: large as i32,
             tiles: tiles as i32,
         };
-        Ok((work, grid(tiles.min(self.multiprocessors), GROUPS)))
+        Ok((work, grid(tiles.min(free), GROUPS)))
     }
 }
 
