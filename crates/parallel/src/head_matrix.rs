@@ -1,10 +1,10 @@
-//! The matrix that a rank attends over, and the return of attention's output to the ranks that hold its tokens.
+//! The matrix that a rank attends over.
 
 use std::ops::Range;
 
 use omni_backend::{Attention, AttentionOutput, Backend, Packing, Precision, Result, RopeJob, Tensor, Unscaled};
 
-use crate::{ExchangeId, HeadLayout, Rank, Tokens, ring};
+use crate::{HeadLayout, Rank, Tokens, ring};
 
 /// Where each token lies in the matrix that has this rank's heads of the tokens of all members of its Ulysses group.
 ///
@@ -12,33 +12,10 @@ use crate::{ExchangeId, HeadLayout, Rank, Tokens, ring};
 pub(crate) struct HeadMatrix<'a, B: Backend> {
     pub rank: &'a Rank<B>,
     /// That of any input, since all have the same heads.
-    layout: &'a HeadLayout<B::Tensor>,
-    inputs: Vec<&'a Tokens>,
+    pub layout: &'a HeadLayout<B::Tensor>,
+    pub inputs: Vec<&'a Tokens>,
     /// The rows: a piece for each sequence, within that for each input, and within that for each member.
     pieces: Packing,
-}
-
-/// Attention's output for some of this rank's tokens, of which other ranks' heads may still be on their way.
-pub struct Arriving<T> {
-    output: T,
-    exchange: ExchangeId,
-    /// The columns of `output` that are missing, each with the message that has them.
-    missing: Vec<(T, T)>,
-}
-
-impl<T> From<T> for Arriving<T> {
-    fn from(output: T) -> Self {
-        Self { output, exchange: ExchangeId::default(), missing: Vec::new() }
-    }
-}
-
-impl<T: Tensor> Arriving<T> {
-    /// The whole output. Work that is enqueued before this call hides the exchange.
-    pub fn wait(self, rank: &Rank<impl Backend<Tensor = T>>) -> Result<T> {
-        rank.wait_for(self.exchange)?;
-        rank.backend.copy(&self.missing)?;
-        Ok(self.output)
-    }
 }
 
 impl<'a, B: Backend> HeadMatrix<'a, B> {
@@ -68,7 +45,7 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
 
     /// The rows of the matrix that hold `rows` of a member's tokens of one input: a range for each sequence, with the same
     /// tokens' place among `rows`.
-    fn rows(&self, input: usize, member: usize, rows: Range<usize>) -> Vec<[Range<usize>; 2]> {
+    pub fn rows(&self, input: usize, member: usize, rows: Range<usize>) -> Vec<[Range<usize>; 2]> {
         let (tokens, inputs) = (self.inputs[input], self.inputs.len());
         let (all, members) = (tokens.packing_of(member), tokens.ulysses.size);
         let of_sequence = |(sequence, among): (usize, Range<usize>)| {
@@ -112,73 +89,28 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
         self.rank.backend.qk_norm_ropes(&jobs)
     }
 
-    /// Attends over the filled matrix `qkv`. Returns every head of this rank's tokens, for each chunk of each input. Those
-    /// of the first input may come in FP8, if that is `wanted`.
-    pub fn attend(&self, qkv: B::Tensor, causal: bool, wanted: Precision) -> Result<Vec<Vec<Arriving<B::Tensor>>>> {
+    /// Attention over the filled matrix `qkv`, with some of this rank's `key_heads`. It may round the rows `for_fp8`.
+    pub fn attend_with(
+        &self,
+        qkv: &B::Tensor,
+        key_heads: Range<usize>,
+        causal: bool,
+        for_fp8: Range<usize>,
+    ) -> Result<AttentionOutput<B::Tensor>> {
+        if key_heads.is_empty() {
+            return Ok(qkv.slice_cols(0..0).into());
+        }
         let (HeadLayout { heads, quantized, .. }, tokens) = (self.layout, self.inputs[0]);
+        let packing = |ring| Packing::new((0..tokens.sequences()).map(|own| self.lengths(own, ring).sum()));
+        let packings: Vec<_> = (0..tokens.ring.size).map(packing).collect();
         let own_heads = heads.attended_by(tokens.ulysses.me).len() * heads.queries_per_key;
-        let AttentionOutput { values: attended, in_fp8 } = if own_heads == 0 {
-            qkv.into()
-        } else {
-            let packing = |ring| Packing::new((0..tokens.sequences()).map(|own| self.lengths(own, ring).sum()));
-            let packings: Vec<_> = (0..tokens.ring.size).map(packing).collect();
-            let op = Attention::over(&qkv, own_heads, heads.size, &packings[tokens.ring.me], causal);
-            match tokens.ring.size {
-                1 => ring::attend_alone(&self.rank.backend, &op, *quantized, self.rows_for_fp8(wanted))?,
-                _ => ring::attend(self.rank, tokens.ring, op, &packings, *quantized)?.into(),
-            }
-        };
-        let output = |input: usize| -> Result<Vec<_>> {
-            if tokens.ulysses.size == 1 {
-                let rounded = in_fp8.clone().filter(|_| input == 0);
-                return Ok(vec![rounded.map_or_else(|| self.picked_out(&attended, input), Ok)?.into()]);
-            }
-            (0..self.inputs[input].chunks().count()).map(|chunk| self.send_back(&attended, input, chunk)).collect()
-        };
-        // The last input is the text, if there is one. It is short and goes first, so its layers hide the image's transfer.
-        let mut outputs = (0..self.inputs.len()).rev().map(output).collect::<Result<Vec<_>>>()?;
-        outputs.reverse();
-        Ok(outputs)
-    }
-
-    /// The rows that attention may round to FP8: those of the first input, if they lie together and are not sent back.
-    fn rows_for_fp8(&self, wanted: Precision) -> Range<usize> {
-        if wanted != Precision::Fp8 || self.inputs[0].ulysses.size > 1 {
-            return 0..0;
+        let all = Attention::over(qkv, own_heads, heads.size, &packings[tokens.ring.me], causal);
+        let [k, v] = [&all.k, &all.v].map(|x| x.slice_cols(key_heads.start * heads.size..key_heads.end * heads.size));
+        let op = Attention { q: all.q.slice_cols(heads.query_features(key_heads)), k, v, ..all };
+        match tokens.ring.size {
+            1 => ring::attend_alone(&self.rank.backend, &op, *quantized, for_fp8),
+            _ => Ok(ring::attend(self.rank, tokens.ring, op, &packings, *quantized)?.into()),
         }
-        if let [rows] = &self.runs(0)[..] { rows.clone() } else { 0..0 }
-    }
-
-    /// One input's rows of `attended`, on a rank that has all the heads. Nothing is copied if they lie together.
-    fn picked_out(&self, attended: &B::Tensor, input: usize) -> Result<B::Tensor> {
-        // A rank of a ring may hold no tokens of an input, so the list ends with an empty range.
-        let runs = self.runs(input).into_iter().chain(std::iter::once(0..0));
-        let runs: Vec<_> = runs.map(|rows| attended.slice_rows(rows)).collect();
-        self.rank.backend.concat(&runs, Precision::Model)
-    }
-
-    /// Starts to trade this rank's heads of the others' tokens for their heads of its own, for one chunk of one input.
-    fn send_back(&self, attended: &B::Tensor, input: usize, chunk: usize) -> Result<Arriving<B::Tensor>> {
-        let (backend, heads, tokens) = (&self.rank.backend, &self.layout.heads, self.inputs[input]);
-        let (group, pieces) =
-            (tokens.ulysses, |member| self.pieces(attended, input, member, tokens.chunk_of(member, chunk)));
-        let own = self.rows(input, group.me, tokens.chunk_of(group.me, chunk));
-        let output = backend.empty(tokens.chunk_of(group.me, chunk).len(), heads.features().len(), Precision::Model)?;
-        let columns = |member| output.slice_cols(heads.query_features(heads.attended_by(member)));
-
-        let (mut sends, mut receives, mut missing) = (Vec::new(), Vec::new(), Vec::new());
-        for member in group.others() {
-            sends.extend(pieces(member).into_iter().map(|piece| (member, piece)));
-            if columns(member).cols() > 0 {
-                let message = backend.empty(output.rows(), columns(member).cols(), Precision::Model)?;
-                receives.extend(own.iter().map(|[_, rows]| (member, message.slice_rows(rows.clone()))));
-                missing.push((columns(member), message));
-            }
-        }
-        let exchange = self.rank.exchange(group, sends, receives)?;
-        let places = own.into_iter().map(|[_, rows]| columns(group.me).slice_rows(rows));
-        backend.copy(&places.zip(pieces(group.me)).collect::<Vec<_>>())?;
-        Ok(Arriving { output, exchange, missing })
     }
 }
 

@@ -21,8 +21,8 @@ pub struct Rank<B: Backend> {
     pub topology: Topology,
 }
 
-/// An exchange to [wait for](Rank::wait_for). The default stands for none.
-#[derive(Clone, Copy, Debug, Default)]
+/// An exchange to [wait for](Rank::wait_for). Later ones are greater, and the default stands for none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ExchangeId(usize);
 
 /// This rank's rows of a matrix that a group has [`split`] among its members.

@@ -181,7 +181,7 @@ fn attention_is_the_same_on_any_layout() {
             tensor_parallel_size: rng.random_range(1..=heads.min(2)),
             ..Config::SINGLE
         };
-        let longest = *[3, 40].choose(rng).unwrap();
+        let longest = *[3, 40, 160].choose(rng).unwrap();
         let streams: Vec<Vec<usize>> = (0..rng.random_range(1..3))
             .map(|_| (0..sequences).map(|_| rng.random_range(1..longest)).collect())
             .collect();

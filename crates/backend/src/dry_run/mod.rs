@@ -42,6 +42,8 @@ pub struct Cost {
     pub gemm_flops: f64,
     /// The part of `gemm_flops` that is in 8 bits.
     pub quantized_flops: f64,
+    /// The arithmetic of its attention.
+    pub attention_flops: f64,
     /// The values of the weights that its linear layers and convolutions read.
     pub weights_read: f64,
     /// Each kind of operation that it uses, once.
@@ -64,9 +66,10 @@ impl DryRun {
         Ok((result, Cost { peak_bytes: cost.peak_bytes - before, kept_bytes, ..cost }))
     }
 
-    /// The [`Cost::gemm_flops`] of the work that is being measured, so far.
-    pub fn gemm_flops(&self) -> f64 {
-        self.0.cost.borrow().gemm_flops
+    /// The [`Cost::gemm_flops`] and [`Cost::attention_flops`] of the work that is being measured, so far.
+    pub fn flops(&self) -> [f64; 2] {
+        let cost = self.0.cost.borrow();
+        [cost.gemm_flops, cost.attention_flops]
     }
 
     /// The memory that a matrix takes.

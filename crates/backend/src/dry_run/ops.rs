@@ -30,6 +30,8 @@ impl DryRun {
     fn attend(&self, op: &Attention<'_, DryTensor>, partial: bool, quantized: bool) -> DryTensor {
         let shape = AttentionShape { partial, quantized, ..AttentionShape::of(op) };
         self.record(Operation::Attention(shape));
+        let pairs = op.queries.sequences().zip(op.keys.sequences()).map(|(queries, keys)| queries.len() * keys.len());
+        self.0.cost.borrow_mut().attention_flops += 4.0 * pairs.sum::<usize>() as f64 * op.q.cols() as f64;
         let _rounded_operands = quantized.then(|| [&op.q, &op.k, &op.v].map(|x| self.like(x, Precision::Fp8)));
         let _scores_and_weights = (shape.head_size > 128).then(|| {
             let scores = (op.q.rows() * op.k.rows()).min(WIDE_HEAD_SCORES);

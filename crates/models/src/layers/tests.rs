@@ -24,7 +24,7 @@ const BLOCKS: usize = 16;
 const FLOPS_PER_SECOND: f64 = 690e12 / 4.0;
 const BYTES_PER_SECOND: f64 = 25e9;
 
-/// A link that carries one exchange at a time, beside a GPU whose time is that of its products.
+/// A link that carries one exchange at a time, beside a GPU whose time is that of its arithmetic.
 #[derive(Default)]
 struct Clock {
     /// When the link is next free.
@@ -40,7 +40,9 @@ struct Link(DryRun, Rc<Clock>);
 
 impl Link {
     fn now(&self) -> f64 {
-        self.0.gemm_flops() / FLOPS_PER_SECOND + self.1.idle.get()
+        // A quarter of the width leaves a sixteenth of the products, but a quarter of attention.
+        let [products, attention] = self.0.flops();
+        (products + attention / 4.0) / FLOPS_PER_SECOND + self.1.idle.get()
     }
 }
 
@@ -65,14 +67,14 @@ impl Transport<DryTensor> for Link {
 /// What a pass takes on the busiest rank.
 #[derive(Debug)]
 struct Taken {
-    /// The time that the GPU waits, over the time that it works.
+    /// The time that the GPU waits, over the time of its linear layers.
     idle: f64,
     flops: f64,
     sent_bytes: f64,
     peak_bytes: usize,
 }
 
-fn pass(config: Config, method: Option<QuantizationMethod>) -> Taken {
+fn pass(config: Config, length: usize, method: Option<QuantizationMethod>) -> Taken {
     let (dry, clock, source) = (DryRun::new(true), Rc::new(Clock::default()), Dummy::new());
     let rank = Rank::new(dry.clone(), Box::new(Link(dry.clone(), clock.clone())), config, 0);
     let policy = Policy::new(Topology { config, index: 0 }, &Quantization { method, ..Quantization::default() });
@@ -94,7 +96,7 @@ fn pass(config: Config, method: Option<QuantizationMethod>) -> Taken {
     let feed_forward = FeedForward::swiglu(&weights, ["gate", "up", "down"], WIDTH, HIDDEN).unwrap();
 
     let run = || -> Result<_> {
-        let tokens = Tokens::spread(rank.topology, [[TOKENS]]);
+        let tokens = Tokens::spread(rank.topology, [[length]]);
         let (cx, rows) = (Context::new(&rank, tokens.packing.clone(), [&Adapters::NONE]), tokens.packing.rows());
         let [x, modulation] = [rows, 1].map(|rows| dry.tensor(rows, WIDTH, Precision::Model));
         let mut stream =
@@ -115,7 +117,7 @@ fn pass(config: Config, method: Option<QuantizationMethod>) -> Taken {
 
 /// A pass without chunks, and one with as many as there can be.
 fn whole_and_chunked(config: Config, method: Option<QuantizationMethod>) -> [Taken; 2] {
-    [None, Some(256)].map(|chunk_tokens| pass(Config { chunk_tokens, ..config }, method))
+    [None, Some(256)].map(|chunk_tokens| pass(Config { chunk_tokens, ..config }, TOKENS, method))
 }
 
 fn ulysses(ulysses_degree: usize) -> Config {
@@ -128,6 +130,14 @@ fn chunks_hide_nearly_all_the_traffic_of_two_ranks_on_pcie() {
     // What shows is the first chunk's return from attention, at 0.094, and the first block's input, at 0.025.
     assert!(whole.idle > 1.0 && chunked.idle < 0.125, "{whole:?} {chunked:?}");
     assert_eq!(chunked.flops, whole.flops);
+}
+
+#[test]
+fn a_long_sequence_hides_half_of_its_return_behind_attention() {
+    let [together, split] =
+        [1024, 256].map(|each| pass(Config { chunk_tokens: Some(each), ..ulysses(2) }, 4 * TOKENS, None));
+    assert!(together.idle - split.idle > 0.04, "{together:?} {split:?}");
+    assert_eq!((split.flops, split.sent_bytes), (together.flops, together.sent_bytes));
 }
 
 #[test]

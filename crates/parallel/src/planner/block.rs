@@ -122,17 +122,22 @@ impl Block<'_> {
         let products = self.products(chunks) * self.slowdown();
         let qkv = products * self.qkv_share();
         let input_bytes = self.bytes(self.own_tokens()) * (1.0 - self.shape.quantized_share / 2.0);
-        let [there, back] = [input_bytes, self.member_bytes()].map(|bytes| self.traffic.ulysses.seconds(bytes / count));
+        // Half of the output may leave in the middle of attention. `overrun` is how long its transfer outlasts attention.
+        let splits_heads = chunks::splits_heads(self.config, self.own_tokens() as usize);
+        let early_bytes = if splits_heads { self.member_bytes() / 2.0 } else { 0.0 };
+        let overrun = (self.traffic.ulysses.seconds(early_bytes) - self.attention() / 2.0).max(0.0);
+        let late_bytes = self.member_bytes() - early_bytes;
+        let [there, back] = [input_bytes, late_bytes].map(|bytes| self.traffic.ulysses.seconds(bytes / count));
 
         if self.config.tensor_parallel_size > 1 {
             // Each sum waits for the exchanges before it, so only the last chunk's input is hidden.
-            return products + count * (there + back) - there.min(qkv / members);
+            return products + overrun + count * (there + back) - there.min(qkv / members);
         }
 
         // When the GPU and the link are next free, counted from the end of one attention.
-        let (mut gpu, mut link) = (0.0, count * back);
+        let (mut gpu, mut link) = (0.0, overrun + count * back);
         let send = |chunk: usize| {
-            gpu = f64::max(gpu, (chunk + 1) as f64 * back) + (products - qkv) / count;
+            gpu = f64::max(gpu, overrun + (chunk + 1) as f64 * back) + (products - qkv) / count;
             link = f64::max(link, gpu) + there;
             link
         };
