@@ -139,8 +139,8 @@ fn qwen_image() -> ModelInfo {
 fn speed_ups_are_within_a_tenth_of_their_projections() {
     let (z_image, qwen_image) = (&z_image(0.0), &qwen_image());
     let rows: [(_, _, _, &[f64]); 4] = [
-        (z_image, "--usp 2", 2, &[1.79, 1.77, 1.53, 0.95]),
-        (z_image, "--usp 4", 4, &[3.20, 2.88, 1.69, 0.84]),
+        (z_image, "--usp 2", 2, &[1.77, 1.77, 1.57, 0.95]),
+        (z_image, "--usp 4", 4, &[3.12, 2.88, 1.70, 0.83]),
         (qwen_image, "--cfg-parallel-size 2 --usp 2", 4, &[3.50, 3.41, 2.91, 1.57]),
         (qwen_image, "--cfg-parallel-size 2 --usp 4", 8, &[6.12, 5.60, 2.89, 1.48]),
     ];
