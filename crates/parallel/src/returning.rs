@@ -5,7 +5,7 @@ use std::ops::Range;
 use omni_backend::{Backend, Precision, Result, Tensor};
 
 use crate::head_matrix::HeadMatrix;
-use crate::{ExchangeId, Rank, split};
+use crate::{ExchangeId, Rank, chunks, split};
 
 /// Attention's output for some of this rank's tokens, of which other ranks' heads may still be on their way.
 pub struct Arriving<T> {
@@ -45,8 +45,7 @@ impl<B: Backend> HeadMatrix<'_, B> {
         if tokens.ulysses.size == 1 {
             return self.attend_in_place(&qkv, causal, wanted);
         }
-        // cuDNN's kernel can depend on the number of heads, which with batch invariance a longer neighbour must not change.
-        let parts = if tokens.splits_heads && !self.rank.backend.is_batch_invariant() { 2 } else { 1 };
+        let parts = if self.splits_heads() { 2 } else { 1 };
         let mut parcels = Vec::new();
         for part in 0..parts {
             let heads_of = |member: usize| split(heads.attended_by(member).len(), parts, part);
@@ -61,6 +60,14 @@ impl<B: Backend> HeadMatrix<'_, B> {
         let mut outputs: Vec<_> = self.inputs.iter().map(|_| Vec::new()).collect();
         parcels.into_iter().for_each(|parcel| outputs[parcel.input].push(parcel.arriving));
         Ok(outputs)
+    }
+
+    /// Whether any sequence is long enough to [split its heads](chunks::splits_heads). With batch invariance none does, since
+    /// cuDNN's kernel can depend on the number of heads, which a longer neighbour must then not change.
+    fn splits_heads(&self) -> bool {
+        let (Rank { backend, topology, .. }, tokens) = (self.rank, self.inputs[0]);
+        let is_long = |sequence| chunks::splits_heads(&topology.config, tokens.held(sequence, 0, 0));
+        !backend.is_batch_invariant() && (0..tokens.sequences()).any(is_long)
     }
 
     /// [`attend`](Self::attend) on a rank that has all the heads of its own tokens.

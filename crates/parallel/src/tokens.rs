@@ -18,8 +18,6 @@ pub struct Tokens {
     held: Vec<Vec<usize>>,
     /// How many [chunks](crate::chunks) each rank cuts its rows into.
     chunks: usize,
-    /// Whether any of the sequences is long enough to [split its heads](chunks::splits_heads).
-    pub(crate) splits_heads: bool,
     /// This rank's rows.
     pub packing: Packing,
 }
@@ -34,8 +32,7 @@ impl Tokens {
             sequences.into_iter().map(|parts| (0..group.size).map(|member| share(parts, member)).collect()).collect();
         let packing = Packing::new(held.iter().map(|lengths| lengths[group.me]));
         let chunks = chunks::ulysses_count(&topology.config, held.iter().map(|lengths| lengths[0]).sum());
-        let splits_heads = held.iter().any(|lengths| chunks::splits_heads(&topology.config, lengths[0]));
-        Self { ulysses: topology.ulysses(), ring: topology.ring(), held, chunks, splits_heads, packing }
+        Self { ulysses: topology.ulysses(), ring: topology.ring(), held, chunks, packing }
     }
 
     /// One sequence that every rank has whole, such as a prompt.
