@@ -186,6 +186,12 @@ impl<'a, T: Tensor> Attention<'a, T> {
         let [q, k, v] = [0..keys, keys..values, values..qkv.cols()].map(|cols| qkv.slice_cols(cols));
         Self { q, k, v, head_size, queries: packing, keys: packing, causal }
     }
+
+    /// The arithmetic of its two products, with nothing taken off for a causal mask.
+    pub fn flops(&self) -> usize {
+        let pairs = self.queries.sequences().zip(self.keys.sequences()).map(|(own, seen)| own.len() * seen.len());
+        4 * pairs.sum::<usize>() * self.q.cols()
+    }
 }
 
 /// Attention's output, of which a layer in FP8 will read some rows.

@@ -64,9 +64,10 @@ impl Gpu {
         self.exchanging.load(Ordering::Relaxed)
     }
 
-    /// The multiprocessors that an exchange may keep from such work.
-    pub fn held_multiprocessors(&self) -> usize {
-        if self.is_exchanging() { self.exchange_multiprocessors } else { 0 }
+    /// The multiprocessors that no exchange can keep from such work.
+    pub fn free_multiprocessors(&self) -> usize {
+        let held = if self.is_exchanging() { self.exchange_multiprocessors } else { 0 };
+        self.multiprocessors.saturating_sub(held).max(1)
     }
 
     pub fn set_exchanging(&self, exchanging: bool) {

@@ -23,9 +23,9 @@ const MOST_VALUES: usize = 100 << 20;
 pub(crate) fn rehearse(cuda: &Cuda, operations: &[Operation]) -> Result<()> {
     operations.iter().try_for_each(|operation| match operation {
         // INT8's GEMM is our own, and was loaded with the other kernels.
-        Operation::Linear { shape, beside_exchange } if shape.precision != Precision::Int8 => {
+        Operation::Linear { shape, beside_exchange, is_minor } if shape.precision != Precision::Int8 => {
             cuda.gpu.set_exchanging(*beside_exchange);
-            let outcome = linear(cuda, shape);
+            let outcome = linear(cuda, shape, *is_minor);
             cuda.gpu.set_exchanging(false);
             outcome
         }
@@ -36,7 +36,8 @@ pub(crate) fn rehearse(cuda: &Cuda, operations: &[Operation]) -> Result<()> {
     })
 }
 
-fn linear(cuda: &Cuda, &LinearShape { inputs, outputs, precision, bias, epilogue }: &LinearShape) -> Result<()> {
+fn linear(cuda: &Cuda, shape: &LinearShape, is_on_side: bool) -> Result<()> {
+    let &LinearShape { inputs, outputs, precision, bias, epilogue } = shape;
     let most_rows = MOST_ROWS.min(MOST_VALUES / inputs.max(outputs));
     let (w, biases) = (scratch(cuda, outputs, inputs, precision)?, scratch(cuda, outputs, 1, Precision::Model)?);
     let (x, out) = (scratch(cuda, most_rows, inputs, precision)?, scratch(cuda, most_rows, outputs, Precision::Model)?);
@@ -48,10 +49,8 @@ fn linear(cuda: &Cuda, &LinearShape { inputs, outputs, precision, bias, epilogue
     let mut lengths = steps.into_iter().flat_map(|(rows, step)| rows.step_by(step)).filter(|&rows| rows <= most_rows);
     lengths.try_for_each(|rows| {
         let (x, out) = (&x.slice_rows(0..rows), &out.slice_rows(0..rows));
-        [false, true].into_iter().try_for_each(|is_on_side| {
-            let route = cuda.gpu.routes.layer_product(rows, is_on_side);
-            cuda.blas()?.rehearse(&Gemm { out, x, w: &w, transpose_w: true, bias, gelu, route }, cuda.workspace()?)
-        })
+        let route = cuda.gpu.routes.layer_product(rows, is_on_side);
+        cuda.blas()?.rehearse(&Gemm { out, x, w: &w, transpose_w: true, bias, gelu, route }, cuda.workspace()?)
     })
 }
 

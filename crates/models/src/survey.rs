@@ -297,7 +297,9 @@ impl SampleJob {
         let vae = [&self.decodes[0].1, &self.encode_starts[0], &self.encode_reference];
         let stages = [&self.see, &self.encode, &self.start, &self.modulate, &self.pass].into_iter().chain(vae);
         let in_chunks = self.pass.operations.iter().filter_map(|operation| match *operation {
-            Operation::Linear { shape, .. } if has_chunks => Some(Operation::Linear { shape, beside_exchange: true }),
+            Operation::Linear { shape, .. } if has_chunks => {
+                Some(Operation::Linear { shape, beside_exchange: true, is_minor: false })
+            }
             _ => None,
         });
         let mut operations = Vec::new();

@@ -168,6 +168,18 @@ mod tests {
     }
 
     #[test]
+    fn a_layer_is_noted_as_minor_only_in_the_minor_work() {
+        let dry = DryRun::new(true);
+        let run = |outputs| {
+            let layer = Linear { weight: dry.tensor(outputs, 8, Precision::Model), bias: None };
+            dry.linear(&dry.tensor(1, 8, Precision::Model), &layer, Epilogue::NONE).map(drop)
+        };
+        let ((), cost) = dry.measure(|| dry.concurrently(|| run(8), || run(16)).and_then(|()| run(24))).unwrap();
+        let is_minor = |operation| matches!(operation, Operation::Linear { is_minor: true, .. });
+        assert_eq!(cost.operations.into_iter().map(is_minor).collect::<Vec<_>>(), [true, false, false]);
+    }
+
+    #[test]
     fn a_view_or_an_exchange_keeps_a_tensors_memory() {
         let dry = DryRun::new(false);
         let kept = |work: &dyn Fn() -> Result<Option<DryTensor>>| dry.measure(work).unwrap().1.kept_bytes;

@@ -30,8 +30,7 @@ impl DryRun {
     fn attend(&self, op: &Attention<'_, DryTensor>, partial: bool, quantized: bool) -> DryTensor {
         let shape = AttentionShape { partial, quantized, ..AttentionShape::of(op) };
         self.record(Operation::Attention(shape));
-        let pairs = op.queries.sequences().zip(op.keys.sequences()).map(|(queries, keys)| queries.len() * keys.len());
-        self.0.cost.borrow_mut().attention_flops += 4.0 * pairs.sum::<usize>() as f64 * op.q.cols() as f64;
+        self.0.cost.borrow_mut().attention_flops += op.flops() as f64;
         let _rounded_operands = quantized.then(|| [&op.q, &op.k, &op.v].map(|x| self.like(x, Precision::Fp8)));
         let _scores_and_weights = (shape.head_size > 128).then(|| {
             let scores = (op.q.rows() * op.k.rows()).min(WIDE_HEAD_SCORES);
@@ -92,7 +91,7 @@ impl Backend for DryRun {
 
     fn linear(&self, x: &DryTensor, layer: &Linear<DryTensor>, epilogue: Epilogue) -> Result<DryTensor> {
         let (shape, beside_exchange) = (LinearShape::of(layer, epilogue), !self.0.in_flight.is_empty());
-        self.record(Operation::Linear { shape, beside_exchange });
+        self.record(Operation::Linear { shape, beside_exchange, is_minor: self.0.withheld.is_in_minor() });
         self.count_gemm(x.rows(), &layer.weight);
         let rounded_input = (x.precision() != shape.precision).then(|| self.like(x, shape.precision));
         let product = self.tensor(x.rows(), shape.outputs, Precision::Model);

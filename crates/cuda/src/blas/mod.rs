@@ -96,10 +96,10 @@ impl Blas {
             return Ok(());
         }
         let operands = [w, x, out].map(|t| (t.rows(), t.cols(), t.stride, t.precision));
-        let multiprocessors = match self.gpu.held_multiprocessors() {
-            0 if route == BlasRoute::Squeezed => SPARE_MULTIPROCESSORS.min(self.gpu.multiprocessors),
-            0 => 0,
-            held => self.gpu.multiprocessors.saturating_sub(held),
+        let multiprocessors = match route {
+            _ if self.gpu.is_exchanging() => self.gpu.free_multiprocessors(),
+            BlasRoute::Squeezed => SPARE_MULTIPROCESSORS.min(self.gpu.multiprocessors),
+            _ => 0,
         };
         let shape =
             Shape { operands, transpose_w, bias: bias.is_some(), gelu, multiprocessors, unsplit: route.fixes_order() };

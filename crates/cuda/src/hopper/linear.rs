@@ -161,9 +161,10 @@ fn band(x: &GpuTensor, outputs: usize) -> usize {
 
 /// The clusters that can run at once. Each has a fixed share of the tiles, so one that waited for NCCL would delay them all.
 fn clusters(gpu: &Gpu) -> usize {
-    let held = gpu.held_multiprocessors();
+    let free = gpu.free_multiprocessors();
     // NCCL may leave an odd multiprocessor in each group.
-    (gpu.multiprocessors.saturating_sub(held + held.min(GROUPS_OF_MULTIPROCESSORS)) / BLOCKS).max(1)
+    let odd = (gpu.multiprocessors - free).min(GROUPS_OF_MULTIPROCESSORS);
+    (free.saturating_sub(odd) / BLOCKS).max(1)
 }
 
 impl Hopper {

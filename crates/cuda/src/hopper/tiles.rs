@@ -52,7 +52,7 @@ impl Hopper {
         Results { out, in_fp8, log_sum_exp }: Results<'_>,
     ) -> Result<(Work, Grid)> {
         // NCCL's multiprocessors are left free. This kernel starts sooner than an exchange does, and would keep it waiting.
-        let free = self.multiprocessors.saturating_sub(gpu.held_multiprocessors()).max(1);
+        let free = gpu.free_multiprocessors();
         let Tiling { large_heads, large, small } = Tiling::best(op.queries, out.cols() / SIZE, free);
         let tiles = large + small;
         let work = Work {

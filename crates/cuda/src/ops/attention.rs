@@ -22,8 +22,7 @@ fn sequences<'a>(op: &'a Op<'_>) -> impl Iterator<Item = (Range<usize>, Range<us
 
 fn timed(cuda: &Cuda, name: &str, op: &Op<'_>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
     let (rows, width, size) = (op.q.rows(), op.q.cols(), op.head_size);
-    let flops = sequences(op).map(|(queries, keys)| 4 * queries.len() * keys.len() * width).sum();
-    cuda.timed(format_args!("{name} {rows} x {} heads of {size}", width / size), flops, enqueue)
+    cuda.timed(format_args!("{name} {rows} x {} heads of {size}", width / size), op.flops(), enqueue)
 }
 
 /// Room for the log-sum-exp.

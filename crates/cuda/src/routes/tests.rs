@@ -31,7 +31,7 @@ fn refusal(routes: &Routes, operation: Operation) -> Option<String> {
 }
 
 fn linear(shape: LinearShape) -> Operation {
-    Operation::Linear { shape, beside_exchange: false }
+    Operation::Linear { shape, beside_exchange: false, is_minor: false }
 }
 
 /// Every choice and refusal that depends on the GPU.

@@ -147,7 +147,12 @@ fn huge_rehearsals_change_no_bit() {
         let shape = LinearShape { inputs: 3072, outputs: 1536, precision: Model, bias: true, epilogue: Epilogue::NONE };
         let head =
             AttentionShape { heads: 1, kv_heads: 1, head_size: 512, causal: false, partial: false, quantized: false };
-        rehearsed.rehearse(&[Operation::Linear { shape, beside_exchange: false }, Operation::Attention(head)]).unwrap();
+        rehearsed
+            .rehearse(&[
+                Operation::Linear { shape, beside_exchange: false, is_minor: false },
+                Operation::Attention(head),
+            ])
+            .unwrap();
         for rows in [1, 19, 59, 333, 1500] {
             let [one, other] = [&fresh, &rehearsed].map(|gpu| {
                 let random = &mut Inputs::new(gpu);

@@ -67,6 +67,7 @@ fn results_are_right_after_a_rehearsal() {
     let linear = |precision| Operation::Linear {
         shape: LinearShape { inputs: 512, outputs: 1536, precision, bias: true, epilogue: Epilogue::NONE },
         beside_exchange: false,
+        is_minor: false,
     };
     let head =
         AttentionShape { heads: 1, kv_heads: 1, head_size: 512, causal: false, partial: false, quantized: false };
