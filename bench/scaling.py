@@ -10,6 +10,9 @@ A layout is measured if there are enough GPUs, and otherwise projected. A projec
 multiprocessors for 15 microseconds plus the time of its bytes, so communication is hidden only where the code really
 overlaps it with computation. A projection's picture is mostly blank, and so quick to compress and send: its time
 outside the device is taken as no less than one GPU's. Projections are shown beside what `omni-launch plan` predicts.
+
+A short run is too quick for its steps, since they can spend the power that the rest of the request has saved. So
+`--timed-steps` gives more GPUs more steps: every run then lasts about as long, and gains about as much.
 """
 
 import argparse
@@ -142,7 +145,7 @@ def _time_layout(
     emulation = [f"--emulate-links={link_speed}"] if link_speed else []
     with launcher.serve(*shlex.split(layout), *emulation) as client:
         for case in cases:
-            timed = replace(case, steps=min(case.steps, args.timed_steps or case.steps))
+            timed = replace(case, steps=min(case.steps, gpus * (args.timed_steps or case.steps)))
             # A time that is scaled up must not include the schedule's modulation, so the warm-up has the same schedule.
             client.generate(requests.one(timed if timed != case else replace(case, steps=min(case.steps, 3))))
             seconds, _, stages = time_runs(client, timed, requests, args.runs or RUNS)
@@ -184,7 +187,7 @@ def _parse() -> tuple[argparse.Namespace, dict[Case, list[str]]]:
     parser.add_argument(
         "--case", nargs="+", action="append", metavar=("SIDE:STEPS", "LAYOUT"), help="default: as in bench/models.py"
     )
-    parser.add_argument("--timed-steps", type=positive, help="run only this many steps, and scale their time up")
+    parser.add_argument("--timed-steps", type=positive, help="run this many steps for each GPU, and scale their time")
     parser.add_argument("--project", action="store_true", help="project even if there are enough GPUs to measure")
     parser.add_argument(
         "--link-speeds", nargs="+", type=positive, default=LINK_SPEEDS, metavar="GB/S", help="default: %(default)s"

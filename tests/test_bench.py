@@ -108,7 +108,7 @@ def test_scaling_measures_real_ranks_and_continues_after_a_layout_fails(checkpoi
     assert "-tp 9 failed" in run.stderr
     one, two = cells(run.stdout.split("\n\n")[1])
     assert [one[:3], two[:3]] == [["32:50", "one GPU", "1"], ["32:50", "--usp 2", "2"]]
-    assert one[-1] == two[-1] == "measured, scaled from 2 steps"
+    assert [one[-1], two[-1]] == ["measured, scaled from 2 steps", "measured, scaled from 4 steps"]
     # The seconds are printed to three places, and their ratio to two.
     alone, spread, ratio = float(one[3]), float(two[3]), float(two[4].removesuffix("x"))
     assert (alone - 5e-4) / (spread + 5e-4) - 5e-3 <= ratio <= (alone + 5e-4) / (spread - 5e-4) + 5e-3
