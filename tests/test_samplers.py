@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image
 from tests.changed import edit_json
 from tests.process import BASE, draw, launch
 from tests.reference.checkpoint import Recipe
+from tests.reference.client import Request
 from tests.replies import error_of, matches, pixels
 
 GUIDANCE = {"z-image": {"guidance_scale": 3}, "qwen-image": {"true_cfg_scale": 3}}
@@ -61,6 +63,17 @@ def test_the_multistep_samplers_match_diffusers(pair_for, family, steps):
     for sampler in (unipc, dpmpp_2m):
         expected = drawn_by_diffusers(pipe, sampler(pipe.scheduler), **fields)
         assert [name for name, picture in ours.items() if matches(picture, expected)] == [sampler.__name__]
+
+
+@pytest.mark.parametrize("model", ["flux1-dev", "flux2-klein-base-4b"])
+def test_on_flux_a_multistep_sampler_has_its_own_levels(pair_for, model):
+    pair, request = pair_for(Recipe(model, tiny=True)), Request(width=48, height=32, steps=6, guidance=2.0)
+    pipe = pair.diffusers.pipe
+    for sampler, kind in (("unipc", UniPCMultistepScheduler), ("dpmpp_2m", DPMSolverMultistepScheduler)):
+        scheduler = kind.from_config(pipe.scheduler.config, flow_shift=pipe.scheduler.config.shift, **FLOW)
+        with patch.dict(vars(pipe), scheduler=scheduler):
+            [expected] = pair.diffusers.pictures(request)
+        assert matches(pair.omni.generate(replace(request, sampler=sampler)).pictures[0].pixels(), expected), sampler
 
 
 @pytest.mark.parametrize("spacing", ["karras", "exponential", "beta"])

@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::openapi::{RefOr, Schema, Type};
 
+use super::SamplingOptions;
 use super::values::{FieldValue, of_type};
 
 /// How a step moves the latents.
@@ -19,6 +20,13 @@ pub enum Sampler {
     /// DPM-Solver++(2M).
     #[serde(rename = "dpmpp_2m")]
     Dpmpp2m,
+}
+
+impl SamplingOptions {
+    /// The sampler that draws the picture, for a checkpoint that has this `own`.
+    pub fn sampler_or(&self, own: Sampler) -> Sampler {
+        self.sampler.filter(|&sampler| sampler != Sampler::Default).unwrap_or(own)
+    }
 }
 
 impl FieldValue for Sampler {

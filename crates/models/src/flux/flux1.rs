@@ -43,7 +43,9 @@ const KONTEXT_SIZES: [Size; 17] = {
 };
 
 pub(crate) fn configure_flux1<B: Backend>(folder: &Folder, index: &mut ModelIndex) -> Result<Family<B>> {
-    configure(folder, index, "FLUX.1", |_| ImageUse::Start)
+    let mut family = configure(folder, index, "FLUX.1", |_| ImageUse::Start)?;
+    family.spec.schedule = family.spec.schedule.with_samplers_levels();
+    Ok(family)
 }
 
 pub(crate) fn configure_kontext<B: Backend>(folder: &Folder, index: &mut ModelIndex) -> Result<Family<B>> {

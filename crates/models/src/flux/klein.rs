@@ -39,7 +39,7 @@ pub(crate) fn configure_klein<B: Backend>(folder: &Folder, index: &mut ModelInde
     index.class("transformer", &["Flux2Transformer2DModel"])?;
     let dit = folder.config::<DitConfig>(Component::TRANSFORMER)?;
     let vae = Flux2VaeConfig::read(folder, index)?;
-    let schedule = Schedule::read(folder, index)?.with_dynamic_shift(log_shift);
+    let schedule = Schedule::read(folder, index)?.with_dynamic_shift(log_shift).with_samplers_levels();
     let latents =
         LatentSpace { channels: vae.latent_channels, patch: PATCH, upscale: vae.upscale(), noise_is_packed: true };
     if [dit.joint_attention_dim, dit.in_channels] != [TEXT_LAYERS.len() * text.hidden_size, latents.token_width()] {

@@ -20,8 +20,10 @@ pub(crate) struct Schedule {
     pub(super) dynamic: Option<DynamicShift>,
     /// The noise level that the last step is stretched to start from.
     pub(super) terminal: Option<f64>,
-    pub(super) spacing: SigmaSpacing,
-    pub(super) sampler: Sampler,
+    pub spacing: SigmaSpacing,
+    pub sampler: Sampler,
+    /// See [`with_samplers_levels`](Self::with_samplers_levels).
+    pub(super) has_samplers_levels: bool,
 }
 
 /// The logarithm of a shift that depends on the job.
@@ -58,18 +60,21 @@ impl Schedule {
         Self { dynamic: self.dynamic.and(Some(DynamicShift::Own(log_shift))), ..self }
     }
 
+    /// For a pipeline that gives its levels only to Euler's scheduler, and lets a multistep one make its own.
+    pub fn with_samplers_levels(self) -> Self {
+        Self { has_samplers_levels: true, ..self }
+    }
+
     /// The levels of so many `steps`, for an image of this many tokens. Before they are shifted, they are the request's
     /// `sigmas`, or else evenly spaced.
     pub fn levels(&self, steps: usize, tokens: usize, options: &SamplingOptions) -> Levels {
-        let unshifted = match &options.sigmas {
-            Some(Sigmas(levels)) => levels.clone(),
-            None => linspace(1.0, (steps as f64).recip(), steps),
-        };
+        let sampler = options.sampler_or(self.sampler);
+        let unshifted =
+            options.sigmas.clone().map_or_else(|| self.even_levels(steps, sampler), |Sigmas(levels)| levels);
         let mut own = Self { spacing: options.sigma_spacing.unwrap_or(self.spacing), ..*self };
         if let Some(Factor(shift)) = options.flow_shift {
             own = Self { shift, dynamic: None, terminal: None, ..own };
         }
-        let sampler = options.sampler.filter(|&sampler| sampler != Sampler::Default).unwrap_or(self.sampler);
         let (mut sigmas, told): (Vec<f32>, _) = if sampler == Sampler::Euler {
             own.spaced::<f32>(&unshifted, tokens).into_iter().map(|sigma| (sigma as f32, sigma as f32)).unzip()
         } else {
@@ -82,6 +87,17 @@ impl Schedule {
         };
         sigmas.push(0.0);
         Levels { sampler, sigmas, told }
+    }
+
+    fn even_levels(&self, steps: usize, sampler: Sampler) -> Vec<f64> {
+        let falling = || linspace(1.0, f64::from(TIMESTEPS).recip(), steps + 1).into_iter();
+        match sampler {
+            Sampler::Unipc if self.has_samplers_levels => falling().take(steps).collect(),
+            Sampler::Dpmpp2m if self.has_samplers_levels => {
+                falling().rev().take(steps).map(|signal| 1.0 - signal).collect()
+            }
+            _ => linspace(1.0, (steps as f64).recip(), steps),
+        }
     }
 
     /// `levels` after the shift and the stretch, which are computed in `F`, and then the spacing.

@@ -69,6 +69,7 @@ impl EulerConfig {
             terminal: self.shift_terminal.filter(|&terminal| terminal > 0.0),
             spacing: self.spacings().next().unwrap_or(SigmaSpacing::Shifted),
             sampler: Sampler::Euler,
+            has_samplers_levels: false,
         }
     }
 
