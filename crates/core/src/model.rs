@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::request::{Sampler, SigmaSpacing};
 use crate::{ImageUse, ModelShape, Size};
 
 /// Where a model's weights come from.
@@ -42,6 +43,10 @@ pub struct ModelInfo {
     pub images: ImageUse,
     /// What a request gets for the fields that it omits.
     pub defaults: Defaults,
+    /// The checkpoint's sampler, which is never [`Sampler::Default`].
+    pub sampler: Sampler,
+    /// The checkpoint's spacing.
+    pub sigma_spacing: SigmaSpacing,
     /// The dimensions that its work is predicted from.
     pub shape: ModelShape,
 }

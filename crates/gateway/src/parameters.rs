@@ -156,7 +156,7 @@ fn field_text(value: &impl Serialize) -> String {
     }
 }
 
-/// AUTOMATIC1111's name for a sampler. Only the workers know which one a checkpoint chooses.
+/// AUTOMATIC1111's name for a sampler that a request has chosen.
 fn sampler_name(sampler: Sampler) -> Option<&'static str> {
     match sampler {
         Sampler::Default => None,

@@ -62,6 +62,8 @@ impl FamilySpec {
             takes_cfg_options: self.takes_cfg_options,
             images: self.images.clone(),
             defaults: self.defaults.clone(),
+            sampler: self.schedule.sampler,
+            sigma_spacing: self.schedule.spacing,
             shape,
         }
     }

@@ -19,7 +19,9 @@ mod warnings;
 
 use std::time::Duration;
 
-use omni_core::request::{ImageRequest, Integer, MAX_SEQUENCE_LENGTH, OutputFormat, Sigmas, Switch, Text};
+use omni_core::request::{
+    ImageRequest, Integer, MAX_SEQUENCE_LENGTH, OutputFormat, Sampler, SigmaSpacing, Sigmas, Switch, Text,
+};
 use omni_core::{Device, DiffusionParallelConfig, Generator, GuidanceKind, Job, ModelInfo, Size};
 use omni_orchestrator::Hints;
 use serde_json::{Map, Value};
@@ -68,6 +70,8 @@ pub struct ValidRequest {
     pub(crate) inputs: Inputs,
     /// The size to deliver. The jobs' size is this, rounded up to what the model can draw.
     pub size: Size,
+    /// What draws them, whether the request or the checkpoint chose it.
+    pub(crate) sampling: (Sampler, SigmaSpacing),
     /// How to compress the images.
     pub format: Format,
     /// What their files say of how they were drawn, if that was asked for.
@@ -82,7 +86,7 @@ pub struct ValidRequest {
 
 impl ValidRequest {
     /// The first job. The others differ from it only in their seeds.
-    pub(crate) fn job(&self) -> &Job {
+    pub fn job(&self) -> &Job {
         &self.jobs[0].0
     }
 }
@@ -187,6 +191,10 @@ impl Offer {
         let hints = Hints { priority, deadline, previews };
         feedback.finish(ValidRequest {
             jobs,
+            sampling: (
+                job.options.sampler_or(self.model.sampler),
+                job.options.sigma_spacing.unwrap_or(self.model.sigma_spacing),
+            ),
             adapters,
             inputs,
             size,

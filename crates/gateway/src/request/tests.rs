@@ -24,6 +24,8 @@ pub fn z_image() -> Offer {
         guidance: GuidanceKind::GuidanceScale,
         takes_cfg_options: true,
         images: ImageUse::Start,
+        sampler: Sampler::Euler,
+        sigma_spacing: SigmaSpacing::Shifted,
         defaults,
     };
     Offer {
@@ -289,6 +291,24 @@ fn a_field_that_asks_for_what_is_drawn_anyway_is_never_refused() {
         assert_eq!(ValidRequest { warnings: Vec::new(), ..request }, expected, "{name}");
     }
     assert_eq!(warned(validate(json!({"guidance_scale": 0, "cfg": 1, "num_steps": 50}))), ["cfg", "num_steps"]);
+}
+
+#[test]
+fn another_programs_name_for_a_sampler_must_agree_with_the_one_that_draws() {
+    let mut offer = z_image();
+    offer.model.sampler = Sampler::Unipc;
+    let cases = [
+        (json!({"scheduler": "Euler"}), false),
+        (json!({"scheduler": "UniPC"}), true),
+        (json!({"scheduler": "Euler", "sampler": "euler"}), true),
+        (json!({"scheduler": "karras"}), false),
+        (json!({"scheduler": "karras", "sigma_spacing": "karras"}), true),
+        (json!({"scheduler": "simple", "sigma_spacing": "karras"}), false),
+    ];
+    for (fields, agrees) in cases {
+        let refused = validate_for(&offer, fields.clone()).err();
+        assert_eq!(refused.as_ref().and_then(Error::field), (!agrees).then_some("scheduler"), "{fields}");
+    }
 }
 
 #[test]

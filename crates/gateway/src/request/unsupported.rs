@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use omni_core::Size;
-use omni_core::request::CacheBackend;
+use omni_core::request::{CacheBackend, SigmaSpacing};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -63,9 +63,10 @@ const FIELDS: &[Unsupported] = &[
         .unless(|text, request| request.adapters.iter().all(|adapter| text.parse() == Ok(adapter.scale))),
     refuse(
         "sampler_name sampler_index sample_method sampling_method sample_solver scheduler scheduler_name",
-        &["euler", "default", "simple", "flowmatcheulerdiscretescheduler"],
+        &["default"],
         "use `sampler` and `sigma_spacing`",
-    ),
+    )
+    .unless(is_sampler_or_spacing),
     refuse("eta guidance_rescale subseed_strength restore_faces tiling", &["0"], NO_SUCH_SETTING),
     refuse("clip_skip", &["-1", "0", "1"], NO_SUCH_SETTING),
     refuse("shift sample_shift", &[], "use `flow_shift`")
@@ -151,6 +152,12 @@ pub fn asks_for_nothing(text: &str) -> bool {
 fn switches(cache: CacheBackend, text: &str, request: &ValidRequest) -> bool {
     let is_on = request.job().options.cache_backend == Some(cache);
     if is_on { ["true", "1"].contains(&text) } else { ["false", "0", "none"].contains(&text) }
+}
+
+/// Programs differ on whether a "scheduler" is the sampler or the spacing. ComfyUI's `simple` leaves the levels alone.
+fn is_sampler_or_spacing(text: &str, request: &ValidRequest) -> bool {
+    let (sampler, spacing) = request.sampling;
+    text.parse() == Ok(sampler) || text.parse() == Ok(spacing) || (text, spacing) == ("simple", SigmaSpacing::Shifted)
 }
 
 /// Sizes only approximate the ratios that they are listed under: 1792x1024 is 1.6% from 16:9.

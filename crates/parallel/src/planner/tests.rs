@@ -1,3 +1,4 @@
+use omni_core::request::{Sampler, SigmaSpacing};
 use omni_core::{Defaults, GuidanceKind, ImageUse, ModelShape};
 
 use super::*;
@@ -12,6 +13,8 @@ fn z_image(guidance_scale: f32) -> ModelInfo {
         guidance: GuidanceKind::GuidanceScale,
         takes_cfg_options: true,
         images: ImageUse::Start,
+        sampler: Sampler::Euler,
+        sigma_spacing: SigmaSpacing::Shifted,
         defaults: Defaults { size, steps: 8, guidance_scale, embedded_guidance: None, negative_prompt: "" },
         shape: ModelShape {
             pixels_per_token: 256,
