@@ -46,6 +46,17 @@ impl CacheRule {
         }
     }
 
+    /// The most of so many `steps` that it can skip. The first is always computed.
+    pub fn most_skipped(&self, steps: usize) -> usize {
+        match self {
+            Self::CacheDit(rule) => {
+                let after_warmup = steps.saturating_sub(rule.warmup_steps.max(1));
+                (after_warmup - after_warmup / rule.max_in_a_row.saturating_add(1)).min(rule.max_skipped)
+            }
+            Self::TeaCache(_) => steps.saturating_sub(1),
+        }
+    }
+
     /// The order of the series that predicts what the skipped blocks would add.
     pub fn order(&self) -> usize {
         match self {
@@ -58,5 +69,22 @@ impl CacheRule {
     /// with, and the terms of the series.
     pub fn kept_matrices(&self) -> u64 {
         2 + self.order() as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_limit_bounds_the_skipped_steps() {
+        let of_fifty = |warmup_steps, max_in_a_row, max_skipped| {
+            let (first_blocks, last_blocks, threshold, order) = (1, 0, 1.0, 0);
+            let rule =
+                CacheDit { first_blocks, last_blocks, warmup_steps, max_skipped, max_in_a_row, threshold, order };
+            CacheRule::CacheDit(rule).most_skipped(50)
+        };
+        assert_eq!([of_fifty(4, 3, usize::MAX), of_fifty(4, 3, 32), of_fifty(0, usize::MAX, usize::MAX)], [35, 32, 49]);
+        assert_eq!([of_fifty(60, 3, 9), of_fifty(4, 0, 9), of_fifty(4, 3, 0)], [0; 3]);
     }
 }

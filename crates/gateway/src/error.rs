@@ -77,9 +77,8 @@ impl Error {
             Self::Unauthorized => Reason::Unauthorized,
             Self::Malformed(_) | Self::Oversized | Self::Invalid { .. } | Self::UnknownModel { .. } => Reason::Invalid,
             Self::UnknownAdapter { .. }
-            | Self::Job(JobError::TooLarge { .. } | JobError::TooManyReferences { .. } | JobError::Adapter(_)) => {
-                Reason::Invalid
-            }
+            | Self::Job(JobError::TooLarge { .. } | JobError::TooManyReferences { .. })
+            | Self::Job(JobError::CacheTooLarge { .. } | JobError::Adapter(_)) => Reason::Invalid,
             Self::Backlog | Self::Job(JobError::QueueFull { .. }) => Reason::QueueFull,
             Self::Job(JobError::Deadline { .. }) => Reason::Deadline,
             Self::Job(JobError::Unavailable(_) | JobError::Stopped(_)) => Reason::Unavailable,
@@ -95,6 +94,7 @@ impl Error {
             Self::UnknownAdapter { .. } | Self::Job(JobError::Adapter(_)) => Some("lora"),
             Self::Job(JobError::TooLarge { .. }) => Some("size"),
             Self::Job(JobError::TooManyReferences { .. }) => Some("image"),
+            Self::Job(JobError::CacheTooLarge { .. }) => Some("cache_backend"),
             Self::Job(JobError::Deadline { .. }) => Some("deadline_ms"),
             _ => None,
         }

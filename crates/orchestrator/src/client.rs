@@ -70,6 +70,11 @@ impl Client {
         self.submitted
     }
 
+    /// The steps of its latest run at which every block ran.
+    pub fn computed_steps(&self) -> u32 {
+        self.run.computed_steps
+    }
+
     /// Begins a run.
     pub fn encoded(&mut self, prompt_truncated: bool, took: Duration) {
         self.run = Run { prompt_truncated, encode: took, ..Run::default() };

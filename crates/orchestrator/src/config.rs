@@ -47,6 +47,8 @@ impl Default for Config {
             pixels_per_token: 256,
             max_text_tokens: 512,
             width,
+            blocks: 32,
+            main_blocks: 30,
             block_flops_per_token,
             ..ModelShape::default()
         };

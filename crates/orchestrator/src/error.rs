@@ -37,6 +37,15 @@ pub enum Error {
         /// How many of them fit.
         most: usize,
     },
+    /// The job would fit in a rank's memory without its step cache.
+    #[error(
+        "with this step cache, {size} needs more memory than this server has; set `cache_backend` to `none`, or start \
+         the server with `--reserve-size {size}` and the same `--cache-backend` and `--cache-config`"
+    )]
+    CacheTooLarge {
+        /// The job's size.
+        size: Size,
+    },
     /// An adapter's files are bad or have changed, or the job's adapters do not fit in the cache.
     #[error("{0}")]
     Adapter(String),

@@ -24,6 +24,7 @@ mod replica;
 mod scheduler;
 #[cfg(test)]
 mod simulation;
+mod skipping;
 mod stats;
 mod ticket;
 

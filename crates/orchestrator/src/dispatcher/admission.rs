@@ -56,6 +56,9 @@ impl Dispatcher {
                     job.size
                 )));
             }
+            if fits(Workload { cache_matrices: 0, ..workload }) {
+                return Err(Error::CacheTooLarge { size: job.size });
+            }
             let fits_with = |&count: &usize| {
                 let fewer = Job { references: job.references[..count].into(), ..job.clone() };
                 fits(Workload { adapter_token_bytes: workload.adapter_token_bytes, ..Workload::of(&fewer, model) })

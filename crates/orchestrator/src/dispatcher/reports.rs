@@ -61,7 +61,7 @@ impl Dispatcher {
 
     fn stepped(&mut self, lane: Lane, jobs: &[JobId], shortened: &[JobId], took: Duration) {
         self.totals.count_pass(jobs.len(), lane.is_solo(), took);
-        // Nobody knows which steps a cache will skip, so every forecast is of whole passes, and learns only from those.
+        // The cost model is of whole passes. What a step cache saves is learnt when its job ends.
         if shortened.is_empty()
             && let Some(sizes) = self.sizes(jobs)
         {
@@ -84,9 +84,9 @@ impl Dispatcher {
     fn decoded(&mut self, lane: Lane, job: JobId, image: Image, took: Duration, now: Seconds) {
         self.histories[lane.replica].mark_recovered();
         self.calibrate(lane, job, Work::decode, took);
-        if self.scheduler.runs_on(job, lane)
-            && let Some(client) = self.release(job)
-        {
+        let Some(computed_steps) = self.client_on(lane, job).map(|client| client.computed_steps()) else { return };
+        self.scheduler.calibrate_skipping(job, computed_steps);
+        if let Some(client) = self.release(job) {
             client.finish(image, took, now);
         }
     }

@@ -1,10 +1,11 @@
 use std::iter;
 use std::time::Duration;
 
+use omni_core::request::CacheBackend;
 use omni_core::{Adapter, AdapterId, AdapterSource, Image, InputImage, Job, Reference, Report, ScaledAdapter, Size};
 
 use super::*;
-use crate::simulation::job;
+use crate::simulation::{cached, job};
 use crate::{Event, Hints, Timings};
 
 const LOADED: Report = Report::Loaded { memory_bytes: 1024 * 1024 };
@@ -286,6 +287,24 @@ fn a_pass_that_a_step_cache_shortened_does_not_make_deadlines_bolder() {
     }
     let hints = Hints { deadline: Some(Duration::from_secs(4)), ..Hints::default() };
     assert!(matches!(rig.dispatcher.submit(vec![job(64, 5)], &[], hints, 0.0), Err(Error::Deadline { .. })));
+}
+
+#[test]
+fn a_deadline_counts_on_the_steps_that_the_same_cache_last_skipped() {
+    let (mut rig, job) = (Rig::ready(), cached(job(64, 10), CacheBackend::TeaCache));
+    let (id, _events) = rig.submit(job.clone()).unwrap();
+    for step in 0..10 {
+        let (shortened, millis) = if step < 5 { (vec![], 1000) } else { (vec![id], 1) };
+        rig.both(&Report::Stepped { jobs: vec![id], shortened, took: Duration::from_millis(millis) });
+        rig.both(&Report::RoundDone);
+    }
+    let image = Image { size: Size { width: 1, height: 1 }, rgb: vec![0; 3].into() };
+    rig.both(&Report::Decoded { job: id, image, took: Duration::ZERO });
+    let accepts = |seconds| {
+        let hints = Hints { deadline: Some(Duration::from_secs(seconds)), ..Hints::default() };
+        rig.dispatcher.submit(vec![job.clone()], &[], hints, 0.0).is_ok()
+    };
+    assert_eq!([4, 6].map(accepts), [false, true]);
 }
 
 #[test]

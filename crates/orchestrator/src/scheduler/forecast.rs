@@ -147,8 +147,9 @@ impl Scheduler {
     fn work_left(&self, entry: &Entry, is_solo: bool) -> Seconds {
         let encode = if entry.lane.is_none() { self.predict(Work::encode([entry.size]), is_solo) } else { 0.0 };
         let previews = f64::from(entry.previews.left_after(entry.steps_sent));
+        let passes = f64::from(entry.steps_left()) * self.skipping.share_of_pass(&entry.job, &self.budget.model);
         encode
-            + f64::from(entry.steps_left()) * self.pass_alone(entry, is_solo)
+            + passes * self.pass_alone(entry, is_solo)
             + previews * self.predict(Work::preview(entry.size), is_solo)
             + self.predict(Work::decode(entry.size), is_solo)
     }

@@ -24,6 +24,7 @@ use crate::adapter_cache::AdapterCache;
 use crate::client::Previews;
 use crate::cost::{Costs, JobSize, Work};
 use crate::lane::Lane;
+use crate::skipping::Skipping;
 use crate::{Budget, Hints, Policy, Seconds};
 
 /// A round, with what its replica needs in order to send it at the right time.
@@ -92,6 +93,7 @@ pub struct Scheduler {
     ranks: usize,
     lanes: Vec<Lane>,
     costs: Costs,
+    skipping: Skipping,
     jobs: BTreeMap<JobId, Entry>,
     /// By replica, the jobs that its ranks hold and should forget.
     to_drop: Vec<Vec<JobId>>,
@@ -112,6 +114,7 @@ impl Scheduler {
             ranks,
             lanes: lanes.collect(),
             costs: Costs::default(),
+            skipping: Skipping::default(),
             jobs: BTreeMap::new(),
             to_drop: vec![Vec::new(); replicas],
             caches,
@@ -190,6 +193,13 @@ impl Scheduler {
     /// Teaches the cost model how long some work took.
     pub fn calibrate(&mut self, work: Work, lane: Lane, took: Duration) {
         self.costs.observe(self.on_a_rank(work, lane.is_solo()), took);
+    }
+
+    /// Teaches the forecast at how many of its steps a finished job ran every block.
+    pub fn calibrate_skipping(&mut self, id: JobId, computed_steps: u32) {
+        if let Some(entry) = self.jobs.get(&id) {
+            self.skipping.observe(&entry.job, computed_steps);
+        }
     }
 
     /// Proposes a lane's next round, unless it has nothing to do. Nothing changes until [`Self::mark_sent`].

@@ -11,6 +11,7 @@ mod latency;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use omni_core::request::CacheBackend;
 use omni_core::{Guidance, Job, JobId, Report, ScaledAdapter, Size};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -32,6 +33,11 @@ pub fn job(side: u32, steps: u32) -> Job {
 pub fn guided(job: Job) -> Job {
     let guidance = Guidance { scale: 4.0, negative_prompt: String::new(), truncation: 1.0, normalization: None };
     Job { guidance: Some(guidance), ..job }
+}
+
+pub fn cached(mut job: Job, backend: CacheBackend) -> Job {
+    job.options.cache_backend = Some(backend);
+    job
 }
 
 enum Action {
