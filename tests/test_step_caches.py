@@ -77,6 +77,10 @@ def test_a_tight_cap_keeps_room_for_the_cache_of_the_flags(turbo_folder, tmp_pat
     assert float(cap[1]) > float(without[1])
     with launch(turbo_folder, *flags, *reserved, *cap) as server:
         assert draw(server.port, size="288x288", num_inference_steps=1, **longest).status == 200
+    with launch(turbo_folder, *reserved, *without) as server:
+        cache = {"cache_backend": flags[1], "cache_config": flags[3]}
+        error = error_of(draw(server.port, size="288x288", num_inference_steps=1, **longest, **cache), 400)
+        assert (error["param"], "the same `--cache-backend`" in error["message"]) == ("cache_backend", True)
 
     flags += ["--model", turbo_folder, "--size", "288x288", "--steps", 1, "-o", tmp_path / "a.png"]
     with launch("generate", "a kettle", *flags, *without) as process:
@@ -103,6 +107,16 @@ def test_the_flags_are_defaults_that_a_request_overrides(turbo, turbo_folder, tm
     assert matches(Image.open(tmp_path / "a.png"), shortened)
 
 
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [([], "--cache-config has no effect unless"), (["--cache-backend", "tea_cache"], "--cache-config: in a request")],
+)
+def test_a_server_warns_of_a_config_that_its_cache_does_not_read(turbo_folder, flags, warning):
+    with launch(turbo_folder, "--cache-config", '{"max_warmup_steps": 2}', *flags) as server:
+        server.await_health()
+        assert warning in server.stderr
+
+
 def test_streams_and_chat_report_the_computed_steps(turbo):
     assert events(draw(turbo.omni.port, stream=True, **ALWAYS))[-1][1]["computed_steps"] == 5
     assert chat(turbo.omni.port, **BASE | ALWAYS).json()["choices"][0]["message"]["content"][0]["computed_steps"] == 5
@@ -112,7 +126,7 @@ def test_streams_and_chat_report_the_computed_steps(turbo):
     ("config", "named"),
     [
         ({"scm_steps_mask_policy": "fast"}, "`scm_steps_mask_policy`, which is not supported"),
-        ({"scm_steps_policy": "static"}, "`scm_steps_policy`"),
+        ({"scm_steps_policy": "static"}, "`scm_steps_policy` that must be `dynamic`"),
         ({"Fn_compute_blocks": 0}, "`Fn_compute_blocks` that must be from 1"),
         ({"Fn_compute_blocks": 2, "Bn_compute_blocks": 1}, "add up to 3, and the model has 3"),
         ({"coefficients": [1, 0]}, "`coefficients` that must be a list of 5"),

@@ -32,7 +32,7 @@ pub struct Workload {
     pub schedule_steps: u64,
     /// The sequences in a step: two with guidance, and otherwise one.
     pub branches: u64,
-    /// The [matrices](crate::CacheRule::kept_matrices) that each sequence's step cache keeps, or 0 without one.
+    /// See [`SamplingOptions::cache_matrices`](crate::request::SamplingOptions::cache_matrices).
     pub cache_matrices: u64,
     /// The [activations](crate::Adapter::token_bytes) that its adapters add to each token, or 0 without any.
     pub adapter_token_bytes: u64,
@@ -47,7 +47,7 @@ impl Workload {
             text_tokens: if shape.pads_text { limit } else { job.uncut_text_tokens().min(limit) },
             schedule_steps: u64::from(job.steps) + job.start.as_ref().map_or(0, |start| start.skipped_steps.into()),
             branches: 1 + u64::from(job.guidance.is_some()),
-            cache_matrices: job.options.cache_rule().map_or(0, |rule| rule.kept_matrices()),
+            cache_matrices: job.options.cache_matrices(),
             ..Self::of_references(&job.references, shape)
         }
     }

@@ -46,8 +46,7 @@ pub async fn run(args: &Generate, file: &Path) -> Result<()> {
     let mut batch = Batch { file, folder, keyer, failed: BTreeSet::new(), warned: HashSet::new(), saved: 0, wanted: 0 };
 
     let tasks = batch.plan(&rows).await?;
-    let cache_matrices = |job: &&Job| job.options.cache_rule().map_or(0, |rule| rule.kept_matrices());
-    if let Some(job) = tasks.iter().map(|task| &task.job).max_by_key(cache_matrices) {
+    if let Some(job) = tasks.iter().map(|task| &task.job).max_by_key(|job| job.options.cache_matrices()) {
         let launch = launch.clone().serving().with_room_for_cache(job);
         let launch = tasks.iter().fold(launch, |launch, task| launch.with_room_for_adapters(&task.adapters));
         let master = Master::start(&launch, usize::MAX, Some(launch.warm_up_job())).await?;

@@ -203,7 +203,7 @@ impl Launch {
 
     /// Has the workers keep room for the step cache of `job`, if it has one.
     pub fn with_room_for_cache(mut self, job: &Job) -> Self {
-        self.model.memory.cache_matrices = job.options.cache_rule().map_or(0, |rule| rule.kept_matrices());
+        self.model.memory.cache_matrices = job.options.cache_matrices();
         self
     }
 

@@ -77,7 +77,12 @@ pub(super) fn request_defaults(args: &Serve, offer: &Offer) -> Result<(RequestFi
         anyhow::Error::from(error).context(flag)
     })?;
     for warning in &request.warnings {
-        tracing::warn!("--default-sampling-params: in a request with only a prompt, {warning}");
+        let is_of_config = args.cache_config.is_some() && warning.starts_with("`cache_config");
+        let flag = if is_of_config { "--cache-config" } else { "--default-sampling-params" };
+        tracing::warn!("{flag}: in a request with only a prompt, {warning}");
+    }
+    if args.cache_config.is_some() && request.job().options.cache_rule().is_none() {
+        tracing::warn!("--cache-config has no effect unless a request sets `cache_backend`; add --cache-backend");
     }
     Ok((defaults, request))
 }

@@ -62,6 +62,7 @@ macro_rules! cache_config {
                     $($key => self.$field = Some(FieldValue::read(value).map_err(named)?),)+
                     // vLLM-Omni's default. It says how to read a mask of steps, and there is none.
                     "scm_steps_policy" if value == "dynamic" => {}
+                    "scm_steps_policy" => return Err(named("must be `dynamic`, as masks of steps are not supported".into())),
                     _ => {
                         let keys = [$($key),+].join("`, `");
                         return Err(format!("has the key `{key:.40}`, which is not supported; the keys are `{keys}`"));
@@ -147,6 +148,11 @@ fn means_off(value: &Value) -> bool {
 }
 
 impl SamplingOptions {
+    /// The [matrices](CacheRule::kept_matrices) that each sequence's step cache keeps, or 0 without one.
+    pub fn cache_matrices(&self) -> u64 {
+        self.cache_rule().map_or(0, |rule| rule.kept_matrices())
+    }
+
     /// The step cache that is on, with the default of each key that was omitted.
     pub fn cache_rule(&self) -> Option<CacheRule> {
         let config = self.cache_config.clone().unwrap_or_default();
