@@ -6,16 +6,17 @@ use super::Hardware;
 use super::traffic::Traffic;
 use crate::chunks;
 
+// The next three are fitted to the projections in docs/performance.md.
 /// The tokens at which a GEMM reaches half its rate.
-const HALF_RATE_TOKENS: f64 = 150.0;
-/// The extra time of each step of the ring, as a share of that step's attention. It is fitted to the projections in docs/performance.md.
-const HOP_OVERHEAD: f64 = 0.3;
+const HALF_RATE_TOKENS: f64 = 110.0;
+/// The extra time of each step of the ring, as a share of that step's attention.
+const HOP_OVERHEAD: f64 = 0.1;
+/// What the small kernels around the exchanges of Ulysses or the ring add to a block.
+const PACKING_SECONDS: f64 = 25e-6;
+
 /// A GEMM's rate in 8 bits over its rate in bf16, as measured for FP8.
 const QUANTIZED_GAIN: f64 = 1350.0 / 690.0;
 pub(super) const VALUE_BYTES: f64 = 2.0;
-/// What the small kernels around the exchanges of Ulysses or the ring add to a block. It is fitted to the
-/// projections in docs/performance.md.
-const PACKING_SECONDS: f64 = 35e-6;
 /// An H100's multiprocessors, of which NCCL holds some during an exchange.
 const MULTIPROCESSORS: f64 = 132.0;
 /// The values of [`Config::chunk_tokens`] to choose from. The first, which is no chunks, wins a tie.
@@ -29,7 +30,7 @@ pub(super) fn best_chunk_tokens(shape: &ModelShape, config: &Config, hardware: &
     let cost = |chunk_tokens: usize| -> f64 {
         let config = &Config { chunk_tokens: Some(chunk_tokens), ..*config };
         PASS_TOKENS
-            .map(|tokens| Block { shape, config, hardware, traffic: &traffic, tokens }.seconds())
+            .map(|tokens| Block { shape, config, hardware, traffic: &traffic, sequences: 1.0, tokens }.seconds())
             .iter()
             .product()
     };
@@ -37,12 +38,13 @@ pub(super) fn best_chunk_tokens(shape: &ModelShape, config: &Config, hardware: &
     costs.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are values to choose from").0
 }
 
-/// One block on the busiest rank, for a sequence of so many `tokens`.
+/// One block on the busiest rank, for a pass of so many `sequences`, each of so many `tokens`.
 pub(super) struct Block<'a> {
     pub shape: &'a ModelShape,
     pub config: &'a Config,
     pub hardware: &'a Hardware,
     pub traffic: &'a Traffic<'a>,
+    pub sequences: f64,
     pub tokens: f64,
 }
 
@@ -50,7 +52,8 @@ impl Block<'_> {
     pub fn seconds(&self) -> f64 {
         let chunks = chunks::ulysses_count(self.config, self.own_tokens() as usize);
         let products = if chunks > 1 { self.gathered_products(chunks) } else { self.products(1) + self.all_to_all() };
-        let packing = if chunks == 1 && self.own_tokens() < self.tokens { PACKING_SECONDS } else { 0.0 };
+        let packing =
+            if chunks == 1 && self.own_tokens() < self.sequences * self.tokens { PACKING_SECONDS } else { 0.0 };
         products
             + packing
             + self.text_stream()
@@ -59,7 +62,7 @@ impl Block<'_> {
     }
 
     fn own_tokens(&self) -> f64 {
-        self.tokens / (self.config.ulysses_degree * self.config.ring_degree) as f64
+        self.sequences * self.tokens / (self.config.ulysses_degree * self.config.ring_degree) as f64
     }
 
     /// The bytes of so many `tokens` of the residual stream.
@@ -123,7 +126,7 @@ impl Block<'_> {
         let qkv = products * self.qkv_share();
         let input_bytes = self.bytes(self.own_tokens()) * (1.0 - self.shape.quantized_share / 2.0);
         // Half of the output may leave in the middle of attention. `overrun` is how long its transfer outlasts attention.
-        let splits_heads = chunks::splits_heads(self.config, self.own_tokens() as usize);
+        let splits_heads = chunks::splits_heads(self.config, (self.own_tokens() / self.sequences) as usize);
         let early_bytes = if splits_heads { self.member_bytes() / 2.0 } else { 0.0 };
         let overrun = (self.traffic.ulysses.seconds(early_bytes) - self.attention() / 2.0).max(0.0);
         let late_bytes = self.member_bytes() - early_bytes;
@@ -149,7 +152,7 @@ impl Block<'_> {
     /// Attention, round the ring if there is one.
     fn attention(&self) -> f64 {
         let Config { ulysses_degree: ulysses, ring_degree: ring, tensor_parallel_size: tp, .. } = *self.config;
-        let flops = self.shape.attention_flops(self.tokens / ring as f64) * self.heads(tp * ulysses);
+        let flops = self.sequences * self.shape.attention_flops(self.tokens / ring as f64) * self.heads(tp * ulysses);
         let (each, keys) = (flops / self.hardware.attention_rate(), self.bytes(self.own_tokens()) * self.heads(tp));
         // A hop lasts as long as its attention or its exchange, and then the result is merged.
         let hop = each.max(self.traffic.ring.seconds(2.0 * keys))

@@ -141,29 +141,44 @@ fn qwen_image() -> ModelInfo {
 #[test]
 fn speed_ups_are_within_a_tenth_of_their_projections() {
     let (z_image, qwen_image) = (&z_image(0.0), &qwen_image());
-    let rows: [(_, _, _, &[f64]); 4] = [
-        (z_image, "--usp 2", 2, &[1.77, 1.77, 1.57, 0.95]),
-        (z_image, "--usp 4", 4, &[3.12, 2.88, 1.70, 0.83]),
-        (qwen_image, "--cfg-parallel-size 2 --usp 2", 4, &[3.50, 3.41, 2.91, 1.57]),
-        (qwen_image, "--cfg-parallel-size 2 --usp 4", 8, &[6.12, 5.60, 2.89, 1.48]),
+    let rows: [(_, _, _, _, &[f64]); 15] = [
+        (z_image, 1024, "--usp 2", 2, &[1.80, 1.78, 1.59, 0.96]),
+        (z_image, 1024, "--usp 4", 4, &[3.15, 2.94, 1.74, 0.84]),
+        (z_image, 2048, "--usp 2", 2, &[1.92]),
+        (z_image, 2048, "--usp 4", 4, &[3.55]),
+        (z_image, 2048, "--usp 8", 8, &[6.61]),
+        (qwen_image, 1024, "--cfg-parallel-size 2", 2, &[1.96]),
+        (qwen_image, 1024, "--usp 2", 2, &[1.83]),
+        (qwen_image, 1024, "--ring 2", 2, &[1.85]),
+        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 2", 4, &[3.42, 3.35, 3.11, 1.60]),
+        (qwen_image, 1024, "--usp 4", 4, &[3.37]),
+        (qwen_image, 1024, "--usp 2 --ring 2", 4, &[3.24]),
+        (qwen_image, 1024, "--ring 4", 4, &[3.07]),
+        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 4", 8, &[5.92, 5.71, 2.90, 1.50]),
+        (qwen_image, 1024, "--usp 8", 8, &[5.75]),
+        (qwen_image, 2048, "--cfg-parallel-size 2 --usp 4", 8, &[7.38, 6.79, 4.24, 2.12]),
     ];
-    let cells = rows.into_iter().flat_map(|(model, layout, gpus, projected)| {
-        [300e9, 150e9, 25e9, 10e9].into_iter().zip(projected).map(move |cell| (model, layout, gpus, cell))
-    });
-    for (model, layout, gpus, (speed, projected)) in cells {
-        let all = |gpus| estimates(model, gpus, &Hardware { link: link(speed), ..Hardware::default() }, false);
-        let own = all(gpus).into_iter().find(|own| own.config.to_string() == layout).unwrap();
-        let planned = all(1)[0].seconds / own.seconds;
-        assert!((planned / projected - 1.0).abs() < 0.1, "{layout}: {planned} against {projected}");
+    for (model, side, layout, gpus, projected) in rows {
+        let mut model = model.clone();
+        model.defaults.size = Size { width: side, height: side };
+        for (speed, projected) in [300e9, 150e9, 25e9, 10e9].into_iter().zip(projected) {
+            let all = |gpus| estimates(&model, gpus, &Hardware { link: link(speed), ..Hardware::default() }, false);
+            let own = all(gpus).into_iter().find(|own| own.config.to_string() == layout).unwrap();
+            let planned = all(1)[0].seconds / own.seconds;
+            assert!((planned / projected - 1.0).abs() < 0.1, "{layout}: {planned} against {projected}");
+        }
     }
 }
 
 #[test]
 fn the_plan_orders_qwen_images_layouts_as_their_projections_do() {
-    let model = qwen_image();
-    let projected = [&["--cfg-parallel-size 2", "--usp 2", "--ring 2"], &["--usp 4", "--usp 2 --ring 2", "--ring 4"]];
-    for (gpus, quickest_first) in [2, 4].into_iter().zip(projected) {
-        let names = ranked(&model, gpus, &Hardware::default()).into_iter();
+    let projected: [&[&str]; 3] = [
+        &["--cfg-parallel-size 2", "--usp 2"],
+        &["--cfg-parallel-size 2 --usp 2", "--usp 4", "--usp 2 --ring 2", "--ring 4"],
+        &["--cfg-parallel-size 2 --usp 4", "--usp 8"],
+    ];
+    for (gpus, quickest_first) in [2, 4, 8].into_iter().zip(projected) {
+        let names = ranked(&qwen_image(), gpus, &Hardware::default()).into_iter();
         assert_eq!(names.filter(|name| quickest_first.contains(&name.as_str())).collect::<Vec<_>>(), quickest_first);
     }
 }

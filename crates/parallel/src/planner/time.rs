@@ -22,9 +22,9 @@ pub(super) fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, s
     let padded_text = if shape.pads_text { shape.max_text_tokens } else { 0 };
     let tokens = pixels / shape.pixels_per_token as f64 + (reference_tokens + vision_tokens + padded_text) as f64;
     let traffic = Traffic::new(config, hardware);
-    let block = Block { shape, config, hardware, traffic: &traffic, tokens }.seconds();
+    let sequences = if model.guided_by_default() { 2.0 / config.cfg_parallel_size as f64 } else { 1.0 };
+    let block = Block { shape, config, hardware, traffic: &traffic, sequences, tokens }.seconds();
 
-    let passes = if model.guided_by_default() { 2.0 / config.cfg_parallel_size as f64 } else { 1.0 };
     let latent_bytes = LATENT_BYTES_PER_PIXEL * pixels;
     let share = latent_bytes / (config.ulysses_degree * config.ring_degree) as f64;
     let outputs = traffic.sequence.seconds(share) + traffic.cfg.seconds(latent_bytes);
@@ -32,6 +32,6 @@ pub(super) fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, s
     let decode = shape.decode_flops_per_pixel * strip / rate + traffic.vae.seconds(VAE_BYTES_PER_PIXEL * strip);
     // A step's copies overlap its arithmetic, and a prompt has too little to hide any.
     let copying = |bytes: u64| bytes as f64 / hardware.host_link_bytes_per_second;
-    let step = (passes * shape.blocks as f64 * block + outputs).max(copying(streamed.per_pass));
+    let step = (shape.blocks as f64 * block + outputs).max(copying(streamed.per_pass));
     f64::from(model.defaults.steps) * step + copying(streamed.per_prompt) + decode + FIXED_SECONDS
 }
