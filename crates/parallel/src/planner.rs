@@ -80,9 +80,8 @@ pub fn plan<E>(
         let (first, fewer) = (estimates.len(), quickest(estimates.iter()).map(|fewer| (fewer.config, fewer.seconds)));
         for config in layouts(&model.shape, ranks) {
             let config = with_flags(Config { data_parallel_size: gpus / ranks, ..config });
-            if problem(&model.shape, &config).is_none() {
-                estimates.push(estimate(config, fewer)?);
-            }
+            let vae_patch_parallel_size = config.vae_patch_parallel_size.min(ranks);
+            estimates.push(estimate(Config { vae_patch_parallel_size, ..config }, fewer)?);
         }
         let whole_weights = estimates[first..].iter().filter(|other| other.config.tensor_parallel_size == 1);
         if let Some(&Estimate { config, .. }) =
@@ -92,22 +91,32 @@ pub fn plan<E>(
         }
     }
 
-    let alone = seconds(model, &Config::SINGLE, hardware, size, Streamed::default());
+    let Fit { fits, streamed, .. } = estimates[0].fit;
+    let one_gpu = OneGpu {
+        seconds: seconds(model, &Config::SINGLE, hardware, size, Streamed::default()),
+        name: if fits && streamed.total() == 0 { "one GPU" } else { "one GPU with room for the model" },
+    };
+    // A layout with fewer ranks than the flags give the VAE is only there to be compared with.
+    estimates.retain(|estimate| problem(&model.shape, &with_flags(estimate.config)).is_none());
+    let judge = |estimate: &Estimate| judge(estimate, one_gpu, gpus / hardware.hosts);
     let crosses = |estimate: &Estimate| Traffic::new(&estimate.config, hardware).is_heavy_between_hosts();
     let quickest_crossing = quickest(estimates.iter().filter(|estimate| crosses(estimate))).cloned();
     let mut ranked = Vec::new();
     for estimate in estimates {
-        let (place, mut why) = judge(&estimate, alone, gpus / hardware.hosts);
+        let (place, mut why) = judge(&estimate);
         if crosses(&estimate) {
             why += &format!(", with heavy traffic between hosts that are linked at {}", hardware.network);
-        } else if let Some(Estimate { config, seconds, .. }) = quickest_crossing {
+        } else if let Some(crossing @ Estimate { config, seconds, .. }) = &quickest_crossing {
             why += &format!(
                 ". Heavy traffic stays inside each host, as the hosts are linked at {}: the quickest layout that sends \
                  it between them, `{config}`, is predicted to take {} s an image, against {} s",
                 hardware.network,
-                three_digits(seconds),
+                three_digits(*seconds),
                 three_digits(estimate.seconds)
             );
+            if *seconds < estimate.seconds {
+                why += &format!(", and is {}", judge(crossing).1);
+            }
         }
         ranked.push(((place, !estimate.config.adaptive), Estimate { why, ..estimate }));
     }
@@ -119,9 +128,17 @@ fn quickest<'a>(estimates: impl Iterator<Item = &'a Estimate>) -> Option<&'a Est
     estimates.filter(|estimate| estimate.fit.fits).min_by(|a, b| a.seconds.total_cmp(&b.seconds))
 }
 
+/// What a layout's speed-up is over.
+#[derive(Clone, Copy)]
+struct OneGpu {
+    /// The time of an image, with all the weights resident.
+    seconds: f64,
+    name: &'static str,
+}
+
 /// A layout's place in the ranking, and the reason for it. The place is its faults, the gravest first, and then what it
-/// costs among those with the same faults. One GPU takes `alone` seconds an image, and a host has `gpus_each`.
-fn judge(estimate: &Estimate, alone: f64, gpus_each: usize) -> (([bool; 4], f64), String) {
+/// costs among those with the same faults. A host has `gpus_each`.
+fn judge(estimate: &Estimate, OneGpu { seconds: alone, name }: OneGpu, gpus_each: usize) -> (([bool; 4], f64), String) {
     let Estimate { config, fit, seconds, fewer, .. } = *estimate;
     if !fit.fits {
         return (([true; 4], fit.bytes as f64), "does not fit in a GPU's memory".into());
@@ -131,13 +148,13 @@ fn judge(estimate: &Estimate, alone: f64, gpus_each: usize) -> (([bool; 4], f64)
     let costs_nothing = config.adaptive && gains && gpus_each.is_multiple_of(ranks);
     let wasteful = !costs_nothing && speed_up / (ranks as f64) < LEAST_EFFICIENCY;
     let why = match (ranks, wasteful) {
-        (1, _) => "no traffic, so the most images a second, but no image is quicker".into(),
+        (1, _) => "no traffic, so every GPU draws at its full rate, but no image is quicker".into(),
         (_, false) if config.adaptive => format!(
-            "{speed_up:.1}x as quick as one GPU while the queue is short, on {ranks}, and the most images a second while \
+            "{speed_up:.1}x as quick as {name} while the queue is short, on {ranks}, and the most images a second while \
              it is long"
         ),
-        (_, false) => format!("{speed_up:.1}x as quick as one GPU, on {ranks}"),
-        (_, true) => format!("only {speed_up:.1}x as quick as one GPU, on {ranks}"),
+        (_, false) => format!("{speed_up:.1}x as quick as {name}, on {ranks}"),
+        (_, true) => format!("only {speed_up:.1}x as quick as {name}, on {ranks}"),
     };
     // A wasteful layout is chosen only when nothing else fits, and then the one that wastes least.
     let cost = if wasteful { seconds * ranks as f64 } else { seconds };

@@ -96,6 +96,26 @@ fn the_best_layout_is_never_slower_than_fewer_gpus() {
 }
 
 #[test]
+fn a_layout_is_compared_with_fewer_gpus_than_the_flags_give_the_vae() {
+    let (model, hardware) = (z_image(0.0), Hardware { link: link(1e9), ..Hardware::default() });
+    let with_flags = |layout| Config { vae_patch_parallel_size: 2, ..layout };
+    let fit = |_| Ok::<_, ()>(Fit { fits: true, bytes: 1, streamed: Streamed::default() });
+    let all = plan(&model, 2, &hardware, model.defaults.size, with_flags, fit).unwrap();
+    assert!(all.iter().all(|own| own.config.replica_ranks() == 2));
+    let usp = all.iter().find(|own| own.config.ulysses_degree == 2).unwrap();
+    assert_eq!(usp.beaten_by().unwrap().0.to_string(), "-dp 2");
+}
+
+#[test]
+fn a_reason_says_what_its_figures_leave_out() {
+    let best = |hardware| estimates(&z_image(0.0), 4, &hardware, true).remove(0).why;
+    let quicker_layout_rejected = best(Hardware { hosts: 2, network: link(80e9), ..Hardware::default() });
+    assert!(quicker_layout_rejected.contains(", and is only 2."), "{quicker_layout_rejected}");
+    let small_gpus = best(Hardware { memory_bytes: 12 << 30, ..Hardware::default() });
+    assert!(small_gpus.contains("as quick as one GPU with room for the model"), "{small_gpus}");
+}
+
+#[test]
 fn the_adaptive_layout_has_the_latency_of_spreading_and_the_images_of_replicas() {
     let all = estimates(&z_image(0.0), 4, &Hardware::default(), false);
     let row = |name: &str| all.iter().find(|estimate| estimate.config.to_string() == name).unwrap();
