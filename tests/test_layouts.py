@@ -101,10 +101,11 @@ def test_the_demo_is_served_by_four_processes():
 
 
 def test_spare_gpus_become_replicas(turbo_folder):
-    with launch(turbo_folder, "--num-gpus", 4, "--ring", 2) as server:
+    with launch(turbo_folder, "--num-gpus", 4, "--ring", 2, "--chunk-tokens", 8) as server:
         server.await_health()
         server.rank(1, replica=1)
         assert "layout -dp 2 --ring 2: 4 ranks" in server.stderr
+        assert "--chunk-tokens has no effect on -dp 2 --ring 2" in server.stderr
 
 
 @pytest.mark.parametrize(
@@ -117,6 +118,8 @@ def test_spare_gpus_become_replicas(turbo_folder):
         ("--num-gpus 2 --vae-patch-parallel-size 4", "--vae-patch-parallel-size 4 is more than the 2 ranks"),
         ("--num-gpus 4 -dp 2 --vae-patch-parallel-size 3", "the nearest layouts that work are `-dp 2 --usp 2`"),
         ("--num-gpus 4 -dp 3", "-dp 3 does not divide --num-gpus 4"),
+        ("--usp 1024 --ring 16", "the most is 1024"),
+        ("--use-hsdp --hsdp-replicate-size 2 -dp 3", "remove one of them"),
         ("--usp 2 --emulate-links", "--device cuda"),
     ],
 )

@@ -141,6 +141,7 @@ def test_a_node_that_comes_back_is_told_the_layout_without_measuring_again(turbo
     [
         ("doctor --links --nnodes 2", "OMNI_CLUSTER_TOKEN"),
         ("doctor --links --nnodes 2 --num-gpus 3 --cluster-token x", "3 ranks cannot be dealt evenly to 2 nodes"),
+        ("doctor --links --library-path", "--library-path"),
         ("plan --nnodes 2 --num-gpus 3", "3 ranks cannot be dealt evenly to 2 nodes"),
         ("plan --network-speed 10Gbit", "with no unit"),
         ("plan --matrix-rate 0", "--matrix-rate"),

@@ -37,8 +37,8 @@ pub struct Parallel {
     /// Spread an image over a replica's ranks while the queue is short, and give each rank its own while it is long
     #[arg(long)]
     pub adaptive: bool,
-    /// With --usp or -tp, make a chunk of every N tokens, and send one while computing the next; 0 for no chunks
-    /// [default: what suits the links]
+    /// With --usp 2 to 4, or -tp, make a chunk of every N tokens, and send one while computing the next; 0 for no
+    /// chunks [default: what suits the links]
     #[arg(long, value_name = "N")]
     pub chunk_tokens: Option<usize>,
     /// Ranks that share the decoding of an image [default: all of a replica's]
@@ -75,8 +75,14 @@ impl Parallel {
         if !self.is_automatic() {
             return widest.to_string();
         }
-        let replicas = self.data_parallel_size.map(|replicas| format!(" -dp {replicas}")).unwrap_or_default();
-        format!("--num-gpus {}{replicas}", widest.ranks())
+        let flags = [
+            Some(format!("--num-gpus {}", widest.ranks())),
+            self.data_parallel_size.map(|replicas| format!("-dp {replicas}")),
+            self.vae_patch_parallel_size.map(|ranks| format!("--vae-patch-parallel-size {ranks}")),
+            self.adaptive.then(|| "--adaptive".into()),
+            self.vae_use_tiling.then(|| "--vae-use-tiling".into()),
+        ];
+        flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
     }
 
     /// `layout`, with the chunks and the decoding that these flags ask for.

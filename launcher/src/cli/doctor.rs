@@ -10,7 +10,7 @@ use super::cluster::{Nodes, degree};
 #[derive(Debug, Args)]
 pub struct Doctor {
     /// Print only the LD_LIBRARY_PATH that workers are given
-    #[arg(long)]
+    #[arg(long, conflicts_with = "links")]
     pub library_path: bool,
     /// Time real exchanges between ranks, check what arrives, and report each link and each device's matrix rate
     #[arg(long)]

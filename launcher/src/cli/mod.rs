@@ -32,8 +32,9 @@ use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 
 pub use self::adapters::AdapterFlags;
 pub use self::args::*;
-pub use self::cluster::{Nodes, Parallel};
+pub use self::cluster::{MAX_DEGREE, Nodes, Parallel};
 pub use self::doctor::{Doctor, Measuring};
+pub use self::figures::Figures;
 pub use self::scaling::Scaling;
 
 /// The commands that take settings from the environment and a file.

@@ -84,7 +84,12 @@ impl Translation<'_> {
             );
             return Ok(());
         }
-        let replicas = replicas.max(self.degree("data_parallel_size"));
+        let stated = self.degree("data_parallel_size");
+        ensure!(
+            replicas == stated || replicas.min(stated) == 1,
+            "--hsdp-replicate-size {replicas} and -dp {stated} both give the replicas; remove one of them"
+        );
+        let replicas = replicas.max(stated);
         let gpus = self.matches.get_one::<usize>("num_gpus").copied();
         let shards = shards.or(gpus.map(|gpus| gpus / replicas)).unwrap_or(1);
         ensure!(

@@ -149,6 +149,9 @@ impl Launch {
             parallel = Handle::current().block_on(choice.make(widest))?;
             tracing::info!("layout {parallel}: {} ranks", parallel.ranks());
         }
+        if host.nodes.node_rank == 0 && args.parallel.chunk_tokens > Some(0) && !parallel.has_chunks() {
+            tracing::warn!("--chunk-tokens has no effect on {parallel}: it needs --usp 2 to 4, or -tp");
+        }
         if let Some(speed) = emulated_links {
             tracing::warn!("--emulate-links: the links run at {} GB/s, and the pictures are meaningless", speed / 1e9);
         }

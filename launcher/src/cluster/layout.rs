@@ -6,7 +6,7 @@ use omni_cuda::{Generation, GpuInfo};
 use omni_models::{Model, Needs};
 use omni_parallel::{Estimate, Hardware, Link};
 
-use crate::cli::Parallel;
+use crate::cli::{MAX_DEGREE, Parallel};
 
 /// What the planner may count on before anything is measured: the least that any of these GPUs has, within any cap.
 /// Without GPUs, its own assumptions.
@@ -85,6 +85,11 @@ fn stated(flags: &Parallel) -> Result<DiffusionParallelConfig> {
              leave it out"
         );
     }
+    let ranks = layout.ranks();
+    ensure!(
+        ranks as u64 <= MAX_DEGREE,
+        "the degrees multiply to {ranks} ranks, and the most is {MAX_DEGREE}; lower them"
+    );
     Ok(layout)
 }
 
