@@ -134,6 +134,8 @@ def test_an_editing_model_is_checked_on_its_image(edit_folder, report, tmp_path)
     ],
 )
 def test_a_mistake_is_named_before_any_worker_starts(model, report, flags, named):
+    report.write_text("an earlier report")
     with scaling(model, report, *flags.split()) as process:
         assert named in process.error()
         assert "ready in" not in process.stderr
+    assert report.read_text() == "an earlier report"

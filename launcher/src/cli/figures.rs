@@ -29,6 +29,17 @@ pub struct Figures {
 }
 
 impl Figures {
+    /// The flags that state the speeds of one host of `hardware`.
+    pub fn of(&Hardware { link, gemm_flops_per_second, .. }: &Hardware) -> Self {
+        Self {
+            link_speed: Some(link.bytes_per_second / GB),
+            link_latency: Some(link.seconds_per_exchange / MICROSECOND),
+            network_speed: None,
+            network_latency: None,
+            matrix_rate: Some(gemm_flops_per_second / TFLOP),
+        }
+    }
+
     /// `hardware`, with the figures that are given in place of its own.
     pub fn over(&self, hardware: Hardware) -> Hardware {
         let link = |speed: Option<f64>, latency: Option<f64>, own: Link| Link {

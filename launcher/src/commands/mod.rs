@@ -7,6 +7,7 @@ pub mod inventory;
 pub mod node;
 pub mod plan;
 pub mod probe;
+mod report_file;
 pub mod scaling;
 pub mod serve;
 pub mod worker;

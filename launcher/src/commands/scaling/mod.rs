@@ -8,7 +8,6 @@ mod plan;
 mod report;
 mod trial;
 
-use std::fs::File;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,24 +16,23 @@ use omni_core::{Device, Job};
 use self::plan::Devices;
 use self::report::{Report, Row};
 use self::trial::{Interrupted, Trial};
-use crate::cli::{Engine, Parallel, Scaling};
+use super::report_file::ReportFile;
+use crate::cli::{Engine, Figures, Parallel, Scaling};
 use crate::signals::Signals;
 
 pub async fn run(args: Scaling) -> Result<()> {
     let (mut engine, signals) = (args.engine.clone(), &mut Signals::listen()?);
     ensure!(engine.emulate_links.0.is_none(), "--emulate-links draws meaningless pictures; remove it");
     let (devices, flags) = (Devices::find(&engine)?, trial::request_flags(&args)?);
-    // Created first, so that a mistake in its name does not cost the run.
-    let create = |path| File::create(path).with_context(|| format!("cannot write --output-file {path:?}"));
-    let file = args.output_file.as_ref().map(create).transpose()?;
+    let file = args.output_file.as_deref().map(ReportFile::check).transpose()?;
 
     engine.parallel = Parallel::stating(devices.one_rank());
     let baseline = Trial::prepare(&args, &flags, &engine, signals).await?;
     let (job, warnings) = baseline.sample().await?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let plan = trial::unless_interrupted(devices.plan(&engine, &job), signals).await?;
-    // With this, no launch measures the links again.
-    engine.figures.link_speed = Some(plan.link_speed);
+    // With these, no launch measures again, and each chooses the chunks that were predicted.
+    engine.figures = Figures::of(&plan.hardware);
     // Two images for each rank keep every layout busy.
     let crowd = 2 * plan.ranks;
     let reference = baseline.run(crowd, signals).await.context("one rank")?;
@@ -66,9 +64,7 @@ pub async fn run(args: Scaling) -> Result<()> {
     }
 
     writeln!(io::stdout(), "{report}").ok();
-    if let Some(mut file) = file {
-        writeln!(file, "{}", serde_json::to_string_pretty(&report)?).context("cannot write --output-file")?;
-    }
+    file.map(|file| file.write(&report)).transpose()?;
     interruption?;
     match report.faults() {
         0 => Ok(()),

@@ -26,8 +26,8 @@ pub struct Plan {
     /// The layout that the flags state, or else every row of `plan` that they allow. All have as many ranks.
     pub layouts: Vec<Estimate>,
     pub ranks: usize,
-    /// The speed of the links in GB/s, as given, measured or assumed.
-    pub link_speed: f64,
+    /// With its speeds as given, measured or assumed.
+    pub hardware: Hardware,
 }
 
 impl Devices {
@@ -80,7 +80,7 @@ impl Devices {
         let (one_rank, mut layouts) = (Parallel::stating(self.one_rank()), estimates(flags, ranks)?);
         layouts.retain(|row| if flags.is_automatic() { flags.allows(row.config) } else { row.config == widest });
         let alone = estimates(&one_rank, 1)?.remove(0);
-        Ok(Plan { alone, layouts, ranks, link_speed: hardware.link.bytes_per_second / 1e9 })
+        Ok(Plan { alone, layouts, ranks, hardware })
     }
 
     async fn measure(&self, engine: &Engine, ranks: usize, assumed: Hardware) -> Result<Hardware> {

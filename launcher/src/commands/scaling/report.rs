@@ -16,7 +16,10 @@ pub struct Report {
     size: String,
     steps: u32,
     ranks: usize,
+    /// These three are in the units of the flags.
     link_speed: f64,
+    link_latency: f64,
+    matrix_rate: f64,
     min_psnr: f64,
     /// One rank comes first.
     layouts: Vec<Row>,
@@ -99,7 +102,9 @@ impl Report {
             size,
             steps: job.steps,
             ranks: plan.ranks,
-            link_speed: plan.link_speed,
+            link_speed: plan.hardware.link.bytes_per_second / 1e9,
+            link_latency: plan.hardware.link.seconds_per_exchange * 1e6,
+            matrix_rate: plan.hardware.gemm_flops_per_second / 1e12,
             min_psnr,
             layouts: Vec::new(),
         }
@@ -117,9 +122,10 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { model, device, size, steps, ranks, link_speed, min_psnr, layouts } = self;
+        let Self { model, device, size, steps, ranks, link_speed, link_latency, matrix_rate, min_psnr, layouts } = self;
         writeln!(f, "{model} at {size} with {steps} steps, on {ranks} {device} ranks.")?;
-        writeln!(f, "Predictions are `plan`'s, for GPUs linked at {} GB/s.", three_digits(*link_speed))?;
+        let [speed, latency, rate] = [link_speed, link_latency, matrix_rate].map(|figure| three_digits(*figure));
+        writeln!(f, "Predictions are `plan`'s, for GPUs of {rate} TFLOP/s, linked at {speed} GB/s and {latency} µs.")?;
         writeln!(f, "Pictures match if each has a PSNR of {min_psnr:.1} dB or more against one rank's.\n")?;
 
         let width = layouts.iter().map(|row| row.layout.len()).fold("Layout".len(), usize::max);
