@@ -115,7 +115,7 @@ def test_the_settings_agree_with_the_pods(rendered, layout):
     [container] = pod["containers"]
     nodes, gpus = workload["spec"]["replicas"], container["resources"]["limits"]["nvidia.com/gpu"]
     assert (int(settings.get("OMNI_NNODES", 1)), int(settings.get("OMNI_NUM_GPUS", 1))) == (nodes, nodes * gpus)
-    assert int(settings.get("OMNI_DATA_PARALLEL_SIZE", 1)) % nodes == 0, "a replica would span pods"
+    assert not {"OMNI_DATA_PARALLEL_SIZE", "OMNI_USP", "OMNI_RING"} & set(settings), "the links must decide the layout"
     scraped = workload["spec"]["template"]["metadata"]["annotations"]["prometheus.io/port"]
     assert {"name": "http", "containerPort": int(scraped)} in container["ports"]
 

@@ -1,5 +1,5 @@
-# One server, and so one queue, on two pods of four GPUs. Each pod holds a whole replica, so only jobs and pictures cross
-# the network.
+# One server, and so one queue, on two pods of four GPUs. Omni measures the links and picks the layout, which on an
+# ordinary network keeps heavy traffic inside each pod.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -14,5 +14,3 @@ configMapGenerator:
     literals:
       - OMNI_NNODES=2
       - OMNI_NUM_GPUS=8
-      # A multiple of OMNI_NNODES keeps every replica inside a pod.
-      - OMNI_DATA_PARALLEL_SIZE=2
