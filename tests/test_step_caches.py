@@ -80,7 +80,8 @@ def test_a_tight_cap_keeps_room_for_the_cache_of_the_flags(turbo_folder, tmp_pat
     with launch(turbo_folder, *reserved, *without) as server:
         cache = {"cache_backend": flags[1], "cache_config": flags[3]}
         error = error_of(draw(server.port, size="288x288", num_inference_steps=1, **longest, **cache), 400)
-        assert (error["param"], "the same `--cache-backend`" in error["message"]) == ("cache_backend", True)
+        assert error["param"] == "cache_backend"
+        assert "set `cache_backend` to `none`" in error["message"]
 
     flags += ["--model", turbo_folder, "--size", "288x288", "--steps", 1, "-o", tmp_path / "a.png"]
     with launch("generate", "a kettle", *flags, *without) as process:

@@ -49,6 +49,7 @@ impl CacheRule {
     /// The most of so many `steps` that it can skip. The first is always computed.
     pub fn most_skipped(&self, steps: usize) -> usize {
         match self {
+            Self::CacheDit(CacheDit { threshold: 0.0, .. }) | Self::TeaCache(TeaCache { threshold: 0.0, .. }) => 0,
             Self::CacheDit(rule) => {
                 let after_warmup = steps.saturating_sub(rule.warmup_steps.max(1));
                 (after_warmup - after_warmup / rule.max_in_a_row.saturating_add(1)).min(rule.max_skipped)
@@ -86,5 +87,7 @@ mod tests {
         };
         assert_eq!([of_fifty(4, 3, usize::MAX), of_fifty(4, 3, 32), of_fifty(0, usize::MAX, usize::MAX)], [35, 32, 49]);
         assert_eq!([of_fifty(60, 3, 9), of_fifty(4, 0, 9), of_fifty(4, 3, 0)], [0; 3]);
+        let tea_cache = |threshold| CacheRule::TeaCache(TeaCache { threshold, coefficients: None }).most_skipped(50);
+        assert_eq!([0.0, 0.2].map(tea_cache), [0, 49]);
     }
 }

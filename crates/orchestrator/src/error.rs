@@ -39,12 +39,14 @@ pub enum Error {
     },
     /// The job would fit in a rank's memory without its step cache.
     #[error(
-        "with this step cache, {size} needs more memory than this server has; set `cache_backend` to `none`, or start \
-         the server with `--reserve-size {size}` and the same `--cache-backend` and `--cache-config`"
+        "with this step cache, {size} needs more memory than this server has; set `cache_backend` to `none`, ask for \
+         at most {max_pixels} pixels, or start the server with a larger `--reserve-size`"
     )]
     CacheTooLarge {
         /// The job's size.
         size: Size,
+        /// The largest area that fits with the cache.
+        max_pixels: u64,
     },
     /// An adapter's files are bad or have changed, or the job's adapters do not fit in the cache.
     #[error("{0}")]

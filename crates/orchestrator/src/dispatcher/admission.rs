@@ -57,7 +57,7 @@ impl Dispatcher {
                 )));
             }
             if fits(Workload { cache_matrices: 0, ..workload }) {
-                return Err(Error::CacheTooLarge { size: job.size });
+                return Err(Error::CacheTooLarge { size: job.size, max_pixels });
             }
             let fits_with = |&count: &usize| {
                 let fewer = Job { references: job.references[..count].into(), ..job.clone() };
