@@ -11,8 +11,8 @@ multiprocessors for 15 microseconds plus the time of its bytes, so communication
 overlaps it with computation. A projection's picture is mostly blank, and so quick to compress and send: its time
 outside the device is taken as no less than one GPU's. Projections are shown beside what `omni-launch plan` predicts.
 
-A short run is too quick for its steps, since they can spend the power that the rest of the request has saved. So
-`--timed-steps` gives more GPUs more steps: every run then lasts about as long, and gains about as much.
+The GPU's power limit is an average, so the steps of a short request run quicker than those of a long one. To keep that
+out of the speed-ups, a layout of N GPUs runs N times `--timed-steps`, and so lasts about as long as one GPU does.
 """
 
 import argparse

@@ -35,7 +35,7 @@ impl FieldValue for Sampler {
         match text.as_str() {
             "default" | "simple" | "false" | "{}" => Ok(Self::Default),
             "euler" | "flowmatcheulerdiscretescheduler" => Ok(Self::Euler),
-            "unipc" | "uni_pc_bh2" => Ok(Self::Unipc),
+            "unipc" | "uni_pc_bh2" | "unipcmultistepscheduler" => Ok(Self::Unipc),
             "dpmpp_2m" | "dpm++ 2m" => Ok(Self::Dpmpp2m),
             _ => Err("must be `euler`, `unipc` or `dpmpp_2m`".into()),
         }

@@ -302,7 +302,7 @@ impl Feedback {
     pub fn finish(mut self, request: ValidRequest) -> Result<ValidRequest, Error> {
         for Restatement { field, spelling, text } in self.restatements.values() {
             if !field.agrees.is_some_and(|agrees| agrees(text, &request)) {
-                return Err(field.refusal(spelling));
+                return Err(field.disagreement(spelling));
             }
             self.warnings.ignore(spelling, CHANGES_NOTHING);
         }

@@ -299,7 +299,7 @@ fn another_programs_name_for_a_sampler_must_agree_with_the_one_that_draws() {
     offer.model.sampler = Sampler::Unipc;
     let cases = [
         (json!({"scheduler": "Euler"}), false),
-        (json!({"scheduler": "UniPC"}), true),
+        (json!({"scheduler": "UniPCMultistepScheduler"}), true),
         (json!({"scheduler": "Euler", "sampler": "euler"}), true),
         (json!({"scheduler": "karras"}), false),
         (json!({"scheduler": "karras", "sigma_spacing": "karras"}), true),

@@ -130,6 +130,11 @@ impl Unsupported {
     pub fn refusal(&self, spelling: &str) -> Error {
         Error::invalid(spelling, format!("is not supported; {}", self.remedy))
     }
+
+    /// The refusal of a value that does not [agree](Self::agrees).
+    pub fn disagreement(&self, spelling: &str) -> Error {
+        Error::invalid(spelling, format!("is not supported unless it agrees with what is drawn; {}", self.remedy))
+    }
 }
 
 /// A value as the table writes it: in lower case, without quotes, and with `1.0` as `1`. A long value gives `None`,

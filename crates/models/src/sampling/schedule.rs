@@ -89,6 +89,7 @@ impl Schedule {
         Levels { sampler, sigmas, told }
     }
 
+    /// The levels before the shift. diffusers' UniPC spaces its own evenly in the noise, and its DPM-Solver++ in the signal.
     fn even_levels(&self, steps: usize, sampler: Sampler) -> Vec<f64> {
         let falling = || linspace(1.0, f64::from(TIMESTEPS).recip(), steps + 1).into_iter();
         match sampler {
