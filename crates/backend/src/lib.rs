@@ -378,6 +378,12 @@ pub trait Backend: 'static {
         minor().and_then(|()| major())
     }
 
+    /// Does `work` in turn, but with the kernels that it would have as the minor part of [concurrent](Self::concurrently) work.
+    /// Its bits then do not depend on whether its weights are streamed.
+    fn as_minor<R>(&self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
     /// [`concurrently`](Self::concurrently) if the two `may_overlap`, and otherwise one after the other. Either way `minor` is
     /// enqueued first, so weights are used in one order, which streaming relies on.
     fn concurrently_if<E: From<Error>>(
@@ -386,7 +392,7 @@ pub trait Backend: 'static {
         minor: impl FnOnce() -> std::result::Result<(), E>,
         major: impl FnOnce() -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        if may_overlap { self.concurrently(minor, major) } else { minor().and_then(|()| major()) }
+        if may_overlap { self.concurrently(minor, major) } else { self.as_minor(minor).and_then(|()| major()) }
     }
 
     /// Marks the work enqueued so far.

@@ -14,7 +14,7 @@ pub enum Operation {
         shape: LinearShape,
         /// Whether it runs while an exchange with other ranks is in flight.
         beside_exchange: bool,
-        /// Whether it is in the minor part of [concurrent](crate::Backend::concurrently) work.
+        /// Whether it is [minor](crate::Backend::as_minor) work.
         is_minor: bool,
     },
     /// A norm over rows, a residual add, or both.

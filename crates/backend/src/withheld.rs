@@ -36,11 +36,6 @@ impl<T> Withheld<T> {
         (result, self.pieces.take())
     }
 
-    /// Whether the minor part of that work is being run.
-    pub fn is_in_minor(&self) -> bool {
-        self.limit.get() == u64::MAX
-    }
-
     /// Runs the major part of that work.
     pub fn major<R>(&self, work: impl FnOnce() -> R) -> R {
         self.limit.set(self.made.get());

@@ -36,7 +36,7 @@ pub(crate) fn rehearse(cuda: &Cuda, operations: &[Operation]) -> Result<()> {
     })
 }
 
-fn linear(cuda: &Cuda, shape: &LinearShape, is_on_side: bool) -> Result<()> {
+fn linear(cuda: &Cuda, shape: &LinearShape, is_minor: bool) -> Result<()> {
     let &LinearShape { inputs, outputs, precision, bias, epilogue } = shape;
     let most_rows = MOST_ROWS.min(MOST_VALUES / inputs.max(outputs));
     let (w, biases) = (scratch(cuda, outputs, inputs, precision)?, scratch(cuda, outputs, 1, Precision::Model)?);
@@ -49,7 +49,7 @@ fn linear(cuda: &Cuda, shape: &LinearShape, is_on_side: bool) -> Result<()> {
     let mut lengths = steps.into_iter().flat_map(|(rows, step)| rows.step_by(step)).filter(|&rows| rows <= most_rows);
     lengths.try_for_each(|rows| {
         let (x, out) = (&x.slice_rows(0..rows), &out.slice_rows(0..rows));
-        let route = cuda.gpu.routes.layer_product(rows, is_on_side);
+        let route = cuda.gpu.routes.layer_product(rows, is_minor);
         cuda.blas()?.rehearse(&Gemm { out, x, w: &w, transpose_w: true, bias, gelu, route }, cuda.workspace()?)
     })
 }

@@ -13,6 +13,8 @@ pub(crate) struct Streams {
     pub main: Arc<CudaStream>,
     side: Arc<CudaStream>,
     is_on_side: AtomicBool,
+    /// Whether [minor](omni_backend::Backend::as_minor) work is being enqueued, on either stream.
+    is_minor: AtomicBool,
     /// Whether the main stream's operations have work beside them.
     has_side_work: AtomicBool,
     /// Orders one stream after the other. A stream waits for an event as it stood at the call, so one is enough.
@@ -24,11 +26,16 @@ impl Streams {
         // The main stream is one step above the usual priority, so that the side stream's work waits for idle multiprocessors.
         let (main, side, event) =
             (context.new_stream_with_priority(-1)?, context.new_stream()?, context.new_event(None)?);
-        Ok(Self { main, side, is_on_side: AtomicBool::new(false), has_side_work: AtomicBool::new(false), event })
+        let [is_on_side, is_minor, has_side_work] = [false; 3].map(AtomicBool::new);
+        Ok(Self { main, side, is_on_side, is_minor, has_side_work, event })
     }
 
     pub fn is_on_side(&self) -> bool {
         self.is_on_side.load(Ordering::Relaxed)
+    }
+
+    pub fn is_minor(&self) -> bool {
+        self.is_minor.load(Ordering::Relaxed)
     }
 
     pub fn has_side_work(&self) -> bool {
@@ -51,6 +58,10 @@ impl Streams {
         self.side.synchronize().and_then(|()| self.main.synchronize())
     }
 
+    pub fn as_minor<R>(&self, work: impl FnOnce() -> R) -> R {
+        with_flag(&self.is_minor, work)
+    }
+
     /// Enqueues `minor` on the side stream and `major` on the main one. Both follow all earlier work, and all later work
     /// follows both, even if one fails.
     pub fn concurrently<E: From<Error>>(
@@ -62,13 +73,17 @@ impl Streams {
             self.event.record(first).and_then(|()| second.wait(&self.event)).or_fail("ordering two streams")
         };
         order(&self.main, &self.side)?;
-        self.is_on_side.store(true, Ordering::Relaxed);
-        let outcome = minor();
-        self.is_on_side.store(false, Ordering::Relaxed);
-        self.has_side_work.store(true, Ordering::Relaxed);
-        let outcome = outcome.and_then(|()| major());
-        self.has_side_work.store(false, Ordering::Relaxed);
+        let outcome = with_flag(&self.is_on_side, || self.as_minor(minor));
+        let outcome = outcome.and_then(|()| with_flag(&self.has_side_work, major));
         order(&self.side, &self.main)?;
         outcome
     }
+}
+
+/// Runs `work` with `flag` set.
+fn with_flag<R>(flag: &AtomicBool, work: impl FnOnce() -> R) -> R {
+    flag.store(true, Ordering::Relaxed);
+    let result = work();
+    flag.store(false, Ordering::Relaxed);
+    result
 }

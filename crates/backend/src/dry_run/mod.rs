@@ -23,6 +23,8 @@ struct Ledger {
     held_bytes: Cell<usize>,
     /// The sizes of freed tensors that still count as held.
     withheld: Withheld<usize>,
+    /// Whether [minor](crate::Backend::as_minor) work is being run.
+    is_minor: Cell<bool>,
     /// See [`DryRun::unpacked_bytes`].
     unpacked_bytes: Cell<usize>,
     /// Since the last call of [`DryRun::measure`]. Its `peak_bytes` includes what was held before.

@@ -91,7 +91,7 @@ impl Backend for DryRun {
 
     fn linear(&self, x: &DryTensor, layer: &Linear<DryTensor>, epilogue: Epilogue) -> Result<DryTensor> {
         let (shape, beside_exchange) = (LinearShape::of(layer, epilogue), !self.0.in_flight.is_empty());
-        self.record(Operation::Linear { shape, beside_exchange, is_minor: self.0.withheld.is_in_minor() });
+        self.record(Operation::Linear { shape, beside_exchange, is_minor: self.0.is_minor.get() });
         self.count_gemm(x.rows(), &layer.weight);
         let rounded_input = (x.precision() != shape.precision).then(|| self.like(x, shape.precision));
         let product = self.tensor(x.rows(), shape.outputs, Precision::Model);
@@ -264,9 +264,16 @@ impl Backend for DryRun {
         if !on_gpu {
             return minor().and_then(|()| major());
         }
-        let (outcome, freed) = withheld.during(|| minor().and_then(|()| withheld.major(major)));
+        let (outcome, freed) = withheld.during(|| self.as_minor(minor).and_then(|()| withheld.major(major)));
         held_bytes.update(|held| held - freed.iter().sum::<usize>());
         outcome
+    }
+
+    fn as_minor<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.0.is_minor.set(true);
+        let result = work();
+        self.0.is_minor.set(false);
+        result
     }
 
     fn fence(&self) -> Result<Fence> {

@@ -339,12 +339,16 @@ impl Backend for Cuda {
     ) -> std::result::Result<(), E> {
         // A profile times one operation at a time.
         if self.profile.is_some() {
-            return minor().and_then(|()| major());
+            return self.as_minor(minor).and_then(|()| major());
         }
         let withheld = &self.arena.withheld;
         let (outcome, freed) = withheld.during(|| self.gpu.streams.concurrently(minor, || withheld.major(major)));
         self.arena.release(freed);
         outcome
+    }
+
+    fn as_minor<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.gpu.streams.as_minor(work)
     }
 
     fn fence(&self) -> Result<Fence> {

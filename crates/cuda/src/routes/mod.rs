@@ -321,10 +321,10 @@ impl Routes {
         suits && self.takes_hopper_gemm(shape, rows, false, LEAST_ADDING_USE)
     }
 
-    /// For a linear layer, whose `rows` may belong to several sequences, on the side stream or the main one.
-    pub(crate) fn layer_product(&self, rows: usize, is_on_side: bool) -> BlasRoute {
+    /// For a linear layer, whose `rows` may belong to several sequences. Minor work usually runs on the side stream.
+    pub(crate) fn layer_product(&self, rows: usize, is_minor: bool) -> BlasRoute {
         match (self.batch_invariant, self.uses_hopper_kernels()) {
-            (false, true) if is_on_side && rows <= MOST_SQUEEZED_ROWS => BlasRoute::Squeezed,
+            (false, true) if is_minor && rows <= MOST_SQUEEZED_ROWS => BlasRoute::Squeezed,
             (false, _) => BlasRoute::Quickest,
             (true, true) => BlasRoute::PinnedOrder,
             (true, false) => BlasRoute::Pinned,

@@ -92,17 +92,19 @@ fn weights_that_were_freed_do_not_add_to_the_peak() {
 #[test]
 #[ignore = "needs a GPU"]
 fn concurrent_work_gives_the_bits_that_it_does_in_turn() {
+    // On Hopper, minor work of the fewer rows has kernels of its own.
+    [20, 300].into_iter().for_each(in_turn_and_together);
+}
+
+fn in_turn_and_together(rows: usize) {
     let gpu = &open(false);
     let mut random = Inputs::new(gpu);
-    let (inputs, weight) = ([(); 2].map(|()| random.model(300, 4096)), random.weight(4096, 4096));
+    let (inputs, weight) = ([(); 2].map(|()| random.model(rows, 4096)), random.weight(4096, 4096));
     let layer = &Linear { weight, bias: None };
     let work = |x: &mut GpuTensor| (0..8).try_for_each(|_| gpu.linear(x, layer, Epilogue::NONE).map(|next| *x = next));
     let [in_turn, together] = [false, true].map(|at_once| {
         let [mut minor, mut major] = inputs.each_ref().map(|x| gpu.silu(x).unwrap());
-        let outcome = match at_once {
-            true => gpu.concurrently(|| work(&mut minor), || work(&mut major)),
-            false => work(&mut minor).and_then(|()| work(&mut major)),
-        };
+        let outcome = gpu.concurrently_if(at_once, || work(&mut minor), || work(&mut major));
         gpu.download(&outcome.and_then(|()| gpu.concat(&[minor, major], Precision::Model)).unwrap()).unwrap()
     });
     assert!(in_turn == together && in_turn.iter().any(|&value| value != 0.0));

@@ -54,11 +54,9 @@ fn read_all<'s, 'a, B: Backend, const N: usize>(
     let may_overlap = text.as_ref().is_some_and(|text| text.input.stream().postpones);
     assert!(!(may_overlap && gathers), "concurrent work must not send chunks");
     let (mut read_image, mut read_text) = (None, None);
-    backend.concurrently_if(
-        may_overlap,
-        || text.map(|text| Read::new(text, gathers)).transpose().map(|read| read_text = read),
-        || Read::new(image, gathers).map(|read| read_image = Some(read)),
-    )?;
+    let minor = || text.map(|text| Read::new(text, gathers)).transpose().map(|read| read_text = read);
+    let major = || Read::new(image, gathers).map(|read| read_image = Some(read));
+    if may_overlap { backend.concurrently(minor, major) } else { minor().and_then(|()| major()) }?;
     Ok(read_image.into_iter().chain(read_text).collect())
 }
 

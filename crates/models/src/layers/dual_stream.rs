@@ -44,8 +44,10 @@ pub(crate) struct DualStreamSpec<'a, B: Backend> {
 pub(crate) struct DualStreamBlock<B: Backend> {
     image: StreamLayers<B>,
     text: StreamLayers<B>,
-    /// Whether the two streams' layers after attention can run [concurrently](Backend::concurrently).
-    may_overlap: bool,
+    /// Whether the text's layers after attention are [minor](Backend::as_minor) work.
+    text_is_minor: bool,
+    /// Whether both streams' weights for those layers are resident, so that minor work can run [concurrently](Backend::concurrently).
+    is_resident: bool,
 }
 
 impl<B: Backend> DualStreamBlock<B> {
@@ -78,8 +80,8 @@ impl<B: Backend> DualStreamBlock<B> {
         let image = stream(0, weights, &IMAGE, false)?;
         let text = stream(1, &weights.text_stream(), &TEXT, spec.text_ends)?;
         let has_sums = weights.policy.topology.tensor().size > 1;
-        let may_overlap = !has_sums && !spec.text_ends && image.are_resident() && text.are_resident();
-        Ok(Self { image, text, may_overlap })
+        let is_resident = image.are_resident() && text.are_resident();
+        Ok(Self { image, text, text_is_minor: !has_sums && !spec.text_ends, is_resident })
     }
 
     /// What attention reads from the `image` stream.
@@ -94,9 +96,11 @@ impl<B: Backend> DualStreamBlock<B> {
         ])?;
         // The text's few tokens fit into the gaps of the image's layers, up to the next block's norm. Failing that they come
         // first, and so hide the transfer of the image's heads between ranks.
-        let may_overlap = self.may_overlap && !image.tokens.are_chunked() && !text.tokens.are_chunked();
+        let text_is_minor = self.text_is_minor && !image.tokens.are_chunked() && !text.tokens.are_chunked();
+        let (may_overlap, backend) = (text_is_minor && self.is_resident, image.context().backend());
         (text.postpones, image.postpones) = (may_overlap, may_overlap);
-        self.text.finish(text, outputs.remove(1))?;
+        let mut finish_text = || self.text.finish(text, outputs.remove(1));
+        if text_is_minor { backend.as_minor(finish_text) } else { finish_text() }?;
         self.image.finish(image, outputs.remove(0))
     }
 }
@@ -127,5 +131,58 @@ impl<B: Backend> StreamLayers<B> {
     fn are_resident(&self) -> bool {
         let out = self.attention.share.iter().flat_map(|share| &share.out);
         out.chain(self.mlp.iter().flat_map(FeedForward::projections)).all(Projection::is_resident)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use omni_backend::{DryRun, Operation, Precision};
+    use omni_core::{DiffusionParallelConfig as Config, Quantization};
+    use omni_parallel::{Rank, Tokens};
+
+    use super::*;
+    use crate::adapters::Adapters;
+    use crate::checkpoint::Dummy;
+    use crate::layers::{Context, ModulationLayers, ModulationSpec};
+    use crate::weights::Policy;
+
+    const WIDTH: usize = 32;
+
+    fn operations_of_a_block(is_streamed: bool) -> HashSet<Operation> {
+        let (dry, source) = (DryRun::new(true), Dummy::new());
+        let rank = Rank::alone(dry.clone(), Config::SINGLE);
+        let weights = Weights::loose(&source, Policy::new(rank.topology, &Quantization::default()).unwrap(), &dry);
+        let weights = if is_streamed { weights.streamed() } else { weights }.block(0);
+        let six = ModulationSpec { vectors: 6, used: 6, silu: true };
+        let spec = DualStreamSpec {
+            heads: 1,
+            head_size: WIDTH,
+            eps: 0.0,
+            bias: true,
+            modulations: [ModulationLayers::new(WIDTH, true).add(&weights, "modulation", six); 2],
+            mlp_names: ["image", "text"],
+            mlp: &|weights| FeedForward::gelu(weights, ["up", "down"], WIDTH, 4 * WIDTH),
+            text_ends: false,
+        };
+        let block = DualStreamBlock::new(&weights, &spec).unwrap();
+        let [mut image, mut text] = [64, 8].map(|rows| {
+            let (tokens, rotations) = (Tokens::whole(rows), dry.tensor(rows, WIDTH, Precision::Full));
+            let cx = Context::new(&rank, tokens.packing.clone(), [&Adapters::NONE]);
+            let [x, modulation] =
+                [(rows, WIDTH), (1, 6 * WIDTH)].map(|(rows, cols)| dry.tensor(rows, cols, Precision::Model));
+            ResidualStream::packed(cx, x, tokens, rotations, modulation)
+        });
+        let run = || block.forward([&mut image, &mut text]).and_then(|()| image.catch_up_with(&mut text));
+        dry.measure(run).unwrap().1.operations.into_iter().collect()
+    }
+
+    /// A GPU has other kernels for minor work, which round differently.
+    #[test]
+    fn the_texts_four_layers_are_minor_work_whether_or_not_they_are_streamed() {
+        let [resident, streamed] = [false, true].map(operations_of_a_block);
+        assert_eq!(resident.iter().filter(|own| matches!(own, Operation::Linear { is_minor: true, .. })).count(), 4);
+        assert_eq!(resident, streamed);
     }
 }

@@ -136,6 +136,18 @@ impl<'a, B: Backend> Weights<'a, B> {
         let supply = Rc::new(|weight, _| Placed::Resident(backend.load(&[weight], &|_| ()).unwrap().remove(0)));
         Self { source, prefix: String::new(), role: Role::Auxiliary, policy, supply, noted: Rc::default() }
     }
+
+    /// The same weights, with those that may be streamed given on demand.
+    pub fn streamed(self) -> Self {
+        use omni_backend::Tensor;
+
+        let resident = self.supply;
+        let supply = move |weight, origin: Option<u64>| match resident(weight, origin) {
+            Placed::Resident(x) if origin.is_some() => Placed::OnDemand(x.precision(), Box::new(move || Ok(x.clone()))),
+            placed => placed,
+        };
+        Self { supply: Rc::new(supply), ..self }
+    }
 }
 
 impl<'a, B: Backend> Weights<'a, B> {
