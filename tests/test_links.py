@@ -127,6 +127,8 @@ def test_a_node_that_comes_back_is_told_the_layout_without_measuring_again(turbo
 
         # Node 0 alone has the figure that rules out spreading an image.
         with node(0, "--network-latency", 1e6) as master:
+            with node(1, "--vae-use-tiling") as stranger:
+                assert "its layout is `--num-gpus 2 --vae-use-tiling`" in stranger.error()
             for _ in range(2):
                 with node(1) as member:
                     member.await_health()

@@ -66,8 +66,10 @@ def test_every_row_of_plan_is_checked_and_timed(model, report):
 def test_the_links_are_measured_once_for_the_predictions(model, report):
     with scaling(model, report, "--usp", 2, links=[]) as process:
         process.succeeds()
-        [speed] = re.findall(r"measured .*--link-speed ([\d.]+)", process.stderr)
-    assert json.loads(report.read_text())["link_speed"] == pytest.approx(float(speed), rel=0.01)
+        log = process.stderr
+    for name in ("link_speed", "link_latency", "matrix_rate"):
+        [figure] = re.findall(rf"measured .*--{name.replace('_', '-')} ([\d.]+)", log)
+        assert json.loads(report.read_text())[name] == pytest.approx(float(figure), rel=0.01)
 
 
 def test_another_picture_is_reported(model, report):
