@@ -161,7 +161,7 @@ fn qwen_image() -> ModelInfo {
 #[test]
 fn speed_ups_are_within_a_tenth_of_their_projections() {
     let (z_image, qwen_image) = (&z_image(0.0), &qwen_image());
-    let rows: [(_, _, _, _, &[f64]); 15] = [
+    let rows: [(_, _, _, _, &[f64]); 17] = [
         (z_image, 1024, "--usp 2", 2, &[1.80, 1.78, 1.59, 0.96]),
         (z_image, 1024, "--usp 4", 4, &[3.15, 2.94, 1.74, 0.84]),
         (z_image, 2048, "--usp 2", 2, &[1.92]),
@@ -176,6 +176,8 @@ fn speed_ups_are_within_a_tenth_of_their_projections() {
         (qwen_image, 1024, "--ring 4", 4, &[3.07]),
         (qwen_image, 1024, "--cfg-parallel-size 2 --usp 4", 8, &[5.92, 5.71, 2.90, 1.50]),
         (qwen_image, 1024, "--usp 8", 8, &[5.75]),
+        (qwen_image, 2048, "--usp 4", 4, &[3.75]),
+        (qwen_image, 2048, "--usp 8", 8, &[7.21]),
         (qwen_image, 2048, "--cfg-parallel-size 2 --usp 4", 8, &[7.38, 6.79, 4.24, 2.12]),
     ];
     for (model, side, layout, gpus, projected) in rows {
