@@ -109,7 +109,8 @@ fn a_layout_is_compared_with_fewer_gpus_than_the_flags_give_the_vae() {
 #[test]
 fn a_reason_says_what_its_figures_leave_out() {
     let best = |hardware| estimates(&z_image(0.0), 4, &hardware, true).remove(0).why;
-    let quicker_layout_rejected = best(Hardware { hosts: 2, network: link(80e9), ..Hardware::default() });
+    let network = Link { bytes_per_second: 80e9, ..Link::TCP };
+    let quicker_layout_rejected = best(Hardware { hosts: 2, network, ..Hardware::default() });
     assert!(quicker_layout_rejected.contains(", and is only 2."), "{quicker_layout_rejected}");
     let small_gpus = best(Hardware { memory_bytes: 12 << 30, ..Hardware::default() });
     assert!(small_gpus.contains("as quick as one GPU with room for the model"), "{small_gpus}");
