@@ -94,7 +94,7 @@ impl Batch<'_> {
             self.wanted += records.len();
             self.saved += records.len() - missing.len();
             if !missing.is_empty() {
-                tasks.push(Task { row, missing, job: request.jobs[0].0.clone(), adapters });
+                tasks.push(Task { row, missing, job: request.job().clone(), adapters });
             }
         }
         self.folder.rewrite_manifest()?;

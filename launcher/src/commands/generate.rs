@@ -46,7 +46,7 @@ async fn draw_one(args: &Generate) -> Result<()> {
     };
     protect_inputs(args, &paths)?;
 
-    let launch = launch.drawing(&request.jobs[0].0).with_room_for_adapters(&adapters);
+    let launch = launch.drawing(request.job()).with_room_for_adapters(&adapters);
     let master = Master::start(&launch, request.jobs.len(), None).await?;
     let on_step = terminal::step_counter(request.jobs.iter().map(|(job, _)| u64::from(job.steps)).sum());
     let outcome = omni_gateway::generate(&master.orchestrator, request, &adapters, on_step).await;

@@ -35,7 +35,7 @@ pub async fn run(args: Serve) -> Result<()> {
         () = signals.next() => return Ok(()),
     };
     let (_, sample) = super::serve::request_defaults(&args, &launch.offer(Vec::new()))?;
-    let launch = launch.with_room_for_cache(&sample.jobs[0].0);
+    let launch = launch.with_room_for_cache(sample.job());
     let member = Member { launch, ready, leaving: leave.subscribe() };
     let forced_to_leave = async {
         signals.next().await;

@@ -33,7 +33,7 @@ pub async fn run(args: Serve) -> Result<()> {
         let offer = launch.offer(names);
         let (defaults, mut sample) = request_defaults(&args, &offer)?;
         offer.find_adapters(&mut sample).await.context("--default-sampling-params")?;
-        let launch = launch.with_room_for_cache(&sample.jobs[0].0);
+        let launch = launch.with_room_for_cache(sample.job());
         let master = Master::start(&launch, args.max_queue as usize, Some(launch.warm_up_job())).await?;
         publisher.publish(Service { offer, defaults, orchestrator: master.orchestrator.clone() });
         Ok(master)
@@ -68,18 +68,19 @@ pub(super) fn request_defaults(args: &Serve, offer: &Offer) -> Result<(RequestFi
     if let Some(config) = &args.cache_config {
         defaults.set("cache_config", serde_json::to_value(config)?);
     }
+    let flag_of = |field: &str| match field {
+        "cache_backend" if args.cache_backend.is_some() => "--cache-backend",
+        "cache_config" if args.cache_config.is_some() => "--cache-config",
+        _ => "--default-sampling-params",
+    };
     let request = offer.validate_defaults(&defaults).map_err(|error| {
-        let flag = match error.field() {
-            Some("cache_backend") if args.cache_backend.is_some() => "--cache-backend",
-            Some("cache_config") if args.cache_config.is_some() => "--cache-config",
-            _ => "--default-sampling-params",
-        };
+        let flag = flag_of(error.field().unwrap_or_default());
         anyhow::Error::from(error).context(flag)
     })?;
     for warning in &request.warnings {
-        let is_of_config = args.cache_config.is_some() && warning.starts_with("`cache_config");
-        let flag = if is_of_config { "--cache-config" } else { "--default-sampling-params" };
-        tracing::warn!("{flag}: in a request with only a prompt, {warning}");
+        // A warning starts with its field, or a key of that, in backticks.
+        let field = warning.split(['`', '.']).nth(1).unwrap_or_default();
+        tracing::warn!("{}: in a request with only a prompt, {warning}", flag_of(field));
     }
     if args.cache_config.is_some() && request.job().options.cache_rule().is_none() {
         tracing::warn!("--cache-config has no effect unless a request sets `cache_backend`; add --cache-backend");
