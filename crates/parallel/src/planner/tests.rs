@@ -195,12 +195,14 @@ fn speed_ups_are_within_a_tenth_of_their_projections() {
 
 #[test]
 fn the_plan_orders_qwen_images_layouts_as_their_projections_do() {
-    let projected: [&[&str]; 3] = [
+    // The projections of `--usp 2` and `--ring 2` are too close to order.
+    let projected: [&[&str]; 4] = [
         &["--cfg-parallel-size 2", "--usp 2"],
+        &["--cfg-parallel-size 2", "--ring 2"],
         &["--cfg-parallel-size 2 --usp 2", "--usp 4", "--usp 2 --ring 2", "--ring 4"],
         &["--cfg-parallel-size 2 --usp 4", "--usp 8"],
     ];
-    for (gpus, quickest_first) in [2, 4, 8].into_iter().zip(projected) {
+    for (gpus, quickest_first) in [2, 2, 4, 8].into_iter().zip(projected) {
         let names = ranked(&qwen_image(), gpus, &Hardware::default()).into_iter();
         assert_eq!(names.filter(|name| quickest_first.contains(&name.as_str())).collect::<Vec<_>>(), quickest_first);
     }
