@@ -56,6 +56,7 @@ fn read_all<'s, 'a, B: Backend, const N: usize>(
     let (mut read_image, mut read_text) = (None, None);
     let minor = || text.map(|text| Read::new(text, gathers)).transpose().map(|read| read_text = read);
     let major = || Read::new(image, gathers).map(|read| read_image = Some(read));
+    // Text in chunks does its layers here and needs the whole GPU, but `concurrently_if` would count it as minor work.
     if may_overlap { backend.concurrently(minor, major) } else { minor().and_then(|()| major()) }?;
     Ok(read_image.into_iter().chain(read_text).collect())
 }
