@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import product
 from unittest.mock import patch
 
 import numpy as np
@@ -65,15 +66,22 @@ def test_the_multistep_samplers_match_diffusers(pair_for, family, steps):
         assert [name for name, picture in ours.items() if matches(picture, expected)] == [sampler.__name__]
 
 
-@pytest.mark.parametrize("model", ["flux1-dev", "flux2-klein-base-4b"])
-def test_on_flux_a_multistep_sampler_has_its_own_levels(pair_for, model):
+@pytest.mark.parametrize(
+    ("model", "sampler"),
+    [
+        *product(["flux1-dev", "flux1-schnell", "flux1-kontext", "flux2-klein-base-4b"], ["unipc"]),
+        # diffusers cannot run the other two with this sampler.
+        *product(["flux1-dev", "flux2-klein-base-4b"], ["dpmpp_2m"]),
+    ],
+)
+def test_on_flux_a_multistep_sampler_has_the_levels_that_the_pipeline_gives_it(pair_for, model, sampler):
     pair, request = pair_for(Recipe(model, tiny=True)), Request(width=48, height=32, steps=6, guidance=2.0)
     pipe = pair.diffusers.pipe
-    for sampler, kind in (("unipc", UniPCMultistepScheduler), ("dpmpp_2m", DPMSolverMultistepScheduler)):
-        scheduler = kind.from_config(pipe.scheduler.config, flow_shift=pipe.scheduler.config.shift, **FLOW)
-        with patch.dict(vars(pipe), scheduler=scheduler):
-            [expected] = pair.diffusers.pictures(request)
-        assert matches(pair.omni.generate(replace(request, sampler=sampler)).pictures[0].pixels(), expected), sampler
+    kind = UniPCMultistepScheduler if sampler == "unipc" else DPMSolverMultistepScheduler
+    scheduler = kind.from_config(pipe.scheduler.config, flow_shift=pipe.scheduler.config.shift, **FLOW)
+    with patch.dict(vars(pipe), scheduler=scheduler):
+        [expected] = pair.diffusers.pictures(request)
+    assert matches(pair.omni.generate(replace(request, sampler=sampler)).pictures[0].pixels(), expected)
 
 
 @pytest.mark.parametrize("spacing", ["karras", "exponential", "beta"])
