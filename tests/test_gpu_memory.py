@@ -23,6 +23,13 @@ def mebibytes(folder, layout, size=None):
         return weights, metrics(server.port)["peak_memory_mb"] - weights
 
 
+def fill_caches(port):
+    """The prediction has room for 32 prompts of the greatest length, and for the modulation of 200 steps."""
+    for index in range(32):
+        prompt = f"{index} " + "a b " * 1000
+        assert draw(port, prompt=prompt, size="256x256", num_inference_steps=1 + index % 20).status == 200
+
+
 @pytest.mark.parametrize("flags", ["", "-q fp8"])
 @pytest.mark.parametrize("model", ["z-image-turbo", "qwen-image"])
 def test_a_model_runs_in_the_memory_that_plan_prints_and_needs_nearly_all_of_it(tmp_path, model, flags):
@@ -34,6 +41,7 @@ def test_a_model_runs_in_the_memory_that_plan_prints_and_needs_nearly_all_of_it(
         cap = predicted + 0.05
     limited = ["--load-format", "dummy", "--max-gpu-memory", cap, "--offload", "none", *flags.split()]
     with watch_peak(GpuGauge()) as peak, launch(tmp_path, *limited, OMNI_DEVICE=DEVICE) as server:
+        fill_caches(server.port)
         assert draw(server.port, size="1024x1024", guidance_scale=4, true_cfg_scale=4).status == 200
         measured = peak() / 2**30
     print(f"{model} {flags}: {predicted} GiB predicted, {measured:.2f} measured")
