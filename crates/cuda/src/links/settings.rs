@@ -11,6 +11,9 @@ const MOST_BLOCKS: &str = "NCCL_MAX_CTAS";
 pub fn nccl_settings(peers: usize, over_pcie: bool, several_hosts: bool) -> Vec<(&'static str, String)> {
     // Omni only sends and receives. NCCL would still set up NVLink's multicast, and fail if Fabric Manager is faulty.
     let mut settings = vec![("NCCL_NVLS_ENABLE", 0), (MOST_BLOCKS, nccl_blocks(peers, over_pcie))];
+    // On Hopper, NCCL's thread blocks would start in clusters of four. The multiprocessors that other work leaves free for them
+    // may lie anywhere, so a cluster could wait for that work to end.
+    settings.push(("NCCL_CGA_CLUSTER_SIZE", 0));
     // NCCL's default of one socket to a peer cannot fill a fast network.
     settings.extend(several_hosts.then_some(("NCCL_SOCKET_NTHREADS", 4)));
     let unset = settings.into_iter().filter(|(name, _)| env::var_os(name).is_none());
