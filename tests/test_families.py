@@ -32,6 +32,8 @@ from tests.test_streaming import least_cap
 
 ONE_RANK, SEQUENCE, TENSOR, BRANCHES = LAYOUTS = ("", "--usp 2 --ring 2", "-tp 2", "--cfg-parallel-size 2")
 CHUNKED = "--usp 2 --chunk-tokens 2"
+COMMON_TEXT = "--usp 4"
+"""Ulysses by itself, where all the ranks hold a short text. Four can share tiny Qwen-Image's 640 hidden features."""
 ATTENTION_IN_8_BITS = "--quantize-attention"
 
 
@@ -107,13 +109,17 @@ Z_IMAGE, QWEN_IMAGE, QWEN_IMAGE_EDIT, *_ = TABLE = [
         "Qwen-Image",
         "qwen-image",
         thresholds=(0.905, 0.65),
-        adapted=(*LAYOUTS[1:], CHUNKED),
-        adapted_in_8_bits=("-q fp8 -tp 2", "-q int8", f"-q fp8 {CHUNKED}"),
-        in_8_bits=(*FP8_LAYOUTS, *product(["int8 --quantize-text"], ["--usp 3 --chunk-tokens 2", TENSOR])),
+        adapted=(*LAYOUTS[1:], CHUNKED, COMMON_TEXT),
+        adapted_in_8_bits=("-q fp8 -tp 2", "-q int8", f"-q fp8 {CHUNKED}", f"-q fp8 --quantize-text {COMMON_TEXT}"),
+        in_8_bits=(
+            *FP8_LAYOUTS,
+            *product(["int8 --quantize-text"], ["--usp 3 --chunk-tokens 2", TENSOR, COMMON_TEXT]),
+            ("fp8 --quantize-text", COMMON_TEXT),
+        ),
         attending_in_8_bits=ATTENTION_LAYOUTS,
         streamed=("--usp 2", CHUNKED, "-q int8 --quantize-text", "-q fp8 --cfg-parallel-size 2"),
-        cached=("-tp 2 --cfg-parallel-size 2",),
-        packed=((single_files.mixed_gguf, ONE_RANK),),
+        cached=("-tp 2 --cfg-parallel-size 2", COMMON_TEXT),
+        packed=((single_files.mixed_gguf, ONE_RANK), (single_files.mixed_gguf, COMMON_TEXT)),
     ),
     Row(
         "Qwen-Image-Edit",
@@ -122,6 +128,7 @@ Z_IMAGE, QWEN_IMAGE, QWEN_IMAGE_EDIT, *_ = TABLE = [
         references=(TALL, STRIP, WIDE),
         inpaints=False,
         relatives={"qwen-image-edit": referring_to(TALL), "qwen-image-edit-2509": referring_to(TALL, STRIP, WIDE)},
+        streamed=(TENSOR, "--usp 2"),
         cached=(SEQUENCE,),
     ),
     Row("FLUX.1", "flux1-dev", thresholds=(0.519, 0.45), relatives={"flux1-schnell": STARTS}),
@@ -233,6 +240,7 @@ def test_a_quantised_single_file_matches_diffusers_with_adapters(adapted_for, ro
 
 ROUNDED = replace(GUIDED, width=48, height=80)
 ONE_TOKEN = replace(ROUNDED, width=16, height=16, seed=1)  # fewer than the ranks
+WORDY = replace(ONE_TOKEN, prompt="a red kettle " * 150, steps=1)  # too long a text to be common
 ONE_STEP = [
     replace(ROUNDED, prompt=prompt, height=16, steps=1, seed=seed)
     for seed, prompt in enumerate(["a kettle", "red", "soft light", "a table", "morning"])
@@ -245,8 +253,9 @@ def test_8_bit_layers_stay_near_one_rank(pixels_for, row, method, layout):
     pictures = partial(pixels_for, row.recipe, requests)
     plain, alone, spread = pictures(), pictures(*flags), pictures(*flags, *layout.split())
     assert 0 < relative_error(alone, plain) < 0.1
-    # With `-tp`, each rank computes scales for its shard of a row.
-    assert_near_one_rank(requests, plain, alone, spread, same_scales="-tp" not in layout)
+    # Ranks that share a layer's inputs each compute scales for their shard of a row.
+    shares_inputs = "-tp" in layout or (method, layout) == ("fp8 --quantize-text", COMMON_TEXT)
+    assert_near_one_rank(requests, plain, alone, spread, same_scales=not shares_inputs)
 
 
 @for_each_row()
@@ -289,7 +298,7 @@ def test_8_bit_attention_stays_near_one_rank(pixels_for, row, layout):
 def test_streaming_under_the_least_cap_changes_no_pixel(checkpoint_for, pixels_for, monkeypatch, row, flags):
     monkeypatch.setenv("RUST_LOG", "info,omni_models::streaming=debug")
     # Caches spare the second request its prompts and modulation, and the third only its prompts.
-    requests = row.fit(replace(ROUNDED, steps=3), replace(ROUNDED, steps=3, seed=1), ONE_TOKEN)
+    requests = row.fit(replace(ROUNDED, steps=3), replace(ROUNDED, steps=3, seed=1), ONE_TOKEN, WORDY)
     folder, flags = checkpoint_for(row.recipe), flags.split()
     with Launcher(folder, DEVICE, DEVICE_FLAGS).serve(*flags, *least_cap(folder, *flags)) as server:
         streamed = joined([pixels(server.generate(request)) for request in requests])

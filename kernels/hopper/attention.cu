@@ -3,7 +3,7 @@
 // The design follows Shah et al., "FlashAttention-3", 2024. A warpgroup computes the softmax of one key block's scores
 // while the tensor cores multiply the previous block's softmax weights by V. The other warpgroups fill the remaining
 // gaps.
-#include "tiles.cuh"
+#include "lots.cuh"
 
 // The keys in a key block. With more, the registers could not hold two blocks' scores at once.
 constexpr int KEYS = 64;
@@ -19,6 +19,7 @@ struct Operands {
     TensorMap<KEYS> k, v;
     TensorMap<1> v_row;
     Work work;
+    Lots lots;
 };
 
 // The number of keys in a tile's first key block. The short block comes first rather than last, so that a full-size
@@ -39,7 +40,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 INLINE void fetch_keys_and_values(const Operands& op, Shared& shared) {
     u32 item = 0;
-    shared.dealer.deal(op.work, [&](const Tile& tile) {
+    shared.dealer.deal(Pieces<KEYS>{op.work, op.lots}, [&](const Tile& tile) {
         const auto byte = [&](int panel) { return (2 * tile.head + panel) * PANEL_BYTES; };
 #pragma unroll 1
         for (int key = tile.first_key, end = key + first_keys(tile); key < tile.key_end; key = end, end += KEYS, ++item) {
@@ -160,7 +161,7 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
             for (int block = 0; block < tile.blocks(KEYS); ++block) shared.k_ring.skip(item + block), shared.v_ring.skip(item + block);
         }
         item += tile.blocks(KEYS);
-        softmax.write(op.work, shared.outlets[warp], tile, warp);
+        if (op.lots.join(softmax, tile, warp)) softmax.write(op.work, shared.outlets[warp], tile, warp);
     });
 }
 

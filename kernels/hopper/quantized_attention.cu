@@ -74,7 +74,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 INLINE void fetch_blocks(const Operands& op, Shared& shared) {
     u32 item = 0;
-    shared.dealer.deal(op.work, [&](const Tile& tile) {
+    shared.dealer.deal([&] { return op.work.tile(op.work.claim()); }, [&](const Tile& tile) {
         const Packing& keys = op.work.keys;
         const KeyBlock* from = op.blocks.at(tile.head, KeyBlocks::first_slot(keys, keys.sequence_of(tile.first_key)));
 #pragma unroll 1

@@ -14,6 +14,9 @@ constexpr int QUERIES = 64;
 // The query rows [first, end) of one head, and the key rows [first_key, key_end) of their sequence.
 struct Tile {
     int head, first, end, first_key, key_end;
+    // For the pieces of `lots.cuh`. 0: a whole tile. n > 0: gives its sums to lot n's `Handover`s, and lot 0 never has any to give.
+    // -n: adds up those of the lots from n on, and writes the output.
+    int handover;
 
     INLINE int blocks(int keys_each) const { return (key_end - first_key + keys_each - 1) / keys_each; }
     INLINE bool has_work(int group) const { return first + group * QUERIES < end && key_end > first_key; }
@@ -28,11 +31,14 @@ struct Work {
     // Optional. Receives the natural log-sum-exp of each query's scores, as f32 [heads, rows].
     Matrix log_sum_exp;
     Packing queries, keys;
-    // The index of the next unclaimed tile. It is zero before and after a launch.
+    // How many claims have been made. It is zero before and after a launch.
     u32* counter;
     // The first `large_heads` heads are cut into `large_tiles` tiles of GROUPS * QUERIES queries. The other heads'
-    // tiles are one warpgroup smaller, which can even out the last wave. `tiles` counts both kinds.
-    int large_heads, large_tiles, tiles;
+    // tiles are one warpgroup smaller, which can even out the last wave. So many `claims` bring work.
+    int large_heads, large_tiles, claims;
+
+    // Each thread block stops at its first claim that brings no work. The last such claim wraps the counter to zero.
+    INLINE int claim() const { return atomicInc(counter, claims + gridDim.x - 1); }
 
     // Tiles are ordered by size, then sequence, then head, so thread blocks that run together work on a few heads,
     // whose keys stay in L2. An index past the last tile gives an empty tile.
@@ -62,12 +68,11 @@ struct Dealer {
 
     INLINE void init() { ring.init(5 * GROUPS * 32); }
 
-    // Each thread block stops when it claims an index past the last tile. The last such claim wraps the counter to
-    // zero.
-    template <typename Visit>
-    INLINE void deal(const Work& work, Visit visit) {
+    // Deals what `next` returns, up to its first empty tile.
+    template <typename Next, typename Visit>
+    INLINE void deal(Next next, Visit visit) {
         for (u32 item = 0;; ++item) {
-            const Tile tile = work.tile(atomicInc(work.counter, work.tiles + gridDim.x - 1));
+            const Tile tile = next();
             Barrier& dealt = ring.reserve(item);
             tiles[item % 2] = tile;
             dealt.arrive();
@@ -81,7 +86,7 @@ struct Dealer {
         for (u32 item = 0;; ++item) {
             ring.acquire(item);
             const Tile& own = tiles[item % 2];
-            const Tile tile{uniform(own.head), uniform(own.first), uniform(own.end), uniform(own.first_key), uniform(own.key_end)};
+            const Tile tile{uniform(own.head), uniform(own.first), uniform(own.end), uniform(own.first_key), uniform(own.key_end), uniform(own.handover)};
             ring.release_lane(item);
             if (tile.first == tile.end) return;
             visit(tile);

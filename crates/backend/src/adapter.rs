@@ -61,6 +61,16 @@ impl<T: Tensor> Down<T> {
     pub fn width(&self) -> usize {
         self.width_by(Tensor::rows)
     }
+
+    /// The map of only these `inputs`, with the others counted as zero.
+    pub fn slice_inputs(&self, inputs: Range<usize>) -> Self {
+        match self {
+            Self::Matrix(matrix) => Self::Matrix(matrix.slice_cols(inputs)),
+            &Self::Mix { ref weights, run, first_input } => {
+                Self::Mix { weights: weights.clone(), run, first_input: first_input + inputs.start }
+            }
+        }
+    }
 }
 
 /// The second half: `shrunk upᵀ`, which is added to a rectangle of the layer's product before any activation.

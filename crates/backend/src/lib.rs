@@ -26,7 +26,7 @@ mod transport;
 mod weight;
 mod withheld;
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 pub use adapter::{Down, RANK_ALIGNMENT, Shrink, Update};
 pub use candle_core::quantized::GgmlDType;
@@ -241,6 +241,15 @@ pub trait Backend: 'static {
     /// Scaled dot-product attention within each sequence.
     fn attention(&self, op: &Attention<'_, Self::Tensor>) -> Result<Self::Tensor>;
 
+    /// How much of an [`attention`](Self::attention) to leave for a second call, which hides the exchange of the first's output. That
+    /// exchange sends so many heads of one token each.
+    ///
+    /// The amounts are in scores, or queries × keys × heads: from the fewest that are worth a call, to enough for the whole
+    /// exchange. `None` if two smaller calls would leave much of the device idle.
+    fn scores_to_hide(&self, _heads_sent: usize) -> Option<RangeInclusive<usize>> {
+        None
+    }
+
     /// T5's attention: scores are not scaled, and each gets a bias by how far its key lies after its query.
     ///
     /// `bias` is `[heads, 2 * reach + 1]` in f32, for offsets from `-reach` to `reach`. Those beyond take the nearest column.
@@ -369,7 +378,8 @@ pub trait Backend: 'static {
     /// Does `minor` and then `major`. A GPU lets `minor` run on the multiprocessors that `major` leaves idle, and
     /// [withholds](Withheld) the memory that it may use until both have ended.
     ///
-    /// Neither may read what the other writes, or call this again. `minor` must not attend, upload, start an exchange or use streamed weights.
+    /// Neither may read what the other writes, or call this again. `minor` must not attend, upload, start an exchange or use
+    /// streamed weights. It may wait for an exchange, which does not hold up `major`.
     fn concurrently<E: From<Error>>(
         &self,
         minor: impl FnOnce() -> std::result::Result<(), E>,

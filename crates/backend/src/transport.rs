@@ -17,7 +17,7 @@ pub trait Transport<T> {
     fn exchange(&self, sends: Vec<Message<T>>, receives: Vec<Message<T>>) -> Result<()>;
 
     /// Makes later work wait for the exchanges started so far, apart from so many of the `latest`. On a GPU the stream waits,
-    /// not the host.
+    /// not the host. A wait by [minor](crate::Backend::as_minor) work counts only for that work.
     fn wait_for_all_but(&self, latest: usize) -> Result<()>;
 
     /// Makes later work wait for every exchange started so far.
@@ -46,6 +46,11 @@ impl<E> InFlight<E> {
         let mut exchanges = self.0.borrow_mut();
         let count = exchanges.len().saturating_sub(latest);
         exchanges.drain(..count).collect()
+    }
+
+    /// Gives `visit` the last of the exchanges that [`take_all_but`](Self::take_all_but) would remove, if there is any.
+    pub fn with_last_but<R>(&self, latest: usize, visit: impl FnOnce(&E) -> R) -> Option<R> {
+        self.0.borrow().iter().nth_back(latest).map(visit)
     }
 
     /// Whether every exchange has been waited for.

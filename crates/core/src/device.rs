@@ -22,11 +22,12 @@ impl Device {
         }
     }
 
-    /// The memory that a worker holds without any tensor: the context, and the libraries' kernels and two workspaces.
+    /// The memory that a worker holds without any tensor: the context, the libraries' kernels and two workspaces, and the room in
+    /// which Hopper's attention adds up its lots.
     pub fn runtime_bytes(self) -> u64 {
         match self {
             Self::Cpu => 0,
-            Self::Cuda => self.context_bytes() + (192 << 20),
+            Self::Cuda => self.context_bytes() + (208 << 20),
         }
     }
 }

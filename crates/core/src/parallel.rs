@@ -27,6 +27,8 @@ pub struct DiffusionParallelConfig {
     /// A rank cuts its tokens into a chunk for every so many, so that one chunk travels while the next is computed.
     /// 0 forbids chunks. `None` leaves the choice to the planner, and until it has chosen there are none.
     pub chunk_tokens: Option<usize>,
+    /// Whether the planner found Ulysses' links slower than NVLink, so that saving work must not cost traffic.
+    pub has_slow_links: bool,
 }
 
 impl DiffusionParallelConfig {
@@ -41,6 +43,7 @@ impl DiffusionParallelConfig {
         vae_use_tiling: false,
         adaptive: false,
         chunk_tokens: None,
+        has_slow_links: false,
     };
 
     /// The ranks that work on one image together.

@@ -13,6 +13,8 @@ mod rows;
 mod weight_buffer;
 mod weights;
 
+use std::ops::RangeInclusive;
+
 use omni_backend::{
     Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, Gate, GroupNorm,
     HostWeight, Linear, Modulation, Norm, NormKind, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior,
@@ -201,6 +203,11 @@ impl Backend for Cpu {
 
     fn attention(&self, op: &Attention<'_, Matrix>) -> Result<Matrix> {
         Ok(attention::attend(op)?.output)
+    }
+
+    fn scores_to_hide(&self, heads_sent: usize) -> Option<RangeInclusive<usize>> {
+        // These are not tuned. They give the tests' tiny sequences every case: no late rows, some, and all of a rank's own.
+        Some(32..=24 * heads_sent)
     }
 
     fn biased_attention(&self, op: &Attention<'_, Matrix>, bias: &Matrix) -> Result<Matrix> {

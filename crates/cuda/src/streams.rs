@@ -47,12 +47,6 @@ impl Streams {
         if self.is_on_side() { &self.side } else { &self.main }
     }
 
-    /// Makes all later work wait for `event`.
-    pub fn wait(&self, event: &CudaEvent) -> Result<(), DriverError> {
-        self.main.wait(event)?;
-        if self.is_on_side() { self.side.wait(event) } else { Ok(()) }
-    }
-
     /// Waits for all the work so far.
     pub fn synchronize(&self) -> Result<(), DriverError> {
         self.side.synchronize().and_then(|()| self.main.synchronize())

@@ -7,7 +7,7 @@ use omni_backend::{Cost, DryRun, DryTensor, Operation, Patches, Precision, Tenso
 use omni_core::{
     Device, DiffusionParallelConfig, Footprint, InputImage, ModelShape, ModulationBytes, SequenceBytes, Size,
 };
-use omni_parallel::Rank;
+use omni_parallel::{Rank, Tokens};
 
 use crate::Result;
 use crate::adapters::Adapters;
@@ -17,7 +17,7 @@ use crate::denoising::{Driver, ModulationKey, Step, Timesteps};
 use crate::family::{Denoiser, Family, FamilySpec};
 use crate::networks::{EncoderInput, Networks};
 use crate::streaming::{Order, UseLog};
-use crate::text::{CACHED_PICTURES, Encoders, PromptInput};
+use crate::text::{CACHED_PICTURES, Embedding, Encoders, PromptInput};
 use crate::weights::{Listed, Policy, Targets};
 
 const CACHED_STEPS: usize = <ModulationKey<DryTensor> as Key<DryRun>>::CAPACITY;
@@ -148,6 +148,8 @@ struct SampleJob {
     /// For [`Timesteps::AT_ONCE`] steps.
     modulate: Cost,
     pass: Cost,
+    /// A pass whose text is not [common](Tokens::common). Only its operations count.
+    with_spread_text: Cost,
     /// See [`Driver::modulation_rows`].
     modulation_rows: usize,
     /// Decodes of two sizes, each with its image tokens.
@@ -194,8 +196,22 @@ impl SampleJob {
         let step = Step { sequence: &sequence, latents: &latents(patches), sigmas, index: 0 };
         let (_, modulate) = dry.measure(|| networks.driver.modulation(&networks.rank, &step))?;
         order.modulation = log.take_groups();
-        let (_, pass) = dry.measure(|| networks.predict(&[step]))?;
+        // References may have a modulation of their own. It uses the same weights, which must not count as the pass's too.
+        networks.driver.pack_modulation(&networks.rank, std::slice::from_ref(&step))?;
+        log.take_groups();
+        let (_, pass) = dry.measure(|| networks.predict(std::slice::from_ref(&step)))?;
         order.pass = log.take_groups();
+        // Only a dual-stream block has minor work, and only there can a text be common.
+        let is_dual_stream = pass.operations.iter().any(|own| matches!(own, Operation::Linear { is_minor: true, .. }));
+        let may_be_common = is_dual_stream && Tokens::common(networks.rank.topology, [text_tokens]).is_some();
+        // The layers of a text that is too long to be common have other shapes, which a GPU should rehearse too.
+        let pass_with_longest_text = || -> Result<_> {
+            let rows = dry.tensor(spec.prompts.max_tokens(), embedding.rows.cols(), Precision::Model);
+            let (longest, guidance) = (Embedding { rows, ..embedding }, spec.defaults.embedded_guidance);
+            let sequence = &networks.start(&longest, guidance, patches, &references, &Adapters::NONE)?;
+            networks.predict(&[Step { sequence, ..step }])
+        };
+        let with_spread_text = if may_be_common { dry.measure(pass_with_longest_text)?.1 } else { pass.clone() };
 
         // Tiling starts beyond the size of one tile. From there on, memory grows linearly with or without it.
         let tiling = networks.rank.topology.config.vae_use_tiling;
@@ -222,6 +238,7 @@ impl SampleJob {
             start,
             modulate,
             pass,
+            with_spread_text,
             modulation_rows: networks.driver.modulation_rows(),
             decodes: [small?, large?],
             encode_starts: [small_start?, large_start?],
@@ -295,7 +312,9 @@ impl SampleJob {
     /// Each kind of operation, once. With chunks, any linear layer of a pass may also run beside an exchange.
     fn operations(&self, has_chunks: bool) -> Vec<Operation> {
         let vae = [&self.decodes[0].1, &self.encode_starts[0], &self.encode_reference];
-        let stages = [&self.see, &self.encode, &self.start, &self.modulate, &self.pass].into_iter().chain(vae);
+        let stages = [&self.see, &self.encode, &self.start, &self.modulate, &self.pass, &self.with_spread_text]
+            .into_iter()
+            .chain(vae);
         let in_chunks = self.pass.operations.iter().filter_map(|operation| match *operation {
             Operation::Linear { shape, .. } if has_chunks => {
                 Some(Operation::Linear { shape, beside_exchange: true, is_minor: false })

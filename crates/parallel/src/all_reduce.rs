@@ -1,11 +1,12 @@
 //! The sum of a term from each member of a group: a reduce-scatter, and then an all-gather.
 //!
 //! Sums are taken in f32 in a fixed order, so they are the same to the last bit on every rank, with or without
-//! [chunks](crate::chunks). With them, one chunk's term travels while the next one's is computed.
+//! [chunks](crate::chunks). With them, one chunk's term travels while the next one's is computed. A small sum sends whole terms,
+//! and an [`EnclosedSum`] does so without an exchange of its own.
 
 use std::ops::Range;
 
-use omni_backend::{Backend, Error, Precision, Tensor};
+use omni_backend::{Backend, Error, Message, Precision, Tensor};
 
 use crate::{ExchangeId, Group, Rank, chunks, split};
 
@@ -44,6 +45,22 @@ impl<B: Backend> Rank<B> {
     }
 }
 
+/// The sum of a few rows from each member of a group. Its terms travel with whichever exchange comes next.
+pub struct EnclosedSum<'a, B: Backend>(ChunkSum<'a, B>);
+
+impl<'a, B: Backend> EnclosedSum<'a, B> {
+    /// Starts no exchange, so it may be [minor](Backend::concurrently) work. `own` is this rank's dense term.
+    pub fn new(rank: &'a Rank<B>, group: Group, own: &B::Tensor, sum: B::Tensor) -> Result<Self, Error> {
+        let enclose = |sends, receives| Ok(rank.enclose(group, sends, receives));
+        ChunkSum::sent_by(rank, Parts { group, scattered: false }, own, sum, enclose).map(Self)
+    }
+
+    /// Waits for the terms, and writes their sum. If no exchange has started since, this starts one, which minor work must not.
+    pub fn finish(self) -> Result<(), Error> {
+        self.0.finish()
+    }
+}
+
 /// The sum of one chunk, while its terms travel.
 struct ChunkSum<'a, B: Backend> {
     rank: &'a Rank<B>,
@@ -71,11 +88,22 @@ impl Parts {
 impl<'a, B: Backend> ChunkSum<'a, B> {
     fn start(rank: &'a Rank<B>, group: Group, own: &B::Tensor, sum: B::Tensor) -> Result<Self, Error> {
         let parts = Parts { group, scattered: group.size > 2 && own.rows() * own.cols() > SMALL_SUM };
+        Self::sent_by(rank, parts, own, sum, |sends, receives| rank.exchange(group, sends, receives))
+    }
+
+    /// `send` is given the sends and the receives of the terms.
+    fn sent_by(
+        rank: &'a Rank<B>,
+        parts @ Parts { group, .. }: Parts,
+        own: &B::Tensor,
+        sum: B::Tensor,
+        send: impl FnOnce(Vec<Message<B::Tensor>>, Vec<Message<B::Tensor>>) -> Result<ExchangeId, Error>,
+    ) -> Result<Self, Error> {
         let rows = parts.of(own, group.me).rows();
         let terms = rank.backend.empty(group.size * rows, own.cols(), own.precision())?;
         let term = |member: usize| terms.slice_rows(member * rows..(member + 1) * rows);
-        let sends = group.others().map(|to| (to, parts.of(own, to)));
-        let exchange = rank.exchange(group, sends, group.others().map(|from| (from, term(from))))?;
+        let sends = group.others().map(|to| (to, parts.of(own, to))).collect();
+        let exchange = send(sends, group.others().map(|from| (from, term(from))).collect())?;
         rank.backend.copy(&[(term(group.me), parts.of(own, group.me))])?;
         Ok(Self { rank, parts, terms, exchange, sum })
     }

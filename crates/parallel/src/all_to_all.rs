@@ -1,7 +1,8 @@
 //! Filling the [`HeadMatrix`] by an all-to-all of queries, keys and values.
 //!
 //! A rank projects the other members' heads of its own tokens first. The kernel that normalises and rotates them also packs
-//! them, so queries, keys and values leave in one message. While those travel, it projects its own heads.
+//! them, so queries, keys and values leave in one message. While those travel, it projects its own heads. The result of a GEMM
+//! for one member needs no packing, so that GEMM may rotate the heads itself.
 
 use std::ops::Range;
 
@@ -26,7 +27,10 @@ pub(crate) fn scatter_heads<B: Backend>(
     if rank.backend.is_batch_invariant() && rank.topology.config.gathers_chunks() {
         member_by_member(matrix, &filled, inputs)?;
     } else {
-        in_halves(matrix, &filled, inputs)?;
+        match send_halves(matrix, &filled, inputs)? {
+            Some(text) => fill_own(matrix, &filled, [(0, &inputs[0]), (1, &text)]),
+            None => fill_one(matrix, &filled, 0, &inputs[0]),
+        }?;
     }
     rank.wait()?;
     Ok(filled)
@@ -45,13 +49,13 @@ fn member_by_member<B: Backend>(
     fill_own(matrix, filled, inputs.iter().enumerate())
 }
 
-/// Sends a wave for each half of the other members, and then projects this rank's own heads. One wave would leave the links
-/// idle for long, and more would have GEMMs that are too small.
-fn in_halves<B: Backend>(
+/// Sends a wave for each half of the other members. One wave would leave the links idle for long, and more would have GEMMs
+/// that are too small. Returns the text, if there is one, with all its heads projected.
+pub(crate) fn send_halves<'a, B: Backend>(
     matrix: &HeadMatrix<'_, B>,
     filled: &B::Tensor,
-    inputs: &[AttentionInput<'_, B::Tensor>],
-) -> Result<()> {
+    inputs: &[AttentionInput<'a, B::Tensor>],
+) -> Result<Option<AttentionInput<'a, B::Tensor>>> {
     let (image, members) = (&inputs[0], inputs[0].tokens.ulysses.size);
     let mut waves = [1..1 + members / 2, 1 + members / 2..members].into_iter().filter(|steps| !steps.is_empty());
     let last = waves.next_back().expect("there is another member");
@@ -67,7 +71,7 @@ fn in_halves<B: Backend>(
     let mut parts = vec![Part { index: 0, input: image, steps: last }];
     parts.extend(text.iter().map(|input| Part { index: 1, input, steps: 1..members }));
     send_wave(matrix, filled, &parts)?;
-    fill_own(matrix, filled, parts.iter().map(|part| (part.index, part.input)))
+    Ok(text)
 }
 
 /// The matrix of a rank that has no Ulysses group, and so nothing to exchange.
@@ -76,12 +80,9 @@ fn with_all_heads<B: Backend>(
     inputs: &[AttentionInput<'_, B::Tensor>],
 ) -> Result<B::Tensor> {
     let backend = &matrix.rank.backend;
-    let [image, text] = inputs else { return inputs[0].rotated(backend, None) };
+    let [image, text] = inputs else { return inputs[0].own_rotated(backend, None) };
     let filled = matrix.empty()?;
-    let fill = |index: usize| match &matrix.runs(index)[..] {
-        [rows] => inputs[index].rotated(backend, Some(&filled.slice_rows(rows.clone()))).map(drop),
-        _ => fill_own(matrix, &filled, [(index, &inputs[index])]),
-    };
+    let fill = |index: usize| fill_one(matrix, &filled, index, &inputs[index]);
     backend.concurrently_if(image.may_overlap && text.may_overlap, || fill(1), || fill(0))?;
     Ok(filled)
 }
@@ -102,9 +103,18 @@ fn send_wave<B: Backend>(
     let (rank, group) = (matrix.rank, parts[0].input.tokens.ulysses);
     let (mut jobs, mut sends, mut receives) = (Vec::new(), Vec::new(), Vec::new());
     for Part { index, input, steps } in parts {
-        for (to, job) in packing_jobs(&rank.backend, input, steps.clone())? {
-            sends.extend(input.tokens.packing.sequences().map(|rows| (to, job.out.slice_rows(rows))));
-            jobs.push(job);
+        let mut send = |to, heads: &B::Tensor| {
+            sends.extend(input.tokens.packing.sequences().map(|rows| (to, heads.slice_rows(rows))));
+        };
+        // Where there is a text too, one launch rotates the heads of both.
+        let is_one_product = parts.len() == 1 && steps.len() == 1;
+        if is_one_product && !input.layout.heads.qkv_columns(steps.clone()).is_empty() {
+            send(group.after(steps.start), &input.rotated(&rank.backend, None, steps.start)?);
+        } else {
+            for (to, job) in packing_jobs(&rank.backend, input, steps.clone())? {
+                send(to, &job.out);
+                jobs.push(job);
+            }
         }
         for from in steps.clone().map(|steps| group.before(steps)) {
             let pieces = matrix.pieces(filled, *index, from, 0..input.tokens.packing_of(from).rows());
@@ -150,4 +160,19 @@ fn fill_own<'i, 'a: 'i, B: Backend>(
         }
     }
     matrix.fill(filled, &projections)
+}
+
+/// [`fill_own`] for one input. If its rows lie together, its GEMM may rotate them into their place.
+pub(crate) fn fill_one<B: Backend>(
+    matrix: &HeadMatrix<'_, B>,
+    filled: &B::Tensor,
+    index: usize,
+    input: &AttentionInput<'_, B::Tensor>,
+) -> Result<()> {
+    match &matrix.runs(index)[..] {
+        [rows] if filled.cols() > 0 => {
+            input.own_rotated(&matrix.rank.backend, Some(&filled.slice_rows(rows.clone()))).map(drop)
+        }
+        _ => fill_own(matrix, filled, [(index, input)]),
+    }
 }

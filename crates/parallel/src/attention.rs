@@ -6,6 +6,8 @@
 //!    chunks by [gathering](crate::gathered) the tokens themselves.
 //! 2. It attends, round the [`ring`](crate::ring) if there is one.
 //! 3. It sends each member its tokens' outputs, which are [`Arriving`] until they are needed.
+//!
+//! A short text may be [common](crate::common_text) to the members instead.
 
 use std::ops::Range;
 
@@ -42,8 +44,8 @@ impl<T> HeadLayout<T> {
 /// [`Heads::weight_rows`].
 pub type Project<'a, T> = Box<dyn Fn(Range<usize>) -> Result<Unscaled<T>> + 'a>;
 
-/// Computes all the columns of a QKV projection, normalised and rotated, as [`Backend::rotated_linear`] does.
-pub type ProjectRotated<'a, T> = Box<dyn Fn(Option<&T>, &QkNormRope<'_, T>) -> Result<T> + 'a>;
+/// Computes one member's columns of a QKV projection, normalised and rotated, as [`Backend::rotated_linear`] does.
+pub type ProjectRotated<'a, T> = Box<dyn Fn(Option<&T>, Range<usize>, &QkNormRope<'_, T>) -> Result<T> + 'a>;
 
 /// One stream of tokens entering attention. A dual-stream model has two, which attend together.
 pub struct AttentionInput<'a, T> {
@@ -70,18 +72,24 @@ impl<'a, T: Tensor> AttentionInput<'a, T> {
         Self { project, project_rotated: None, may_overlap: false, wanted: Precision::Model, ..*self }
     }
 
-    /// The stream's queries, keys and values, on a rank that attends with all its heads. They go to `out`, if that is given.
-    pub(crate) fn rotated(&self, backend: &impl Backend<Tensor = T>, out: Option<&T>) -> Result<T> {
-        let rope = self.layout.rope(0, self.rotations);
+    /// The stream's queries, keys and values for the member that is so many `steps` on. They go to `out`, if that is given.
+    pub(crate) fn rotated(&self, backend: &impl Backend<Tensor = T>, out: Option<&T>, steps: usize) -> Result<T> {
+        let rope = self.layout.rope(self.tokens.ulysses.after(steps), self.rotations);
+        let columns = self.layout.heads.qkv_columns(steps..steps + 1);
         match &self.project_rotated {
-            Some(project) => project(out, &rope),
-            None => backend.qk_norm_rope(out, (self.project)(0..self.layout.heads.qkv_width(0))?, &rope),
+            Some(project) => project(out, columns, &rope),
+            None => backend.qk_norm_rope(out, (self.project)(columns)?, &rope),
         }
+    }
+
+    /// The same for this rank's own heads, which are a whole round of steps on.
+    pub(crate) fn own_rotated(&self, backend: &impl Backend<Tensor = T>, out: Option<&T>) -> Result<T> {
+        self.rotated(backend, out, self.tokens.ulysses.size)
     }
 }
 
 /// Each input's attention output, with this rank's tokens in the rows and [`Heads::features`] in the columns. The tokens
-/// must not be [in chunks](Tokens::are_chunked).
+/// must be neither [in chunks](Tokens::are_chunked) nor [common](Tokens::common).
 pub fn attend<B: Backend>(
     rank: &Rank<B>,
     inputs: &[AttentionInput<'_, B::Tensor>],

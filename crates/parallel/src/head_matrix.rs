@@ -14,7 +14,8 @@ pub(crate) struct HeadMatrix<'a, B: Backend> {
     /// That of any input, since all have the same heads.
     pub layout: &'a HeadLayout<B::Tensor>,
     pub inputs: Vec<&'a Tokens>,
-    /// The rows: a piece for each sequence, within that for each input, and within that for each member.
+    /// The rows: a piece for each sequence, within that for each input, and within that for each member. Members start
+    /// with the one after this rank, so each rank has an order of its own, in which it comes last.
     pieces: Packing,
 }
 
@@ -27,11 +28,15 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
         matrix
     }
 
-    /// The place of an input in a sequence. Every other sequence has its inputs in reverse, so that the images of two
-    /// guidance branches are neighbours and need no gathering. That changes the order of attention's sums, so with batch
-    /// invariance all sequences are laid out like the first. The mapping is its own inverse.
+    /// The place of an input in a sequence. The text comes first, so that with Ulysses the matrix ends with this rank's own image
+    /// tokens, which may attend late.
+    ///
+    /// Without Ulysses, every other sequence has its inputs in reverse, so that the images of two guidance branches are neighbours
+    /// and need no gathering. That changes the order of attention's sums, so with batch invariance all sequences are laid out like
+    /// the first. The mapping is its own inverse.
     fn place_of(&self, sequence: usize, input: usize) -> usize {
-        let like_first = sequence.is_multiple_of(2) || self.rank.backend.is_batch_invariant();
+        let may_reverse = self.inputs[0].ulysses.size == 1 && !self.rank.backend.is_batch_invariant();
+        let like_first = sequence.is_multiple_of(2) || !may_reverse;
         if like_first { self.inputs.len() - 1 - input } else { input }
     }
 
@@ -39,7 +44,7 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
     fn lengths(&self, sequence: usize, ring: usize) -> impl Iterator<Item = usize> {
         (0..self.inputs.len()).flat_map(move |place| {
             let tokens = self.inputs[self.place_of(sequence, place)];
-            (0..tokens.ulysses.size).map(move |member| tokens.held(sequence, ring, member))
+            (1..=tokens.ulysses.size).map(move |steps| tokens.held(sequence, ring, tokens.ulysses.after(steps)))
         })
     }
 
@@ -48,8 +53,9 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
     pub fn rows(&self, input: usize, member: usize, rows: Range<usize>) -> Vec<[Range<usize>; 2]> {
         let (tokens, inputs) = (self.inputs[input], self.inputs.len());
         let (all, members) = (tokens.packing_of(member), tokens.ulysses.size);
+        let turn = (member + members - 1 - tokens.ulysses.me) % members;
         let of_sequence = |(sequence, among): (usize, Range<usize>)| {
-            let piece = self.pieces.sequence((sequence * inputs + self.place_of(sequence, input)) * members + member);
+            let piece = self.pieces.sequence((sequence * inputs + self.place_of(sequence, input)) * members + turn);
             let first = piece.start + rows.start.saturating_sub(all.sequence(sequence).start);
             [first..first + among.len(), among]
         };
@@ -100,17 +106,37 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
         if key_heads.is_empty() {
             return Ok(qkv.slice_cols(0..0).into());
         }
-        let (HeadLayout { heads, quantized, .. }, tokens) = (self.layout, self.inputs[0]);
-        let packing = |ring| Packing::new((0..tokens.sequences()).map(|own| self.lengths(own, ring).sum()));
-        let packings: Vec<_> = (0..tokens.ring.size).map(packing).collect();
-        let own_heads = heads.attended_by(tokens.ulysses.me).len() * heads.queries_per_key;
-        let all = Attention::over(qkv, own_heads, heads.size, &packings[tokens.ring.me], causal);
+        let (HeadLayout { heads, quantized, .. }, ring) = (self.layout, self.inputs[0].ring);
+        let packings: Vec<_> = (0..ring.size).map(|member| self.sequences(member)).collect();
+        let all = self.operands(qkv, &packings[ring.me], causal);
         let [k, v] = [&all.k, &all.v].map(|x| x.slice_cols(key_heads.start * heads.size..key_heads.end * heads.size));
         let op = Attention { q: all.q.slice_cols(heads.query_features(key_heads)), k, v, ..all };
-        match tokens.ring.size {
+        match ring.size {
             1 => ring::attend_alone(&self.rank.backend, &op, *quantized, for_fp8),
-            _ => Ok(ring::attend(self.rank, tokens.ring, op, &packings, *quantized)?.into()),
+            _ => Ok(ring::attend(self.rank, ring, op, &packings, *quantized)?.into()),
         }
+    }
+
+    /// Attention for only these `rows` of the filled matrix `qkv`, without a ring or a mask, and not in 8 bits.
+    pub fn attend_for(&self, qkv: &B::Tensor, rows: Range<usize>) -> Result<B::Tensor> {
+        let keys = self.sequences(0);
+        let (all, queries) = (self.operands(qkv, &keys, false), &keys.slice_rows(rows.clone()));
+        self.rank.backend.attention(&Attention { q: all.q.slice_rows(rows), queries, ..all })
+    }
+
+    /// The rows of each sequence, in the matrix of member `ring` of the ring.
+    pub fn sequences(&self, ring: usize) -> Packing {
+        Packing::new((0..self.inputs[0].sequences()).map(|own| self.lengths(own, ring).sum()))
+    }
+
+    /// The query heads that this rank attends with.
+    pub fn own_heads(&self) -> usize {
+        let heads = &self.layout.heads;
+        heads.attended_by(heads.ulysses.me).len() * heads.queries_per_key
+    }
+
+    fn operands<'p>(&self, qkv: &B::Tensor, sequences: &'p Packing, causal: bool) -> Attention<'p, B::Tensor> {
+        Attention::over(qkv, self.own_heads(), self.layout.heads.size, sequences, causal)
     }
 }
 

@@ -9,6 +9,7 @@ mod all_reduce;
 mod all_to_all;
 mod attention;
 mod chunks;
+mod common_text;
 mod gathered;
 mod gauge;
 mod head_matrix;
@@ -23,7 +24,9 @@ mod tiles;
 mod tokens;
 mod topology;
 
+pub use all_reduce::EnclosedSum;
 pub use attention::{AttentionInput, HeadLayout, ProjectRotated, attend};
+pub use common_text::Scattering;
 pub use gathered::{GatheredInput, SharedChunk, attend_gathered, gather_rotations};
 pub use gauge::{Cluster, Gauge, LinkFault, Route, matrix_rate};
 pub use heads::Heads;

@@ -28,8 +28,9 @@ const LEAST_ADAPTIVE_GAIN: f64 = 1.2;
 pub struct Estimate {
     /// The layout.
     pub config: Config,
-    /// The layout's [`chunk_tokens`](Config::chunk_tokens), or else the best for the hardware.
-    pub chunk_tokens: usize,
+    /// The same as it is to run on the hardware: with the best [chunks](Config::chunk_tokens) unless it states any, and with
+    /// [`has_slow_links`](Config::has_slow_links) filled in.
+    pub tuned: Config,
     /// The busiest rank's memory.
     pub fit: Fit,
     /// The time for one image with the model's default steps and guidance, and one reference if it is an editing model.
@@ -65,15 +66,14 @@ pub fn plan<E>(
 ) -> Result<Vec<Estimate>, E> {
     let estimate = |config: Config, fewer: Option<(Config, f64)>| {
         let fit = fit(config)?;
+        let linked = Config { has_slow_links: Traffic::new(&config, hardware).has_slow_links(), ..config };
         // Each chunk would need the streamed weights to be copied again.
-        let best = || if fit.streamed.per_pass > 0 { 0 } else { best_chunk_tokens(&model.shape, &config, hardware) };
-        let chunk_tokens = config.chunk_tokens.unwrap_or_else(best);
-        let time = |config| {
-            seconds(model, &Config { chunk_tokens: Some(chunk_tokens), ..config }, hardware, size, fit.streamed)
-        };
-        let (copies, each) = if config.adaptive { (gpus, config.solo()) } else { (config.data_parallel_size, config) };
-        let (seconds, images_per_second) = (time(config), copies as f64 / time(each));
-        Ok(Estimate { config, chunk_tokens, fit, seconds, images_per_second, fewer, why: String::new() })
+        let best = || if fit.streamed.per_pass > 0 { 0 } else { best_chunk_tokens(&model.shape, &linked, hardware) };
+        let tuned = Config { chunk_tokens: Some(config.chunk_tokens.unwrap_or_else(best)), ..linked };
+        let time = |config| seconds(model, &config, hardware, size, fit.streamed);
+        let (copies, each) = if config.adaptive { (gpus, config.solo()) } else { (config.data_parallel_size, tuned) };
+        let (seconds, images_per_second) = (time(tuned), copies as f64 / time(each));
+        Ok(Estimate { config, tuned, fit, seconds, images_per_second, fewer, why: String::new() })
     };
     let mut estimates: Vec<Estimate> = Vec::new();
     for ranks in (1..=gpus).filter(|&ranks| gpus.is_multiple_of(ranks)) {

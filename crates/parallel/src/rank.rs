@@ -3,7 +3,7 @@
 //! They are built from sends and receives rather than taken from NCCL, so that shares may be uneven and both backends
 //! share the code.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use omni_backend::{Backend, Message, Result, Tensor, Transport};
 use omni_core::DiffusionParallelConfig;
@@ -15,6 +15,8 @@ pub struct Rank<B: Backend> {
     transport: Option<Box<dyn Transport<B::Tensor>>>,
     /// How many exchanges it has started.
     started: Cell<usize>,
+    /// The sends and the receives that are [enclosed](Self::enclose) with the next exchange.
+    enclosed: RefCell<[Vec<Message<B::Tensor>>; 2]>,
     /// This rank's device.
     pub backend: B,
     /// This rank's place.
@@ -39,7 +41,7 @@ impl<B: Backend> Rank<B> {
     /// The only rank of a replica.
     pub fn alone(backend: B, config: DiffusionParallelConfig) -> Self {
         assert_eq!(config.replica_ranks(), 1, "several ranks need a transport");
-        Self { transport: None, started: Cell::new(0), backend, topology: Topology { config, index: 0 } }
+        Self::with(backend, None, Topology { config, index: 0 })
     }
 
     /// Rank `index` of a replica.
@@ -49,7 +51,11 @@ impl<B: Backend> Rank<B> {
         config: DiffusionParallelConfig,
         index: usize,
     ) -> Self {
-        Self { transport: Some(transport), started: Cell::new(0), backend, topology: Topology { config, index } }
+        Self::with(backend, Some(transport), Topology { config, index })
+    }
+
+    fn with(backend: B, transport: Option<Box<dyn Transport<B::Tensor>>>, topology: Topology) -> Self {
+        Self { transport, started: Cell::new(0), enclosed: RefCell::default(), backend, topology }
     }
 
     /// Starts an exchange with members of `group`, as [`Transport::exchange`] does. Empty messages are left out.
@@ -59,9 +65,8 @@ impl<B: Backend> Rank<B> {
         sends: impl IntoIterator<Item = Message<B::Tensor>>,
         receives: impl IntoIterator<Item = Message<B::Tensor>>,
     ) -> Result<ExchangeId> {
-        let addressed = |(member, x): Message<B::Tensor>| (x.rows() * x.cols() > 0).then(|| (group.rank(member), x));
-        let sends: Vec<_> = sends.into_iter().filter_map(addressed).collect();
-        let receives: Vec<_> = receives.into_iter().filter_map(addressed).collect();
+        self.enclose(group, sends, receives);
+        let [sends, receives] = self.enclosed.take();
         if sends.is_empty() && receives.is_empty() {
             return Ok(ExchangeId::default());
         }
@@ -70,8 +75,27 @@ impl<B: Backend> Rank<B> {
         Ok(ExchangeId(self.started.get()))
     }
 
+    /// As [`exchange`](Self::exchange), but the messages wait for the next one, and so add no latency of their own. Waiting for
+    /// them starts that exchange, if nothing else has.
+    pub(crate) fn enclose(
+        &self,
+        group: Group,
+        sends: impl IntoIterator<Item = Message<B::Tensor>>,
+        receives: impl IntoIterator<Item = Message<B::Tensor>>,
+    ) -> ExchangeId {
+        let addressed = |(member, x): Message<B::Tensor>| (x.rows() * x.cols() > 0).then(|| (group.rank(member), x));
+        let [all_sends, all_receives] = &mut *self.enclosed.borrow_mut();
+        all_sends.extend(sends.into_iter().filter_map(addressed));
+        all_receives.extend(receives.into_iter().filter_map(addressed));
+        let is_empty = all_sends.is_empty() && all_receives.is_empty();
+        if is_empty { ExchangeId::default() } else { ExchangeId(self.started.get() + 1) }
+    }
+
     /// Makes later work wait for one exchange and those before it. Later ones go on.
     pub fn wait_for(&self, ExchangeId(number): ExchangeId) -> Result<()> {
+        if number > self.started.get() {
+            self.exchange(Group::ALONE, [], [])?;
+        }
         self.transport.as_ref().map_or(Ok(()), |transport| transport.wait_for_all_but(self.started.get() - number))
     }
 

@@ -1,4 +1,7 @@
 //! Attending over a filled [`HeadMatrix`], and returning the output to the ranks that hold its tokens.
+//!
+//! The output for this rank's own tokens stays where it is. So attention for some of them is left until the rest has been
+//! sent, and hides that exchange.
 
 use std::ops::Range;
 
@@ -11,7 +14,7 @@ use crate::{ExchangeId, Rank, chunks, split};
 pub struct Arriving<T> {
     output: T,
     exchange: ExchangeId,
-    /// The columns of `output` that are missing, each with the message that has them.
+    /// The parts of `output` that are missing, each with the tensor that has its values.
     missing: Vec<(T, T)>,
 }
 
@@ -41,25 +44,57 @@ impl<B: Backend> HeadMatrix<'_, B> {
     /// Attends over the filled matrix `qkv`. Returns every head of this rank's tokens, for each chunk of each input. Those
     /// of the first input may come in FP8, if that is `wanted`.
     pub fn attend(&self, qkv: B::Tensor, causal: bool, wanted: Precision) -> Result<Vec<Vec<Arriving<B::Tensor>>>> {
-        let (heads, tokens) = (&self.layout.heads, self.inputs[0]);
-        if tokens.ulysses.size == 1 {
+        if self.inputs[0].ulysses.size == 1 {
             return self.attend_in_place(&qkv, causal, wanted);
         }
-        let parts = if self.splits_heads() { 2 } else { 1 };
-        let mut parcels = Vec::new();
-        for part in 0..parts {
-            let heads_of = |member: usize| split(heads.attended_by(member).len(), parts, part);
-            let attended = self.attend_with(&qkv, heads_of(tokens.ulysses.me), causal, 0..0)?.values;
-            if part == 0 {
-                parcels = self.empty_parcels()?;
-            }
-            // The last heads leave a parcel at a time, so that the layers can start on the first.
-            let together = if part + 1 == parts { 1 } else { parcels.len() };
-            parcels.chunks_mut(together).try_for_each(|parcels| self.send_back(&attended, &heads_of, parcels))?;
-        }
+        assert!(!causal, "Ulysses does not keep the tokens in order");
+        let parcels = match self.late_rows() {
+            0 => self.attend_by_heads(&qkv)?,
+            late => self.attend_late(&qkv, qkv.rows() - late)?,
+        };
         let mut outputs: Vec<_> = self.inputs.iter().map(|_| Vec::new()).collect();
         parcels.into_iter().for_each(|parcel| outputs[parcel.input].push(parcel.arriving));
         Ok(outputs)
+    }
+
+    /// Attends with all this rank's heads at once, or with [half at a time](Self::splits_heads).
+    fn attend_by_heads(&self, qkv: &B::Tensor) -> Result<Vec<Parcel<B::Tensor>>> {
+        let (heads, parts) = (&self.layout.heads, if self.splits_heads() { 2 } else { 1 });
+        let mut parcels = Vec::new();
+        for part in 0..parts {
+            let heads_of = |member: usize| split(heads.attended_by(member).len(), parts, part);
+            let attended = self.attend_with(qkv, heads_of(heads.ulysses.me), false, 0..0)?.values;
+            if part == 0 {
+                parcels = self.empty_parcels()?;
+            }
+            self.send_back(&attended, &heads_of, &mut parcels, part + 1 == parts)?;
+            self.keep_own(&attended, 0, &heads_of, &mut parcels);
+        }
+        Ok(parcels)
+    }
+
+    /// Attends for the rows before `first_late`, and for the [others](Self::late_rows) while that output travels.
+    fn attend_late(&self, qkv: &B::Tensor, first_late: usize) -> Result<Vec<Parcel<B::Tensor>>> {
+        let heads_of = |member: usize| 0..self.layout.heads.attended_by(member).len();
+        let (early, mut parcels) = (self.attend_for(qkv, 0..first_late)?, self.empty_parcels()?);
+        self.send_back(&early, &heads_of, &mut parcels, true)?;
+        self.keep_own(&early, 0, &heads_of, &mut parcels);
+        self.keep_own(&self.attend_for(qkv, first_late..qkv.rows())?, first_late, &heads_of, &mut parcels);
+        Ok(parcels)
+    }
+
+    /// How many of the matrix's last rows, which are this rank's own, wait until the others' output has left. They are enough to
+    /// hide that exchange and no more, since NCCL's multiprocessors are left free meanwhile. Chunks hide it in another way.
+    fn late_rows(&self) -> usize {
+        let (backend, tokens, heads) = (&self.rank.backend, self.inputs[0], self.own_heads());
+        let is_plain = tokens.ring.size == 1 && !self.layout.quantized && !backend.is_batch_invariant();
+        let (last, sequences) = (tokens.sequences() - 1, self.sequences(0));
+        let heads_sent = (sequences.rows() - tokens.packing.rows()) * heads;
+        let suits = is_plain && heads_sent > 0 && !self.inputs.iter().any(|input| input.are_chunked());
+        let Some(scores) = backend.scores_to_hide(heads_sent).filter(|_| suits) else { return 0 };
+        let scores_of_row = (heads * sequences.sequence(last).len()).max(1);
+        let rows = (scores.end() / scores_of_row).min(tokens.packing.sequence(last).len());
+        if scores.contains(&(rows * scores_of_row)) { rows } else { 0 }
     }
 
     /// Whether any sequence is long enough to [split its heads](chunks::splits_heads). With batch invariance none does, since
@@ -99,7 +134,7 @@ impl<B: Backend> HeadMatrix<'_, B> {
     }
 
     /// Every parcel, in the order of sending. The last input is the text, if there is one. It is short and goes first, so its
-    /// layers hide the image's transfer.
+    /// layers can hide the image's transfer.
     fn empty_parcels(&self) -> Result<Vec<Parcel<B::Tensor>>> {
         let (mut parcels, width) = (Vec::new(), self.layout.heads.features().len());
         for (input, tokens) in self.inputs.iter().enumerate().rev() {
@@ -111,37 +146,76 @@ impl<B: Backend> HeadMatrix<'_, B> {
         Ok(parcels)
     }
 
-    /// Starts one exchange for all of `parcels`, which trades this rank's `attended` heads of the others' tokens for their
-    /// heads of its own. `heads_of` says which of its heads each member has attended with.
+    /// Trades this rank's `attended` heads of the others' tokens for their heads of its own. `heads_of` says which of its heads
+    /// each member has attended with.
+    ///
+    /// The `last` heads leave a parcel at a time, so that the layers can start on the first. A common text's layers are too
+    /// short to hide anything, so its parcel leaves with the image's.
     fn send_back(
         &self,
         attended: &B::Tensor,
         heads_of: &impl Fn(usize) -> Range<usize>,
         parcels: &mut [Parcel<B::Tensor>],
+        last: bool,
     ) -> Result<()> {
-        let (backend, heads, group) = (&self.rank.backend, &self.layout.heads, self.inputs[0].ulysses);
-        let (mut sends, mut receives, mut copies) = (Vec::new(), Vec::new(), Vec::new());
+        let together = if last && !self.inputs.iter().any(|input| input.are_common) { 1 } else { parcels.len() };
+        parcels.chunks_mut(together).try_for_each(|parcels| self.send_together(attended, heads_of, parcels))
+    }
+
+    /// [`send_back`](Self::send_back) in one exchange.
+    fn send_together(
+        &self,
+        attended: &B::Tensor,
+        heads_of: &impl Fn(usize) -> Range<usize>,
+        parcels: &mut [Parcel<B::Tensor>],
+    ) -> Result<()> {
+        let (backend, group) = (&self.rank.backend, self.inputs[0].ulysses);
+        let (mut sends, mut receives) = (Vec::new(), Vec::new());
         for &mut Parcel { input, chunk, arriving: Arriving { ref output, ref mut missing, .. } } in &mut *parcels {
-            let rows_of = |member| self.inputs[input].chunk_of(member, chunk);
-            let pieces = |member| self.pieces(attended, input, member, rows_of(member));
-            let columns = |member| {
-                let (first, part) = (heads.attended_by(member).start, heads_of(member));
-                output.slice_cols(heads.query_features(first + part.start..first + part.end))
-            };
-            let own = self.rows(input, group.me, rows_of(group.me));
+            let tokens = self.inputs[input];
+            let own = self.rows(input, group.me, tokens.chunk_of(group.me, chunk));
             for member in group.others() {
-                sends.extend(pieces(member).into_iter().map(|piece| (member, piece)));
-                if columns(member).cols() > 0 {
-                    let message = backend.empty(output.rows(), columns(member).cols(), Precision::Model)?;
+                let holder = if tokens.are_common { group.me } else { member };
+                let pieces = self.pieces(attended, input, holder, tokens.chunk_of(holder, chunk));
+                sends.extend(pieces.into_iter().map(|piece| (member, piece)));
+                let columns = self.columns(output, member, heads_of(member));
+                if columns.cols() > 0 {
+                    let message = backend.empty(output.rows(), columns.cols(), Precision::Model)?;
                     receives.extend(own.iter().map(|[_, rows]| (member, message.slice_rows(rows.clone()))));
-                    missing.push((columns(member), message));
+                    missing.push((columns, message));
                 }
             }
-            copies.extend(own.into_iter().map(|[_, rows]| columns(group.me).slice_rows(rows)).zip(pieces(group.me)));
         }
         // An exchange of nothing has the default id, which must not replace that of an earlier part.
         let exchange = self.rank.exchange(group, sends, receives)?;
         parcels.iter_mut().for_each(|Parcel { arriving, .. }| arriving.exchange = arriving.exchange.max(exchange));
-        backend.copy(&copies)
+        Ok(())
+    }
+
+    /// Gives `parcels` this rank's own tokens in `attended`, which is the output for the matrix's rows from `first` on.
+    fn keep_own(
+        &self,
+        attended: &B::Tensor,
+        first: usize,
+        heads_of: &impl Fn(usize) -> Range<usize>,
+        parcels: &mut [Parcel<B::Tensor>],
+    ) {
+        let me = self.inputs[0].ulysses.me;
+        for &mut Parcel { input, chunk, arriving: Arriving { ref output, ref mut missing, .. } } in parcels {
+            let columns = self.columns(output, me, heads_of(me));
+            for [rows, among] in self.rows(input, me, self.inputs[input].chunk_of(me, chunk)) {
+                let (start, end) = (rows.start.max(first), rows.end.min(first + attended.rows()));
+                if start < end {
+                    let place = columns.slice_rows(among.start + start - rows.start..among.start + end - rows.start);
+                    missing.push((place, attended.slice_rows(start - first..end - first)));
+                }
+            }
+        }
+    }
+
+    /// The columns of a parcel's `output` for some of the `heads` that a `member` attends with.
+    fn columns(&self, output: &B::Tensor, member: usize, heads: Range<usize>) -> B::Tensor {
+        let first = self.layout.heads.attended_by(member).start;
+        output.slice_cols(self.layout.heads.query_features(first + heads.start..first + heads.end))
     }
 }

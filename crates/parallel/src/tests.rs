@@ -103,13 +103,40 @@ fn all_reduce_sums_alike_everywhere() {
     }
 }
 
-/// Attention over one or two streams, with every head and token gathered back: for each stream, for each sequence.
+#[test]
+fn an_enclosed_sum_travels_with_the_next_exchange_or_else_by_itself() {
+    let term = |index| random(&mut StdRng::seed_from_u64(index as u64), 3, 8);
+    let expected = (1..3).fold(term(0), |sum, index| CPU.add_scaled(&sum, &term(index), 1.0).unwrap());
+    for has_company in [true, false] {
+        on_ranks(ranks(3), |rank| {
+            let (group, sum) = (rank.topology.ulysses(), CPU.empty(3, 8, Precision::Full).unwrap());
+            let enclosed = EnclosedSum::new(rank, group, &term(group.me), sum.clone()).unwrap();
+            let (company, arriving) = (term(9 + group.me), CPU.empty(3, 8, Precision::Full).unwrap());
+            let pass_on =
+                || rank.exchange(group, [(group.after(1), company.clone())], [(group.before(1), arriving.clone())]);
+            if has_company {
+                pass_on().unwrap();
+            }
+            enclosed.finish().unwrap();
+            assert_eq!(CPU.download(&sum).unwrap(), CPU.download(&expected).unwrap());
+            assert_eq!(format!("{:?}", pass_on().unwrap()), "ExchangeId(2)");
+            rank.wait().unwrap();
+            assert_same(&arriving, &term(9 + group.before(1)), has_company);
+        });
+    }
+}
+
+/// Attention over one or two streams, with every head and token gathered back: for each stream, for each sequence. The second
+/// stream is common wherever it can be.
 fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) -> Vec<Matrix> {
     const SIZE: usize = 4;
     let (rng, topology, width) = (&mut StdRng::seed_from_u64(seed), rank.topology, heads * SIZE);
     let (group, split) = (topology.sequence(), Heads::spread(topology, heads, SIZE));
     let stack = |parts: Vec<Matrix>| CPU.concat(&parts, Precision::Full).unwrap();
-    let mut stream = |lengths: &Vec<usize>| {
+    let mut stream = |(index, lengths): (usize, &Vec<usize>)| {
+        let common = Tokens::common(topology, lengths.iter().copied()).filter(|_| index == 1);
+        let group = if common.is_some() { Group::ALONE } else { group };
+        let tokens = common.unwrap_or_else(|| Tokens::spread(topology, lengths.iter().map(|&length| [length])));
         let [x, rotations] = [width, SIZE].map(|cols| {
             stack(lengths.iter().map(|&length| random(rng, length, cols).slice_rows(group.share(length))).collect())
         });
@@ -126,9 +153,9 @@ fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) 
         let layout =
             HeadLayout { heads: split.clone(), norms, eps: 1e-3, pairs: RopePairs::Adjacent, quantized: false };
         let out = Linear { weight: random(rng, width, width).slice_cols(split.features()), bias: None };
-        (x, rotations, Tokens::spread(topology, lengths.iter().map(|&length| [length])), projection, layout, out)
+        (x, rotations, tokens, projection, layout, out)
     };
-    let held: Vec<_> = streams.iter().map(&mut stream).collect();
+    let held: Vec<_> = streams.iter().enumerate().map(&mut stream).collect();
     let attended: Vec<Vec<_>> = if held.iter().any(|(_, _, tokens, ..)| tokens.are_chunked()) {
         let tables: Vec<_> =
             held.iter().map(|(_, own, tokens, ..)| gather_rotations(rank, tokens, own).unwrap()).collect();
@@ -157,13 +184,26 @@ fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) 
                 layout,
             }
         });
-        attend(rank, &inputs.collect::<Vec<_>>(), false).unwrap().into_iter().map(|whole| vec![whole]).collect()
+        let attended = match &inputs.collect::<Vec<_>>()[..] {
+            [image, text] if text.tokens.are_common => {
+                let scattering = Scattering::start(rank, image, text.tokens).unwrap();
+                [image, text]
+                    .into_iter()
+                    .try_for_each(|input| scattering.fill(input))
+                    .and_then(|()| scattering.attend())
+            }
+            inputs => attend(rank, inputs, false),
+        };
+        attended.unwrap().into_iter().map(|whole| vec![whole]).collect()
     };
     let mut shares = Vec::new();
     for ((chunks, (_, _, tokens, .., out)), lengths) in attended.into_iter().zip(&held).zip(streams) {
         let mixed = &stack(chunks.into_iter().map(|chunk| chunk.wait(rank).unwrap()).collect());
         let output = rank.all_reduce(topology.tensor(), CPU.linear(mixed, out, Epilogue::NONE).unwrap()).unwrap();
-        let share = |(rows, &total)| Share { own: output.slice_rows(rows), total, rows_each: 1 };
+        let share = |(rows, &total)| {
+            let own: Matrix = output.slice_rows(rows);
+            Share { own: if tokens.are_common { own.slice_rows(group.share(total)) } else { own }, total, rows_each: 1 }
+        };
         shares.extend(tokens.packing.sequences().zip(lengths).map(share));
     }
     rank.all_gather(group, &shares).unwrap()
@@ -171,7 +211,7 @@ fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) 
 
 #[test]
 fn attention_is_the_same_on_any_layout() {
-    for (seed, chunked) in (0..CASES).flat_map(|seed| [(seed, false), (seed, true)]) {
+    for (seed, chunked) in (0..CASES).flat_map(|seed| [(seed, false), (seed, true), (CASES + seed, false)]) {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (heads, sequences) = (rng.random_range(1..9), rng.random_range(1..4));
         let config = Config {
@@ -181,6 +221,8 @@ fn attention_is_the_same_on_any_layout() {
             tensor_parallel_size: rng.random_range(1..=heads.min(2)),
             ..Config::SINGLE
         };
+        // Only Ulysses by itself has common texts, so a third of the cases are that.
+        let config = if seed >= CASES { ranks(config.ulysses_degree) } else { config };
         let longest = *[3, 40, 160].choose(rng).unwrap();
         let streams: Vec<Vec<usize>> = (0..rng.random_range(1..3))
             .map(|_| (0..sequences).map(|_| rng.random_range(1..longest)).collect())

@@ -6,6 +6,10 @@ use omni_backend::Packing;
 
 use crate::{Group, Topology, chunks, split};
 
+/// The most tokens of a [common](Tokens::common) text, times the members of its group. The traffic of its sums grows with both,
+/// and beyond this would take longer than the weights that it spares.
+const MOST_COMMON_TOKENS: usize = 768;
+
 /// The sequences of a batch, shared among the ranks of Ulysses and ring parallelism.
 ///
 /// Attention does not care about the order of tokens, since their positions travel with them. So a sequence may have
@@ -18,6 +22,8 @@ pub struct Tokens {
     held: Vec<Vec<usize>>,
     /// How many [chunks](crate::chunks) each rank cuts its rows into.
     chunks: usize,
+    /// Whether the other members hold this rank's tokens too. `held` then counts none for them.
+    pub(crate) are_common: bool,
     /// This rank's rows.
     pub packing: Packing,
 }
@@ -32,7 +38,34 @@ impl Tokens {
             sequences.into_iter().map(|parts| (0..group.size).map(|member| share(parts, member)).collect()).collect();
         let packing = Packing::new(held.iter().map(|lengths| lengths[group.me]));
         let chunks = chunks::ulysses_count(&topology.config, held.iter().map(|lengths| lengths[0]).sum());
-        Self { ulysses: topology.ulysses(), ring: topology.ring(), held, chunks, packing }
+        Self { ulysses: topology.ulysses(), ring: topology.ring(), held, chunks, are_common: false, packing }
+    }
+
+    /// Texts of these `lengths` that every member of the Ulysses group holds whole. Unlike [`whole`](Self::whole) tokens,
+    /// they have their heads divided among the members.
+    ///
+    /// `None` if spreading them is quicker: if they are long, if the links are slow or there are chunks, or if a ring or tensor
+    /// parallelism divides the work too.
+    pub fn common(topology: Topology, lengths: impl IntoIterator<Item = usize>) -> Option<Self> {
+        let (ulysses, ring, packing) = (topology.ulysses(), topology.ring(), Packing::new(lengths));
+        let only_ulysses = ulysses.size > 1 && ring.size == 1 && topology.tensor().size == 1;
+        let minds_traffic = topology.config.has_slow_links || topology.config.gathers_chunks();
+        let suits = only_ulysses && !minds_traffic && packing.rows() * ulysses.size <= MOST_COMMON_TOKENS;
+        let held =
+            |rows: Range<usize>| (0..ulysses.size).map(|own| if own == ulysses.me { rows.len() } else { 0 }).collect();
+        suits.then(|| Self {
+            ulysses,
+            ring,
+            held: packing.sequences().map(held).collect(),
+            chunks: 1,
+            are_common: true,
+            packing,
+        })
+    }
+
+    /// The ranks that all hold these tokens, if they are [common](Self::common).
+    pub fn common_to(&self) -> Option<Group> {
+        self.are_common.then_some(self.ulysses)
     }
 
     /// One sequence that every rank has whole, such as a prompt.

@@ -46,11 +46,10 @@ impl Choice<'_> {
                 widest.ranks()
             );
         }
-        let layout = DiffusionParallelConfig { chunk_tokens: Some(chosen.chunk_tokens), ..chosen.config };
-        if layout.has_chunks() {
-            tracing::info!("exchanges are hidden behind chunks, as with --chunk-tokens {}", chosen.chunk_tokens);
+        if let Some(tokens) = chosen.tuned.chunk_tokens.filter(|_| chosen.tuned.has_chunks()) {
+            tracing::info!("exchanges are hidden behind chunks, as with --chunk-tokens {tokens}");
         }
-        Ok(layout)
+        Ok(chosen.tuned)
     }
 
     /// The figures to predict with, unless the layout is stated and they would say nothing about it.

@@ -125,7 +125,9 @@ impl Transport<DryTensor> for DryRun {
     }
 
     fn wait_for_all_but(&self, latest: usize) -> Result<()> {
-        self.0.in_flight.take_all_but(latest);
+        if !self.0.is_minor.get() {
+            self.0.in_flight.take_all_but(latest);
+        }
         Ok(())
     }
 }

@@ -97,8 +97,8 @@ impl Blas {
         }
         let operands = [w, x, out].map(|t| (t.rows(), t.cols(), t.stride, t.precision));
         let multiprocessors = match route {
+            BlasRoute::Squeezed => SPARE_MULTIPROCESSORS.min(self.gpu.free_multiprocessors()),
             _ if self.gpu.is_exchanging() => self.gpu.free_multiprocessors(),
-            BlasRoute::Squeezed => SPARE_MULTIPROCESSORS.min(self.gpu.multiprocessors),
             _ => 0,
         };
         let shape =

@@ -159,12 +159,12 @@ fn band(x: &GpuTensor, outputs: usize) -> usize {
     if outputs < x.cols() { BLOCKS } else { x.rows().div_ceil(TILE).div_ceil(bands).next_multiple_of(BLOCKS) }
 }
 
-/// The clusters that can run at once. Each has a fixed share of the tiles, so one that waited for NCCL would delay them all.
-fn clusters(gpu: &Gpu) -> usize {
+/// The thread blocks that can run at once. Each has a fixed share of the tiles, so one that waited for NCCL would delay them all.
+pub(crate) fn linear_blocks(gpu: &Gpu) -> usize {
     let free = gpu.free_multiprocessors();
     // NCCL may leave an odd multiprocessor in each group.
     let odd = (gpu.multiprocessors - free).min(GROUPS_OF_MULTIPROCESSORS);
-    (free.saturating_sub(odd) / BLOCKS).max(1)
+    (free.saturating_sub(odd) / BLOCKS).max(1) * BLOCKS
 }
 
 impl Hopper {
@@ -217,7 +217,7 @@ impl Hopper {
         arguments.extend(updates.iter().map(|updates| updates as &dyn Argument));
         let kind = if updates.is_some() { "updated_" } else { "" };
         let kernel = format!("hopper_{kind}{name}{}", if x.precision == Precision::Fp8 { "_fp8" } else { "" });
-        let grid = grid(clusters(&cuda.gpu) * BLOCKS, GROUPS);
+        let grid = grid(linear_blocks(&cuda.gpu), GROUPS);
         cuda.timed(format_args!("{kind}{name} {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
             // SAFETY: every shape was checked above.
             unsafe { cuda.kernels()?.launch(&kernel, grid, &arguments) }

@@ -4,6 +4,7 @@
 mod attention;
 mod conv;
 mod linear;
+mod lots;
 mod quantized_attention;
 mod segments;
 mod shrink;
@@ -12,7 +13,7 @@ mod tiles;
 use cudarc::driver::{result, sys};
 use omni_backend::{Result, Tensor};
 
-pub(crate) use self::linear::{Finish, MOST_UPDATES, linear_tiling};
+pub(crate) use self::linear::{Finish, MOST_UPDATES, linear_blocks, linear_tiling};
 pub(crate) use self::segments::Segments;
 pub(crate) use self::tiles::Results;
 use crate::GpuTensor;
@@ -39,14 +40,20 @@ pub(crate) struct Hopper {
     multiprocessors: usize,
     /// The counter from which attention's thread blocks take their next tile.
     counter: Allocation,
+    /// Where those thread blocks hand each other the sums of tiles that are in [`lots`].
+    handovers: Allocation,
 }
 
 impl Hopper {
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let counter = Allocation::separate(gpu, size_of::<u32>())?;
-        // SAFETY: the allocation has that many bytes.
-        unsafe { result::memset_d8_async(counter.address, 0, counter.bytes, gpu.raw_stream()) }.or_fail("starting")?;
-        Ok(Self { multiprocessors: gpu.multiprocessors, counter })
+        let zeros = |bytes: usize| -> Result<_> {
+            let room = Allocation::separate(gpu, bytes)?;
+            // SAFETY: the allocation has that many bytes.
+            unsafe { result::memset_d8_async(room.address, 0, room.bytes, gpu.raw_stream()) }.or_fail("starting")?;
+            Ok(room)
+        };
+        let (counter, handovers) = (zeros(size_of::<u32>())?, zeros(lots::HANDOVER_BYTES)?);
+        Ok(Self { multiprocessors: gpu.multiprocessors, counter, handovers })
     }
 }
 

@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Attention, Backend, Packing, Precision, QkNormRope, Result, RopePairs, Tensor};
 
-use super::tiles::{QUERIES, Results, SIZE, Work};
+use super::tiles::{QUERIES, Results, SIZE, Tiling, Work};
 use super::{Hopper, tensor_map};
 use crate::kernels::{Argument, Grid};
 use crate::tensor::{ScalesView, Starts, View};
@@ -133,7 +133,8 @@ impl Hopper {
         results: Results<'_>,
     ) -> Result<()> {
         assert_eq!(results.log_sum_exp.is_some(), heads.query_shift.is_some(), "the heads were made for other results");
-        let (work, grid) = self.schedule(&cuda.gpu, op, results)?;
+        let tiling = Tiling::best(op.queries, op.q.cols() / SIZE, cuda.gpu.free_multiprocessors());
+        let (work, grid) = self.schedule(&cuda.gpu, op, results, &tiling, tiling.tiles())?;
         let (q, query_absmax) = (tensor_map(&heads.query_int8, QUERIES)?, heads.query_absmax.address);
         let query_shift = address_or_null(heads.query_shift.as_ref());
         let operands = QuantizedOperands { q, query_absmax, query_shift, blocks: heads.blocks, work };

@@ -13,11 +13,13 @@ use crate::tensor::{Starts, View};
 pub(super) const SIZE: usize = 128;
 /// The queries of a warpgroup.
 pub(super) const QUERIES: usize = 64;
-const GROUPS: usize = 3;
-/// The measured, relative times of a large tile, which keeps all three warpgroups busy, and of a small one for two. Two
-/// warpgroups hide less of each other's softmax, so a small tile takes more than two thirds of the time.
-const LARGE_TIME: usize = 100;
-const SMALL_TIME: usize = 74;
+pub(super) const GROUPS: usize = 3;
+/// The relative time of a tile, by the warpgroups that it keeps busy. Fewer hide less of each other's softmax. The time for one
+/// is an estimate, and the others are measured.
+pub(super) const TILE_TIMES: [usize; GROUPS + 1] = [0, 55, 74, 100];
+/// Those of a large tile, for all three warpgroups, and of a small one for two.
+const LARGE_TIME: usize = TILE_TIMES[GROUPS];
+const SMALL_TIME: usize = TILE_TIMES[GROUPS - 1];
 
 /// What an attention kernel writes.
 #[derive(Clone, Copy)]
@@ -40,21 +42,19 @@ pub(super) struct Work {
     counter: u64,
     large_heads: i32,
     large_tiles: i32,
-    tiles: i32,
+    claims: i32,
 }
 
 impl Hopper {
-    /// Divides checked operands with heads of 128 into tiles, which are counted as the kernels count them.
+    /// The launch for checked operands with heads of 128, in which so many `claims` bring work.
     pub(super) fn schedule(
         &self,
         gpu: &Gpu,
         op: &Attention<'_, GpuTensor>,
         Results { out, in_fp8, log_sum_exp }: Results<'_>,
+        &Tiling { large_heads, large, .. }: &Tiling,
+        claims: usize,
     ) -> Result<(Work, Grid)> {
-        // NCCL's multiprocessors are left free. This kernel starts sooner than an exchange does, and would keep it waiting.
-        let free = gpu.free_multiprocessors();
-        let Tiling { large_heads, large, small } = Tiling::best(op.queries, out.cols() / SIZE, free);
-        let tiles = large + small;
         let work = Work {
             out: out.view()?,
             in_fp8: in_fp8.map(|(_, segments)| segments.view).unwrap_or_default(),
@@ -65,33 +65,41 @@ impl Hopper {
             counter: self.counter.address,
             large_heads: large_heads as i32,
             large_tiles: large as i32,
-            tiles: tiles as i32,
+            claims: claims as i32,
         };
-        Ok((work, grid(tiles.min(free), GROUPS)))
+        // NCCL's multiprocessors are left free. This kernel starts sooner than an exchange does, and would keep it waiting.
+        Ok((work, grid(claims.min(gpu.free_multiprocessors()), GROUPS)))
     }
 }
 
 /// The heads that have large tiles, and the count of each kind of tile.
 #[derive(Debug, PartialEq, Eq)]
-struct Tiling {
+pub(super) struct Tiling {
     large_heads: usize,
     large: usize,
     small: usize,
 }
 
 impl Tiling {
-    /// The tiling that ends soonest. Of equals, the one with the most large tiles.
-    fn best(queries: &Packing, heads: usize, multiprocessors: usize) -> Self {
+    /// Of so many `heads`, the first `large_heads` have large tiles.
+    pub fn new(queries: &Packing, heads: usize, large_heads: usize) -> Self {
         let per_head =
             |groups: usize| queries.sequences().map(|rows| rows.len().div_ceil(groups * QUERIES)).sum::<usize>();
-        let (large, small) = (per_head(GROUPS), per_head(GROUPS - 1));
-        let options =
-            (0..=heads).rev().map(|own| Self { large_heads: own, large: own * large, small: (heads - own) * small });
+        Self { large_heads, large: large_heads * per_head(GROUPS), small: (heads - large_heads) * per_head(GROUPS - 1) }
+    }
+
+    /// The tiling that ends soonest. Of equals, the one with the most large tiles.
+    pub fn best(queries: &Packing, heads: usize, multiprocessors: usize) -> Self {
+        let options = (0..=heads).rev().map(|large_heads| Self::new(queries, heads, large_heads));
         options.min_by_key(|option| option.time(multiprocessors)).expect("there are options")
     }
 
+    pub fn tiles(&self) -> usize {
+        self.large + self.small
+    }
+
     /// When the last tile ends, if each goes to the multiprocessor that is free first.
-    fn time(&self, multiprocessors: usize) -> usize {
+    pub fn time(&self, multiprocessors: usize) -> usize {
         let (waves, late) = (self.large / multiprocessors, self.large % multiprocessors);
         let mut classes = [(waves * LARGE_TIME, multiprocessors - late), ((waves + 1) * LARGE_TIME, late)];
         let (mut left, mut end) = (self.small, self.large.div_ceil(multiprocessors) * LARGE_TIME);

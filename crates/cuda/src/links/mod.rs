@@ -52,12 +52,15 @@ impl ExchangeStream {
     }
 
     fn wait_for_all_but(&self, latest: usize) -> Result<()> {
-        let awaited = self.in_flight.take_all_but(latest);
-        self.gpu.set_exchanging(!self.in_flight.is_empty());
-        if let Some((end, _)) = awaited.last() {
-            self.gpu.streams.wait(end).or_fail(DOING)?;
+        let streams = &self.gpu.streams;
+        self.in_flight.with_last_but(latest, |(end, _)| streams.current().wait(end)).transpose().or_fail(DOING)?;
+        // Minor work may be on the side stream, and then the main one has not waited. The exchanges stay in flight either way,
+        // so that the same kernels are chosen.
+        if !streams.is_minor() {
+            let awaited = self.in_flight.take_all_but(latest);
+            self.spare_events.borrow_mut().extend(awaited.into_iter().map(|(event, _)| event));
+            self.gpu.set_exchanging(!self.in_flight.is_empty());
         }
-        self.spare_events.borrow_mut().extend(awaited.into_iter().map(|(event, _)| event));
         Ok(())
     }
 }

@@ -140,7 +140,7 @@ impl WeightBuffer<GpuTensor> for Buffer {
 
     fn get(&self, weight: usize, offset: usize) -> Result<GpuTensor> {
         let Streamed { host, scales, copied, .. } = &self.weights[weight];
-        self.gpu.streams.wait(copied).or_fail(DOING)?;
+        self.gpu.streams.main.wait(copied).or_fail(DOING)?;
         let values = GpuTensor::new(self.memory.clone(), offset, host.shape, host.precision);
         Ok(scales.iter().cloned().fold(values, GpuTensor::with_row_scales))
     }

@@ -11,7 +11,7 @@ use omni_backend::{
 use super::expand::expand;
 use super::int8;
 use crate::blas::Gemm;
-use crate::hopper::Finish;
+use crate::hopper::{Finish, linear_blocks};
 use crate::kernels::Grid;
 use crate::routes::{LinearRoute, UpdateRoute};
 use crate::tensor::Scales;
@@ -62,7 +62,8 @@ pub(super) fn rotated(
     rope: &QkNormRope<'_, GpuTensor>,
 ) -> Result<GpuTensor> {
     let (shape, heads) = (LinearShape::of(layer, Epilogue::NONE), (rope.rotations.cols(), rope.pairs));
-    if !cuda.gpu.routes.fuses_rope(&shape, x.rows(), updates.len(), heads) {
+    let beside_exchange = cuda.gpu.is_exchanging().then(|| linear_blocks(&cuda.gpu));
+    if !cuda.gpu.routes.fuses_rope(&shape, x.rows(), updates.len(), heads, beside_exchange) {
         return cuda.qk_norm_rope(out, cuda.updated_unscaled(x, layer, updates)?, rope);
     }
     let out = out.cloned().map_or_else(|| cuda.empty(x.rows(), shape.outputs, Precision::Model), Ok)?;

@@ -14,7 +14,7 @@ mod transfer;
 mod unpack;
 mod wide_head;
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use omni_backend::{
     Attention, AttentionOutput, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm,
@@ -216,6 +216,10 @@ impl Backend for Cuda {
 
     fn attention(&self, op: &Attention<'_, GpuTensor>) -> Result<GpuTensor> {
         attention::attend(self, op, None)
+    }
+
+    fn scores_to_hide(&self, heads_sent: usize) -> Option<RangeInclusive<usize>> {
+        self.gpu.routes.scores_to_hide(heads_sent)
     }
 
     fn biased_attention(&self, op: &Attention<'_, GpuTensor>, bias: &GpuTensor) -> Result<GpuTensor> {

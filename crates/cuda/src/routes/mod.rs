@@ -24,7 +24,7 @@
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
 //! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU, RoPE, adding and rounding to FP8
-//! at none. Attention does not round either. cuBLASLt keeps to one order of its sums.
+//! at none. Attention neither rounds nor divides keys. cuBLASLt keeps to one order of its sums.
 
 use std::ops::RangeInclusive;
 
@@ -45,11 +45,19 @@ const LEAST_SWIGLU_USE: f64 = 0.92;
 const LEAST_ROPE_USE: f64 = 0.9;
 const LEAST_ADDING_USE: f64 = 0.93;
 const LEAST_ROUNDING_USE: f64 = 0.88;
+/// Beside an exchange cuBLASLt runs without clusters of thread blocks and is slower, so our GEMM wins at a lower use.
+const LEAST_ROPE_USE_BESIDE_EXCHANGE: f64 = 0.85;
 const LEAST_UPDATED_USE: f64 = 0.85;
 /// Fewer rows than these would leave most of the GPU idle in `hopper/shrink.cu`.
 const LEAST_SHRUNK_ROWS: usize = 2048;
 /// With fewer rows, a pass of `activate.cu` over attention's output is too short to be worth looser scales.
 const LEAST_ROUNDED_ROWS: usize = 2048;
+/// With fewer scores, a second launch of `hopper/attention.cu` costs about as much as it could hide.
+const LEAST_HIDING_SCORES: usize = 15 << 20;
+/// The scores that that kernel computes during the latency of an exchange over NVLink.
+const SCORES_PER_EXCHANGE: usize = 21 << 20;
+/// Those that it computes while one head of one token travels at 200 GB/s.
+const SCORES_PER_HEAD_SENT: usize = 1400;
 /// With more rows, a layer on the side stream takes longer over its arithmetic than over its weights, and needs the whole GPU.
 const MOST_SQUEEZED_ROWS: usize = 128;
 /// The widest rows that one block of threads can hold: in `activate.cu` and `quantize_int8.cu`, in `add_norm.cu`, and in
@@ -290,6 +298,16 @@ impl Routes {
         rows >= LEAST_ROUNDED_ROWS && !self.batch_invariant
     }
 
+    /// Whether Hopper's attention may divide a tile's keys among thread blocks. Which tiles it divides depends on the whole pass.
+    pub(crate) fn divides_keys(&self) -> bool {
+        self.uses_hopper_kernels() && !self.batch_invariant
+    }
+
+    /// See [`Backend::scores_to_hide`](omni_backend::Backend::scores_to_hide).
+    pub(crate) fn scores_to_hide(&self, heads_sent: usize) -> Option<RangeInclusive<usize>> {
+        self.divides_keys().then_some(LEAST_HIDING_SCORES..=SCORES_PER_EXCHANGE + heads_sent * SCORES_PER_HEAD_SENT)
+    }
+
     /// Whether Hopper's GEMM can run the layer, with more than `least_use` of its work useful. Batch-invariant routes
     /// accept any share. Only a `plain` layer, with neither an activation nor RoPE, may have narrow tiles.
     fn takes_hopper_gemm(&self, shape: &LinearShape, rows: usize, plain: bool, least_use: f64) -> bool {
@@ -304,11 +322,16 @@ impl Routes {
         rows: usize,
         updates: usize,
         heads: (usize, RopePairs),
+        multiprocessors_beside_exchange: Option<usize>,
     ) -> bool {
         let suits = heads == (128, RopePairs::Adjacent)
             && shape.precision != Precision::Int8
             && updates <= hopper::MOST_UPDATES
             && !self.batch_invariant;
+        if let Some(multiprocessors) = multiprocessors_beside_exchange {
+            let used = || hopper::linear_tiling(rows, shape.outputs, false, multiprocessors).used;
+            return suits && self.uses_hopper_kernels() && used() > LEAST_ROPE_USE_BESIDE_EXCHANGE;
+        }
         let is_small_gain = shape.precision == Precision::Model && updates == 0;
         let least_use = if is_small_gain { LEAST_USE_FOR_SMALL_GAIN } else { LEAST_ROPE_USE };
         suits && self.takes_hopper_gemm(shape, rows, false, least_use)

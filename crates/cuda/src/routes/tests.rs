@@ -178,10 +178,12 @@ fn rope_is_fused_for_a_dits_heads_where_the_tiles_fill_a_hopper() {
     use Precision::{Fp8, Int8, Model};
     let (hopper, heads) = (&gpu("H100"), (128, RopePairs::Adjacent));
     let shape = |precision, outputs| LinearShape { outputs, precision, epilogue: Epilogue::NONE, ..SWIGLU };
-    let fused = |precision, outputs, rows| hopper.fuses_rope(&shape(precision, outputs), rows, 0, heads);
+    let fused = |precision, outputs, rows| hopper.fuses_rope(&shape(precision, outputs), rows, 0, heads, None);
     assert_eq!([Model, Fp8, Int8].map(|precision| fused(precision, 9216, 8192)), [true, true, false]);
     assert_eq!([fused(Fp8, 11_520, 4128), fused(Fp8, 11_520, 1056), fused(Fp8, 9216, 22)], [true, false, false]);
-    assert!(!fused(Model, 11_520, 4128) && hopper.fuses_rope(&shape(Model, 11_520), 4128, 3, heads));
+    assert!(!fused(Model, 11_520, 4128) && hopper.fuses_rope(&shape(Model, 11_520), 4128, 3, heads, None));
+    let member = |rows, multiprocessors| hopper.fuses_rope(&shape(Model, 2304), rows, 0, heads, multiprocessors);
+    assert_eq!([member(4096, Some(108)), member(1024, Some(108)), member(4096, None)], [true, false, false]);
     let others = [
         (hopper, 13, heads),
         (hopper, 0, (64, RopePairs::Adjacent)),
@@ -189,12 +191,10 @@ fn rope_is_fused_for_a_dits_heads_where_the_tiles_fill_a_hopper() {
         (&gpu("L40S"), 0, heads),
         (&gpu("H100").batch_invariant(true), 0, heads),
     ];
-    assert!(others.into_iter().all(|(routes, updates, heads)| !routes.fuses_rope(
-        &shape(Model, 9216),
-        8192,
-        updates,
-        heads
-    )));
+    for (routes, updates, heads) in others {
+        let fuses = |multiprocessors| routes.fuses_rope(&shape(Model, 9216), 8192, updates, heads, multiprocessors);
+        assert_eq!([None, Some(108)].map(fuses), [false; 2]);
+    }
 }
 
 #[test]

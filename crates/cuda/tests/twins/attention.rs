@@ -77,6 +77,28 @@ fn long_sequences() {
     compare(&[(&[1033], 3, 3, 128), (&[1, 600, 0, 127, 1056], 5, 5, 128), (&[570, 190], 40, 40, 128)], false);
 }
 
+/// On Hopper these have too few tiles for a wave, or a few more than one or two waves, so their last tiles are in lots.
+#[test]
+#[ignore = "needs a GPU"]
+fn long_keys_are_divided_among_thread_blocks() {
+    let gpu = gpu();
+    let cases: [(&[usize], &[usize], usize); 4] =
+        [(&[200, 0, 7], &[1100, 9, 1025], 2), (&[1032], &[4128], 8), (&[3096], &[2049], 8), (&[650], &[1500], 71)];
+    for case @ (queries, keys, heads) in first_for_races(cases) {
+        let (width, [queries, keys]) =
+            (heads * 128, &[queries, keys].map(|lengths| Packing::new(lengths.iter().copied())));
+        for (bound, sums) in first_for_races([(8.0, false), (1.5, false), (1.5, true)]) {
+            twins!(&gpu, if sums { FULL } else { ROUNDED_THRICE }, (case, bound, sums), |b, random| {
+                let [q, k, v] =
+                    [queries, keys, keys].map(|x| random.between(x.rows(), width, [-bound, bound], Precision::Model));
+                let found =
+                    b.partial_attention(&Attention { q, k, v, head_size: 128, queries, keys, causal: false }).unwrap();
+                if sums { found.log_sum_exp } else { found.output }
+            });
+        }
+    }
+}
+
 /// The heads' sizes lie in three of the bins of `segments.cuh`, and the rounded rows start and end within a warp's.
 #[test]
 #[ignore = "needs a GPU"]

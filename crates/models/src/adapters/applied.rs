@@ -165,9 +165,21 @@ impl<T: Tensor> AdaptedRows<T> {
         x: &T,
         outputs: &Range<usize>,
     ) -> Result<Vec<Update<T>>> {
+        self.updates_for_inputs(backend, projection, x, 0, outputs)
+    }
+
+    /// [`updates`](Self::updates), where `x` is only some of the projection's inputs, from `first_input` on.
+    pub fn updates_for_inputs(
+        &self,
+        backend: &impl Backend<Tensor = T>,
+        projection: usize,
+        x: &T,
+        first_input: usize,
+        outputs: &Range<usize>,
+    ) -> Result<Vec<Update<T>>> {
         let shrink = |(rows, change, scale): (&Range<usize>, &Change<T>, f32)| Shrink {
             rows: rows.clone(),
-            down: change.down.clone(),
+            down: change.down.slice_inputs(first_input..first_input + x.cols()),
             scale,
         };
         let shrinks: Vec<_> = self.changes(projection).map(shrink).collect();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use omni_backend::{Backend, Packing, Precision, Tensor};
-use omni_parallel::{Rank, Tokens};
+use omni_parallel::{Rank, Share, Tokens};
 
 use super::Sequence;
 use super::step_cache::Segments;
@@ -11,7 +11,8 @@ use crate::Result;
 use crate::layers::{Context, ResidualStream};
 
 /// Image and text tokens start in streams of their own. A block asks for the form that it works on, and the first
-/// single-stream block joins the two for good.
+/// single-stream block joins the two for good. While the text is apart, its stream may be [common](Tokens::common) to the ranks.
+/// Outside that stream, a rank has only its share.
 pub(crate) struct Batch<'a, B: Backend> {
     packer: Packer<'a, B>,
     /// After the join it has the text too.
@@ -60,7 +61,7 @@ impl<'a, B: Backend> Batch<'a, B> {
         let mut tokens = self.segments(&values);
         let texts = match &mut self.text {
             Text::Untouched(texts) => texts.clone(),
-            Text::Apart(text) => by_sequence(text)?,
+            Text::Apart(text) => self.packer.own_texts(text)?,
             Text::Joined => Vec::new(),
         };
         tokens.iter_mut().zip(texts).for_each(|(own, text)| own.push(text));
@@ -79,8 +80,7 @@ impl<'a, B: Backend> Batch<'a, B> {
     /// The image's stream and the text's, for a dual-stream block.
     pub fn image_and_text(&mut self) -> Result<[&mut ResidualStream<'a, B>; 2]> {
         if let Text::Untouched(texts) = &self.text {
-            let text = self.packer.stream(texts, |own| [own.text.length], Sequence::text_rotations, |_| 0)?;
-            self.text = Text::Apart(Box::new(text));
+            self.text = Text::Apart(Box::new(self.packer.text_stream(texts)?));
         }
         let Text::Apart(text) = &mut self.text else { panic!("a dual-stream block follows a single-stream one") };
         Ok([&mut self.image, text])
@@ -92,7 +92,7 @@ impl<'a, B: Backend> Batch<'a, B> {
         let texts = match std::mem::replace(&mut self.text, Text::Joined) {
             Text::Joined => return Ok(&mut self.image),
             Text::Untouched(texts) => texts,
-            Text::Apart(mut text) => by_sequence(&mut text)?,
+            Text::Apart(mut text) => self.packer.own_texts(&mut text)?,
         };
         let parts: Vec<_> = by_sequence(&mut self.image)?.into_iter().zip(texts).flat_map(<[_; 2]>::from).collect();
         self.image = self.packer.stream(
@@ -141,6 +141,34 @@ impl<'a, B: Backend> Packer<'a, B> {
         Ok(Batch { packer: self, image, text: Text::Untouched(texts) })
     }
 
+    /// The stream of `texts`, which are this rank's share of each sequence's. Whether it is common depends on the whole pass, so
+    /// with batch invariance it never is.
+    fn text_stream(&self, texts: &[B::Tensor]) -> Result<ResidualStream<'a, B>> {
+        let (rank, lengths) = (self.rank, || self.sequences.iter().map(|own| own.text.length));
+        let Some(tokens) = Tokens::common(rank.topology, lengths()).filter(|_| !rank.backend.is_batch_invariant())
+        else {
+            return self.stream(texts, |own| [own.text.length], Sequence::text_rotations, |_| 0);
+        };
+        let own = texts.iter().cloned().chain(self.sequences.iter().map(|own| own.text_rotations()));
+        let shares = own.zip(lengths().cycle()).map(|(own, total)| Share { own, total, rows_each: 1 });
+        let gathered = rank.all_gather(rank.topology.ulysses(), &shares.collect::<Vec<_>>())?;
+        let (texts, rotations) = gathered.split_at(texts.len());
+        self.stream_of(tokens, texts, rotations, |_| 0)
+    }
+
+    /// This rank's share of each sequence in the text's `stream`.
+    fn own_texts(&self, stream: &mut ResidualStream<'_, B>) -> Result<Vec<B::Tensor>> {
+        let texts = by_sequence(stream)?;
+        if !stream.is_common() {
+            return Ok(texts);
+        }
+        Ok(texts
+            .iter()
+            .zip(&self.sequences)
+            .map(|(text, sequence)| text.slice_rows(sequence.text.own.clone()))
+            .collect())
+    }
+
     /// A stream of `parts`, end to end. The functions give each sequence's segments in it, their rotary table, and how
     /// many of its rows are references'.
     fn stream<const SEGMENTS: usize>(
@@ -150,9 +178,21 @@ impl<'a, B: Backend> Packer<'a, B> {
         rotations: fn(&Sequence<B::Tensor>) -> B::Tensor,
         reference_rows: fn(&Sequence<B::Tensor>) -> usize,
     ) -> Result<ResidualStream<'a, B>> {
+        let tokens = Tokens::spread(self.rank.topology, self.sequences.iter().copied().map(lengths));
+        let rotations: Vec<_> = self.sequences.iter().copied().map(rotations).collect();
+        self.stream_of(tokens, parts, &rotations, reference_rows)
+    }
+
+    /// [`stream`](Self::stream), given its `tokens` and each sequence's rotary table.
+    fn stream_of(
+        &self,
+        tokens: Tokens,
+        parts: &[B::Tensor],
+        rotations: &[B::Tensor],
+        reference_rows: fn(&Sequence<B::Tensor>) -> usize,
+    ) -> Result<ResidualStream<'a, B>> {
         let (backend, sequences) = (&self.rank.backend, || self.sequences.iter().copied());
-        let tokens = Tokens::spread(self.rank.topology, sequences().map(lengths));
-        let rotations = backend.concat(&sequences().map(rotations).collect::<Vec<_>>(), Precision::Full)?;
+        let rotations = backend.concat(rotations, Precision::Full)?;
         let x = backend.concat(parts, Precision::Model)?;
         let cx = if self.modulation.rows() == self.sequences.len() {
             Context::new(self.rank, tokens.packing.clone(), sequences().map(|own| &own.adapters))

@@ -149,7 +149,7 @@ impl<B: Backend> Driver<B> {
     }
 
     /// The modulation of `steps`, as [`Batch::new`] takes it.
-    fn pack_modulation(&mut self, rank: &Rank<B>, steps: &[Step<'_, B::Tensor>]) -> Result<B::Tensor> {
+    pub fn pack_modulation(&mut self, rank: &Rank<B>, steps: &[Step<'_, B::Tensor>]) -> Result<B::Tensor> {
         let width = self.modulation(rank, &steps[0])?.cols();
         let own_timestep = self.denoiser.references_at_timestep_zero();
         let rows = steps.iter().flat_map(|step| {

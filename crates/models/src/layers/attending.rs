@@ -1,7 +1,10 @@
-//! From residual streams to attention's heads, in the form that the streams' tokens call for: whole or in chunks.
+//! From residual streams to attention's heads, in the form that the streams' tokens call for: whole, in chunks, or with
+//! a common text.
 
 use omni_backend::{Backend, Precision};
-use omni_parallel::{Arriving, AttentionInput, GatheredInput, ProjectRotated, SharedChunk, attend_gathered};
+use omni_parallel::{
+    Arriving, AttentionInput, GatheredInput, ProjectRotated, Scattering, SharedChunk, Topology, attend_gathered,
+};
 
 use super::attention::Share;
 use super::{Normed, ResidualStream};
@@ -27,29 +30,40 @@ pub(super) struct Attended<T> {
 pub(super) fn attend<B: Backend, const N: usize>(
     streams: [Attending<'_, '_, B>; N],
 ) -> Result<Vec<Vec<Attended<B::Tensor>>>> {
+    const { assert!(N <= 2, "attention has one stream or two") };
     let shares: Option<Vec<_>> = streams.iter().map(|stream| stream.share).collect();
     let gathers = shares.is_some() && streams.iter().any(|stream| stream.input.stream().tokens.are_chunked());
-    let mut read = read_all(streams, gathers)?;
+    let mut streams = streams.into_iter();
+    let (image, mut text) = (streams.next().expect("attention has a stream"), streams.next());
+    if let Some(shares) = &shares
+        && let Some(text) = text.take_if(|text| text.input.stream().is_common())
+    {
+        return with_common_text(shares, image, text);
+    }
 
+    let mut read = read_all(image, text, gathers)?;
     let heads = match shares {
         None => Vec::new(),
-        Some(shares) if gathers => in_chunks(&shares, &mut read)?,
-        Some(shares) => whole(&shares, &read)?.into_iter().map(|only| vec![only]).collect(),
+        Some(shares) if gathers => in_chunks(&shares, &mut read)?.into_iter().flatten().collect(),
+        Some(shares) => whole(&shares, &read)?,
     };
-    let mut heads = heads.into_iter().flatten();
+    Ok(paired(read, heads))
+}
+
+/// Pairs each chunk of each stream with the next of `heads`, of which a rank without heads has none.
+fn paired<B: Backend>(read: Vec<Read<'_, '_, B>>, heads: Vec<Arriving<B::Tensor>>) -> Vec<Vec<Attended<B::Tensor>>> {
+    let mut heads = heads.into_iter();
     let chunks =
         |read: Read<'_, '_, B>| read.inputs.into_iter().map(|input| Attended { input, heads: heads.next() }).collect();
-    Ok(read.into_iter().map(chunks).collect())
+    read.into_iter().map(chunks).collect()
 }
 
 /// Reads one stream, or an image's and a text's. The text is short, so it goes first and is not held up by the image.
-fn read_all<'s, 'a, B: Backend, const N: usize>(
-    streams: [Attending<'s, 'a, B>; N],
+fn read_all<'s, 'a, B: Backend>(
+    image: Attending<'s, 'a, B>,
+    text: Option<Attending<'s, 'a, B>>,
     gathers: bool,
 ) -> Result<Vec<Read<'s, 'a, B>>> {
-    const { assert!(N <= 2, "attention has one stream or two") };
-    let mut streams = streams.into_iter();
-    let (image, text) = (streams.next().expect("attention has a stream"), streams.next());
     let backend = image.input.stream().context().backend();
     let may_overlap = text.as_ref().is_some_and(|text| text.input.stream().postpones);
     assert!(!(may_overlap && gathers), "concurrent work must not send chunks");
@@ -84,25 +98,68 @@ impl<'s, 'a, B: Backend> Read<'s, 'a, B> {
         let (inputs, sent): (_, Vec<_>) = chunks.into_iter().unzip();
         Ok(Self { stream, inputs, sent: sent.into_iter().flatten().collect() })
     }
-}
 
-fn whole<B: Backend>(shares: &[&Share<B>], read: &[Read<'_, '_, B>]) -> Result<Vec<Arriving<B::Tensor>>> {
-    let inputs = shares.iter().zip(read).map(|(Share { qkv, layout, out }, Read { stream, inputs, .. })| {
-        let project = Box::new(move |outputs| qkv.unscaled(stream.context(), &inputs[0], outputs));
-        let rotated: ProjectRotated<'_, _> =
-            Box::new(move |out, rope| qkv.rotated(stream.context(), out, &inputs[0], rope));
+    /// The stream as it enters attention in one chunk, with this rank's `share` of its layers.
+    fn entering<'i>(&'i self, Share { qkv, layout, out }: &'i Share<B>) -> AttentionInput<'i, B::Tensor> {
+        let (stream, cx, x) = (self.stream, self.stream.context(), &self.inputs[0]);
+        let rotated: ProjectRotated<'_, _> = Box::new(move |out, outputs, rope| qkv.rotated(cx, out, x, outputs, rope));
         AttentionInput {
-            project,
+            project: Box::new(move |outputs| qkv.unscaled(cx, x, outputs)),
             project_rotated: Some(rotated),
             may_overlap: qkv.is_resident(),
-            wanted: out.as_ref().map_or(Precision::Model, |out| out.input_precision(stream.context())),
+            wanted: out.as_ref().map_or(Precision::Model, |out| out.input_precision(cx)),
             rotations: &stream.rotations,
             tokens: &stream.tokens,
             layout,
         }
-    });
-    let first = read[0].stream;
-    Ok(omni_parallel::attend(first.context().rank, &inputs.collect::<Vec<_>>(), first.causal)?)
+    }
+}
+
+fn whole<B: Backend>(shares: &[&Share<B>], read: &[Read<'_, '_, B>]) -> Result<Vec<Arriving<B::Tensor>>> {
+    let inputs: Vec<_> = shares.iter().zip(read).map(|(share, read)| read.entering(share)).collect();
+    let (rank, causal) = (read[0].stream.context().rank, read[0].stream.causal);
+    group_qkv_weights(shares, rank.topology);
+    Ok(omni_parallel::attend(rank, &inputs, causal)?)
+}
+
+/// With Ulysses, the length of the text decides whether it is projected before the image or after. So if their weights are
+/// streamed, both must be on the device at once. Weights whose uses interleave are, so this notes the image's on both sides of the
+/// text's.
+fn group_qkv_weights<B: Backend>(shares: &[&Share<B>], topology: Topology) {
+    if let ([image, text], 2..) = (shares, topology.ulysses().size) {
+        [image, text, image].iter().for_each(|share| share.qkv.note_use());
+    }
+}
+
+/// [`attend`] with a [common](omni_parallel::Tokens::common) text. The terms of its last sum travel with the image's heads, so
+/// it is read only once those have left.
+fn with_common_text<'s, 'a, B: Backend>(
+    shares: &[&Share<B>],
+    image: Attending<'s, 'a, B>,
+    mut text: Attending<'s, 'a, B>,
+) -> Result<Vec<Vec<Attended<B::Tensor>>>> {
+    let stream = text.input.stream();
+    let (rank, tokens, postpones) = (stream.context().rank, stream.tokens.clone(), stream.postpones);
+    let (mut read, mut read_text) = (Vec::new(), None);
+    let read_image = || Read::new(image, false).map(|image| read.push(image));
+    rank.backend.concurrently_if(postpones, || text.input.catch_up(), read_image)?;
+    group_qkv_weights(shares, rank.topology);
+
+    let heads = {
+        let image = read[0].entering(shares[0]);
+        let scattering = Scattering::start(rank, &image, &tokens)?;
+        let fill_text = || Ok(scattering.fill(&read_text.insert(Read::new(text, false)?).entering(shares[1]))?);
+        let fill_image = || Result::Ok(scattering.fill(&image)?);
+        if shares.iter().all(|share| share.qkv.is_resident()) {
+            rank.backend.concurrently(fill_text, fill_image)?;
+        } else {
+            // The text waits for an exchange, which the image's projection hides.
+            fill_image().and_then(|()| rank.backend.as_minor(fill_text))?;
+        }
+        scattering.attend()?
+    };
+    read.extend(read_text);
+    Ok(paired(read, heads))
 }
 
 fn in_chunks<B: Backend>(shares: &[&Share<B>], read: &mut [Read<'_, '_, B>]) -> Result<Vec<Vec<Arriving<B::Tensor>>>> {

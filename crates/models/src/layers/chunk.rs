@@ -8,6 +8,7 @@
 use std::mem;
 
 use omni_backend::{Backend, Gate, Modulation, Norm, Precision, Residual, Tensor};
+use omni_parallel::{EnclosedSum, Group};
 
 use super::{Context, Projection};
 use crate::Result;
@@ -72,13 +73,15 @@ pub(super) struct Chunk<'a, B: Backend> {
     is_shared: bool,
     /// The output that has been computed, and not yet added.
     pending: Option<Residual<B::Tensor>>,
+    /// The sum that is still to fill in that output, if ranks each computed a term of it.
+    enclosed_sum: Option<EnclosedSum<'a, B>>,
     /// The outputs that are still to be computed, in order.
     queue: Vec<(Work<B>, Weighting<B::Tensor>)>,
 }
 
 impl<'a, B: Backend> Chunk<'a, B> {
     pub fn new(cx: Context<'a, B>, x: B::Tensor) -> Self {
-        Self { cx, x, is_shared: true, pending: None, queue: Vec::new() }
+        Self { cx, x, is_shared: true, pending: None, enclosed_sum: None, queue: Vec::new() }
     }
 
     /// Does the work in the queue.
@@ -105,10 +108,30 @@ impl<'a, B: Backend> Chunk<'a, B> {
         Ok(())
     }
 
+    /// [`add`](Self::add) for an output that is the sum of a `term` from each member of `group`, and is not needed yet.
+    pub fn add_enclosed(
+        &mut self,
+        Weighting { norm, gate }: Weighting<B::Tensor>,
+        group: Group,
+        term: &B::Tensor,
+    ) -> Result<()> {
+        assert!(self.pending.is_none(), "two outputs were added with no read between them");
+        let sum = self.cx.backend().empty(term.rows(), term.cols(), Precision::Model)?;
+        self.enclosed_sum = Some(EnclosedSum::new(self.cx.rank, group, term, sum.clone())?);
+        self.pending = Some(Residual { norm, gate, ..Residual::plain(sum.into()) });
+        Ok(())
+    }
+
+    /// Does all the work that waits, and returns the output that is still to be added.
+    fn take_pending(&mut self) -> Result<Option<Residual<B::Tensor>>> {
+        self.catch_up()?;
+        self.enclosed_sum.take().map(EnclosedSum::finish).transpose()?;
+        Ok(self.pending.take())
+    }
+
     /// The tokens, with everything added.
     pub fn values(&mut self) -> Result<B::Tensor> {
-        self.catch_up()?;
-        if let Some(residual) = self.pending.take() {
+        if let Some(residual) = self.take_pending()? {
             self.x = self.cx.backend().add(&self.x, &residual, &self.cx.packing)?;
         }
         self.is_shared = true;
@@ -121,9 +144,9 @@ impl<'a, B: Backend> Chunk<'a, B> {
         Reading { norm, modulation }: &Reading<B::Tensor>,
         precision: Precision,
     ) -> Result<B::Tensor> {
-        self.catch_up()?;
+        let pending = self.take_pending()?;
         let (backend, packing, modulation) = (self.cx.backend(), &self.cx.packing, modulation.as_ref());
-        let Some(residual) = self.pending.take() else {
+        let Some(residual) = pending else {
             return Ok(backend.norm(&self.x, norm, modulation, packing, precision)?);
         };
         let (sum, normed) = backend.add_norm(&self.x, &residual, norm, modulation, packing, precision)?;

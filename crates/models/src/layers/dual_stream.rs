@@ -95,7 +95,7 @@ impl<B: Backend> DualStreamBlock<B> {
             (&self.text.attention, self.text.normed(text, ATTENTION)),
         ])?;
         // The text's few tokens fit into the gaps of the image's layers, up to the next block's norm. Failing that they come
-        // first, and so hide the transfer of the image's heads between ranks.
+        // first, and may so hide the transfer of the image's heads between ranks.
         let text_is_minor = self.text_is_minor && !image.tokens.are_chunked() && !text.tokens.are_chunked();
         let (may_overlap, backend) = (text_is_minor && self.is_resident, image.context().backend());
         (text.postpones, image.postpones) = (may_overlap, may_overlap);
@@ -138,7 +138,7 @@ impl<B: Backend> StreamLayers<B> {
 mod tests {
     use std::collections::HashSet;
 
-    use omni_backend::{DryRun, Operation, Precision};
+    use omni_backend::{Cost, DryRun, Operation, Precision};
     use omni_core::{DiffusionParallelConfig as Config, Quantization};
     use omni_parallel::{Rank, Tokens};
 
@@ -148,41 +148,56 @@ mod tests {
     use crate::layers::{Context, ModulationLayers, ModulationSpec};
     use crate::weights::Policy;
 
-    const WIDTH: usize = 32;
+    const HEADS: usize = 4;
+    const WIDTH: usize = 32 * HEADS;
 
-    fn operations_of_a_block(is_streamed: bool) -> HashSet<Operation> {
+    /// What a block costs a member of a Ulysses group of so many `members`, with a text of so many tokens.
+    fn cost_of_a_block(members: usize, text_tokens: usize, is_streamed: bool) -> Cost {
         let (dry, source) = (DryRun::new(true), Dummy::new());
-        let rank = Rank::alone(dry.clone(), Config::SINGLE);
+        let rank =
+            Rank::new(dry.clone(), Box::new(dry.clone()), Config { ulysses_degree: members, ..Config::SINGLE }, 0);
         let weights = Weights::loose(&source, Policy::new(rank.topology, &Quantization::default()).unwrap(), &dry);
         let weights = if is_streamed { weights.streamed() } else { weights }.block(0);
         let six = ModulationSpec { vectors: 6, used: 6, silu: true };
         let spec = DualStreamSpec {
-            heads: 1,
-            head_size: WIDTH,
+            heads: HEADS,
+            head_size: WIDTH / HEADS,
             eps: 0.0,
             bias: true,
             modulations: [ModulationLayers::new(WIDTH, true).add(&weights, "modulation", six); 2],
             mlp_names: ["image", "text"],
-            mlp: &|weights| FeedForward::gelu(weights, ["up", "down"], WIDTH, 4 * WIDTH),
+            mlp: &|weights| FeedForward::gelu(weights, ["up", "down"], WIDTH, 8 * WIDTH),
             text_ends: false,
         };
         let block = DualStreamBlock::new(&weights, &spec).unwrap();
-        let [mut image, mut text] = [64, 8].map(|rows| {
-            let (tokens, rotations) = (Tokens::whole(rows), dry.tensor(rows, WIDTH, Precision::Full));
-            let cx = Context::new(&rank, tokens.packing.clone(), [&Adapters::NONE]);
+        let spread = |length| Tokens::spread(rank.topology, [[length]]);
+        let text = Tokens::common(rank.topology, [text_tokens]).unwrap_or_else(|| spread(text_tokens));
+        let [mut image, mut text] = [spread(64), text].map(|tokens| {
+            let (rows, cx) = (tokens.packing.rows(), Context::new(&rank, tokens.packing.clone(), [&Adapters::NONE]));
             let [x, modulation] =
                 [(rows, WIDTH), (1, 6 * WIDTH)].map(|(rows, cols)| dry.tensor(rows, cols, Precision::Model));
-            ResidualStream::packed(cx, x, tokens, rotations, modulation)
+            ResidualStream::packed(cx, x, tokens, dry.tensor(rows, WIDTH / HEADS, Precision::Full), modulation)
         });
         let run = || block.forward([&mut image, &mut text]).and_then(|()| image.catch_up_with(&mut text));
-        dry.measure(run).unwrap().1.operations.into_iter().collect()
+        dry.measure(run).unwrap().1
     }
 
-    /// A GPU has other kernels for minor work, which round differently.
+    /// A GPU has other kernels for minor work and beside an exchange, which round differently.
     #[test]
-    fn the_texts_four_layers_are_minor_work_whether_or_not_they_are_streamed() {
-        let [resident, streamed] = [false, true].map(operations_of_a_block);
-        assert_eq!(resident.iter().filter(|own| matches!(own, Operation::Linear { is_minor: true, .. })).count(), 4);
-        assert_eq!(resident, streamed);
+    fn the_texts_layers_are_minor_work_whether_or_not_they_are_streamed() {
+        // With Ulysses, the projection of a text that is not common joins the image's last wave.
+        for (members, text_tokens, minor_layers) in [(1, 8, 4), (2, 8, 4), (4, 8, 4), (4, 400, 3)] {
+            let [resident, streamed]: [HashSet<_>; 2] = [false, true]
+                .map(|is_streamed| cost_of_a_block(members, text_tokens, is_streamed).operations.into_iter().collect());
+            let is_minor = |own: &&Operation| matches!(own, Operation::Linear { is_minor: true, .. });
+            assert_eq!(resident.iter().filter(is_minor).count(), minor_layers, "{members} {text_tokens}");
+            assert_eq!(resident, streamed);
+        }
+    }
+
+    #[test]
+    fn of_a_common_texts_weights_a_rank_reads_the_output_layer_and_its_share_of_the_rest() {
+        let squares = |text_tokens| cost_of_a_block(4, text_tokens, false).weights_read / (WIDTH * WIDTH) as f64;
+        assert_eq!([squares(400), squares(8)], [20.0 + 20.0, 20.0 + 1.0 + 19.0 / 4.0]);
     }
 }

@@ -1,8 +1,9 @@
 //! The feed-forward sublayer: a projection up, an activation, and a projection down.
 
+use std::ops::Range;
 use std::rc::Rc;
 
-use omni_backend::{Activation, Backend, Precision};
+use omni_backend::{Activation, Backend, Epilogue, Precision, Tensor};
 
 use super::projection::Widening;
 use super::{Context, Normed, Output, Projection};
@@ -11,16 +12,20 @@ use crate::weights::{Origin, Weights};
 
 /// A padded layer has a multiple of this many hidden features on each rank, which suits tensor cores in every precision.
 const PADDED_MULTIPLE: usize = 64;
+/// The ranks that hold a common text each take a multiple of this many hidden features, as a GEMM in FP8 needs.
+const COMMON_MULTIPLE: usize = 16;
 
 pub(crate) struct FeedForward<B: Backend> {
     activation: Activation,
+    /// The hidden features of all ranks.
+    hidden_features: usize,
     /// The projections up and down. `None` on a tensor-parallel rank that has no hidden features.
     share: Option<Rc<[Projection<B>; 2]>>,
 }
 
 impl<B: Backend> Clone for FeedForward<B> {
     fn clone(&self) -> Self {
-        Self { activation: self.activation, share: self.share.clone() }
+        Self { share: self.share.clone(), ..*self }
     }
 }
 
@@ -39,13 +44,13 @@ impl<B: Backend> FeedForward<B> {
     ) -> Result<Self> {
         let (own, activation) = (weights.policy.topology.features(hidden), Activation::Swiglu);
         if own.is_empty() {
-            return Ok(Self { activation, share: None });
+            return Ok(Self { activation, hidden_features: hidden, share: None });
         }
         let widening = Widening { run: own.len(), to: own.len().next_multiple_of(PADDED_MULTIPLE) };
         let origins = [gate, up].map(|name| Origin { rows: own.clone(), ..weights.origin(name, hidden) });
         let up = Projection::with_wider_outputs(weights, &origins, width, widening)?;
         let down = Projection::with_wider_inputs(weights, down, [width, hidden], own, widening)?;
-        Ok(Self { activation, share: Some(Rc::new([up, down])) })
+        Ok(Self { activation, hidden_features: hidden, share: Some(Rc::new([up, down])) })
     }
 
     /// `down(gelu(up(x)))`, with biases.
@@ -75,20 +80,44 @@ impl<B: Backend> FeedForward<B> {
         let hidden = ups[0].rows.len();
         let (own, first) = (weights.policy.topology.features(hidden), inputs - hidden);
         if own.is_empty() {
-            return Ok(Self { activation, share: None });
+            return Ok(Self { activation, hidden_features: hidden, share: None });
         }
         let origins: Vec<_> = ups.iter().map(|up| up.slice(own.clone())).collect();
         let up = Projection::stacked(weights, &origins, width, bias)?;
         let down = Projection::input_share(weights, down, [width, inputs], first + own.start..first + own.end, bias)?;
-        Ok(Self { activation, share: Some(Rc::new([up, down])) })
+        Ok(Self { activation, hidden_features: hidden, share: Some(Rc::new([up, down])) })
     }
 
     pub fn forward(&self, input: Normed<'_, '_, B>) -> Output<B> {
         let (layer, precision) = (self.clone(), self.input_precision(input.stream().context()));
+        let divided = input.stream().tokens.common_to().filter(|group| self.is_divisible(group.size));
         input.through(precision.unwrap_or(Precision::Model), move |chunk, weighting, x| {
+            if let Some(group) = divided {
+                return chunk.add_enclosed(
+                    weighting,
+                    group,
+                    &layer.term(&chunk.cx, x, group.share(layer.hidden_features))?,
+                );
+            }
             let share = layer.hidden(&chunk.cx, x)?;
             chunk.add(weighting, share.as_ref().map(|(down, hidden)| (*down, hidden)))
         })
+    }
+
+    /// Whether so many ranks, which all have the whole layer, can each compute a [`term`](Self::term). SwiGLU's features
+    /// lie in two runs of the weight.
+    fn is_divisible(&self, ranks: usize) -> bool {
+        self.activation == Activation::Gelu
+            && self.hidden_features.is_multiple_of(ranks * COMMON_MULTIPLE)
+            && self.projections().all(Projection::has_separable_inputs)
+    }
+
+    /// What these hidden `features` add to the output.
+    fn term(&self, cx: &Context<'_, B>, x: &B::Tensor, features: Range<usize>) -> Result<B::Tensor> {
+        let [up, down] = self.share.as_deref().expect("the rank has the whole layer");
+        let epilogue = Epilogue { activation: self.activation, precision: down.input_precision(cx) };
+        let hidden = up.submatrix(cx, x, 0, features.clone(), epilogue)?;
+        down.submatrix(cx, &hidden, features.start, 0..x.cols(), Epilogue::NONE)
     }
 
     /// The precision that the input is wanted in, if this rank has hidden features.

@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use omni_backend::{
-    Activation, Backend, Epilogue, Linear, Precision, QkNormRope, Residual, StoredRows, Tensor, Unscaled, Weight,
+    Activation, Backend, Epilogue, Linear, Precision, QkNormRope, Residual, StoredRows, Tensor, Unscaled, Update,
+    Weight,
 };
 
 use super::Context;
@@ -200,9 +201,25 @@ impl<B: Backend> Projection<B> {
         Ok(Linear { weight: self.weight.get(backend)?, bias: self.bias.clone() })
     }
 
+    /// [`linear`](Self::linear) with only these `outputs`.
+    fn linear_for(&self, backend: &B, outputs: Range<usize>) -> omni_backend::Result<Linear<B::Tensor>> {
+        let bias = self.bias.as_ref().map(|bias| bias.slice_rows(outputs.clone()));
+        Ok(Linear { weight: self.weight.get_rows(backend, outputs)?, bias })
+    }
+
     /// Whether the weight is ready on the device: neither streamed nor unpacked for each use.
     pub(super) fn is_resident(&self) -> bool {
         matches!(self.weight, Placed::Resident(_) | Placed::Surveyed(..))
+    }
+
+    /// See [`Placed::note_use`].
+    pub(super) fn note_use(&self) {
+        self.weight.note_use();
+    }
+
+    /// Whether [`submatrix`](Self::submatrix) can leave out inputs. INT8's are rotated together.
+    pub(super) fn has_separable_inputs(&self) -> bool {
+        self.weight.precision() != Precision::Int8
     }
 
     /// The precision that the operation before this layer should round its result to. All the ranks that share a pass's
@@ -229,10 +246,25 @@ impl<B: Backend> Projection<B> {
         let (backend, epilogue) = (backend_for(cx, x), Epilogue { activation, precision });
         let layer = self.linear(backend)?;
         let updates = cx.adapted.updates(backend, self.target, x, &(0..layer.weight.rows()))?;
-        if updates.is_empty() {
-            return Ok(backend.linear(x, &layer, epilogue)?);
-        }
-        Ok(backend.updated_linear(x, &layer, &updates, epilogue)?)
+        multiply(backend, x, &layer, &updates, epilogue)
+    }
+
+    /// [`activated`](Self::activated) for only these `outputs`, where `x` has only the inputs from `first_input` on. The one
+    /// with the first inputs has the bias.
+    pub(super) fn submatrix(
+        &self,
+        cx: &Context<'_, B>,
+        x: &B::Tensor,
+        first_input: usize,
+        outputs: Range<usize>,
+        epilogue: Epilogue,
+    ) -> Result<B::Tensor> {
+        let backend = backend_for(cx, x);
+        let updates = cx.adapted.updates_for_inputs(backend, self.target, x, first_input, &outputs)?;
+        let Linear { weight, bias } = self.linear_for(backend, outputs)?;
+        let (weight, bias) =
+            (weight.slice_cols(first_input..first_input + x.cols()), bias.filter(|_| first_input == 0));
+        multiply(backend, x, &Linear { weight, bias }, &updates, epilogue)
     }
 
     /// Some of the outputs, for an operation that applies FP8's scales itself.
@@ -242,23 +274,24 @@ impl<B: Backend> Projection<B> {
         x: &B::Tensor,
         outputs: Range<usize>,
     ) -> omni_backend::Result<Unscaled<B::Tensor>> {
-        let (backend, bias) = (backend_for(cx, x), self.bias.as_ref().map(|bias| bias.slice_rows(outputs.clone())));
+        let backend = backend_for(cx, x);
         let updates = cx.adapted.updates(backend, self.target, x, &outputs)?;
-        let layer = Linear { weight: self.weight.get_rows(backend, outputs)?, bias };
+        let layer = self.linear_for(backend, outputs)?;
         backend.updated_unscaled(x, &layer, &updates)
     }
 
-    /// See [`Backend::rotated_linear`].
+    /// [`Backend::rotated_linear`] for some of the `outputs`.
     pub(super) fn rotated(
         &self,
         cx: &Context<'_, B>,
         out: Option<&B::Tensor>,
         x: &B::Tensor,
+        outputs: Range<usize>,
         rope: &QkNormRope<'_, B::Tensor>,
     ) -> omni_backend::Result<B::Tensor> {
         let backend = backend_for(cx, x);
-        let layer = self.linear(backend)?;
-        let updates = cx.adapted.updates(backend, self.target, x, &(0..layer.weight.rows()))?;
+        let updates = cx.adapted.updates(backend, self.target, x, &outputs)?;
+        let layer = self.linear_for(backend, outputs)?;
         backend.rotated_linear(out, x, &layer, &updates, rope)
     }
 
@@ -306,6 +339,20 @@ impl<B: Backend> Projection<B> {
         };
         Ok(Residual::plain(cx.rank.all_reduce_in_chunks(group, [cx.packing.rows(), width], term)?.into()))
     }
+}
+
+/// [`Backend::updated_linear`], or the plain layer if there are no `updates`.
+fn multiply<B: Backend>(
+    backend: &B,
+    x: &B::Tensor,
+    layer: &Linear<B::Tensor>,
+    updates: &[Update<B::Tensor>],
+    epilogue: Epilogue,
+) -> Result<B::Tensor> {
+    if updates.is_empty() {
+        return Ok(backend.linear(x, layer, epilogue)?);
+    }
+    Ok(backend.updated_linear(x, layer, updates, epilogue)?)
 }
 
 /// The context's backend, after checking that the context describes the rows of `x`.

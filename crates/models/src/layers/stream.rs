@@ -87,6 +87,11 @@ impl<'a, B: Backend> ResidualStream<'a, B> {
         Ok(self.group_rotations.get_or_init(|| tables))
     }
 
+    /// Whether the other ranks hold the same tokens. See [`Tokens::common`].
+    pub fn is_common(&self) -> bool {
+        self.tokens.common_to().is_some()
+    }
+
     /// The rows of each sequence.
     pub fn sequences(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
         self.tokens.packing.sequences()
@@ -153,6 +158,11 @@ pub(crate) struct Normed<'s, 'a, B: Backend> {
 impl<'s, 'a, B: Backend> Normed<'s, 'a, B> {
     pub(super) fn stream(&self) -> &ResidualStream<'a, B> {
         self.stream
+    }
+
+    /// Does the work that the stream has postponed, short of the last add and the norm.
+    pub(super) fn catch_up(&mut self) -> Result<()> {
+        self.stream.chunks.iter_mut().try_for_each(Chunk::catch_up)
     }
 
     /// Reads the chunks in turn. `take` is given each one's index, context and tokens, before the next is computed.

@@ -55,6 +55,15 @@ impl<T: Tensor> Placed<T> {
         }
     }
 
+    /// Counts as a use in a survey, and does nothing else. Weights whose uses interleave are streamed together.
+    pub fn note_use(&self) {
+        match self {
+            Self::Surveyed(_, note) => note(),
+            Self::Packed(_, words) => words.note_use(),
+            Self::Resident(_) | Self::OnDemand(..) => {}
+        }
+    }
+
     /// Some rows of what [`get`](Self::get) gives. Only those are unpacked.
     pub fn get_rows(&self, backend: &impl Backend<Tensor = T>, rows: Range<usize>) -> Result<T> {
         match self {

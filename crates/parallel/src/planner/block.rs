@@ -4,7 +4,7 @@ use omni_core::{DiffusionParallelConfig as Config, ModelShape, nccl_blocks};
 
 use super::Hardware;
 use super::traffic::Traffic;
-use crate::chunks;
+use crate::{Tokens, Topology, chunks};
 
 // The next three are fitted to the projections in docs/performance.md.
 /// The tokens at which a GEMM reaches half its rate.
@@ -14,6 +14,8 @@ const HOP_OVERHEAD: f64 = 0.1;
 /// What the small kernels around the exchanges of Ulysses or the ring add to a block.
 const PACKING_SECONDS: f64 = 25e-6;
 
+/// The tokens of a usual prompt, for a model that does not pad it.
+const PROMPT_TOKENS: u64 = 32;
 /// A GEMM's rate in 8 bits over its rate in bf16, as measured for FP8.
 const QUANTIZED_GAIN: f64 = 1350.0 / 690.0;
 pub(super) const VALUE_BYTES: f64 = 2.0;
@@ -26,16 +28,21 @@ const PASS_TOKENS: [f64; 5] = [1024.0, 2048.0, 4096.0, 8192.0, 16384.0];
 
 /// The [`Config::chunk_tokens`] that makes passes of the usual sizes quickest, by their geometric mean.
 pub(super) fn best_chunk_tokens(shape: &ModelShape, config: &Config, hardware: &Hardware) -> usize {
-    let traffic = Traffic::new(config, hardware);
+    let (traffic, text_tokens) = (&Traffic::new(config, hardware), prompt_tokens(shape));
     let cost = |chunk_tokens: usize| -> f64 {
         let config = &Config { chunk_tokens: Some(chunk_tokens), ..*config };
         PASS_TOKENS
-            .map(|tokens| Block { shape, config, hardware, traffic: &traffic, sequences: 1.0, tokens }.seconds())
+            .map(|tokens| Block { shape, config, hardware, traffic, sequences: 1.0, tokens, text_tokens }.seconds())
             .iter()
             .product()
     };
     let costs = CHUNK_TOKENS.into_iter().map(|tokens| (tokens, cost(tokens)));
     costs.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are values to choose from").0
+}
+
+/// The tokens that the DiT sees of a usual prompt.
+pub(super) fn prompt_tokens(shape: &ModelShape) -> u64 {
+    if shape.pads_text { shape.max_text_tokens } else { PROMPT_TOKENS }
 }
 
 /// One block on the busiest rank, for a pass of so many `sequences`, each of so many `tokens`.
@@ -46,6 +53,8 @@ pub(super) struct Block<'a> {
     pub traffic: &'a Traffic<'a>,
     pub sequences: f64,
     pub tokens: f64,
+    /// The length of each sequence's text.
+    pub text_tokens: u64,
 }
 
 impl Block<'_> {
@@ -97,10 +106,18 @@ impl Block<'_> {
         (self.own_tokens() + chunks as f64 * HALF_RATE_TOKENS) * self.token_seconds()
     }
 
-    /// What a text stream adds beside its tokens' arithmetic. Its weights must be read however few tokens a rank has.
+    /// What a text stream adds beside its tokens' arithmetic. Its weights must be read however few tokens a rank has. Those
+    /// of a [common](Tokens::common) text are divided, apart from the output layer's.
     fn text_stream(&self) -> f64 {
-        let flops_per_token = 2.0 * self.shape.text_weights / self.config.tensor_parallel_size as f64;
-        HALF_RATE_TOKENS * flops_per_token / self.hardware.gemm_flops_per_second
+        let (topology, all) = (Topology { config: *self.config, index: 0 }, self.shape.text_weights);
+        let weights = match Tokens::common(topology, [self.sequences as usize * self.text_tokens as usize]) {
+            Some(_) => {
+                let undivided = all.min((self.shape.width as f64).powi(2));
+                undivided + (all - undivided) / self.config.ulysses_degree as f64
+            }
+            None => all / self.config.tensor_parallel_size as f64,
+        };
+        HALF_RATE_TOKENS * 2.0 * weights / self.hardware.gemm_flops_per_second
     }
 
     /// How many times as long a product takes beside an exchange.
@@ -116,7 +133,10 @@ impl Block<'_> {
         // The first half of the members' heads travel while the rest are projected.
         let projection = self.own_tokens() * self.token_seconds() * self.qkv_share();
         let hidden = projection * tp as f64 * self.heads(tp * members) * members.div_ceil(2) as f64;
-        (exchange.seconds(3.0 * self.member_bytes()) - hidden).max(0.0) + exchange.seconds(self.member_bytes())
+        // Without a ring, the output travels while one sequence's own tokens attend. That makes attention slower, so half counts.
+        let late = if self.config.ring_degree == 1 { self.attention() / self.sequences / members as f64 } else { 0.0 };
+        let back = exchange.seconds(self.member_bytes());
+        (exchange.seconds(3.0 * self.member_bytes()) - hidden).max(0.0) + back - late.min(back) / 2.0
     }
 
     /// The linear layers with Ulysses' exchanges, in so many [gathered](crate::gathered) `chunks`.

@@ -163,23 +163,23 @@ fn qwen_image() -> ModelInfo {
 fn speed_ups_are_within_a_tenth_of_their_projections() {
     let (z_image, qwen_image) = (&z_image(0.0), &qwen_image());
     let rows: [(_, _, _, _, &[f64]); 17] = [
-        (z_image, 1024, "--usp 2", 2, &[1.80, 1.78, 1.59, 0.96]),
-        (z_image, 1024, "--usp 4", 4, &[3.15, 2.94, 1.74, 0.84]),
-        (z_image, 2048, "--usp 2", 2, &[1.92]),
-        (z_image, 2048, "--usp 4", 4, &[3.55]),
-        (z_image, 2048, "--usp 8", 8, &[6.61]),
+        (z_image, 1024, "--usp 2", 2, &[1.80, 1.76, 1.58, 0.96]),
+        (z_image, 1024, "--usp 4", 4, &[3.26, 3.00, 1.74, 0.84]),
+        (z_image, 2048, "--usp 2", 2, &[1.91]),
+        (z_image, 2048, "--usp 4", 4, &[3.56]),
+        (z_image, 2048, "--usp 8", 8, &[6.76]),
         (qwen_image, 1024, "--cfg-parallel-size 2", 2, &[1.96]),
-        (qwen_image, 1024, "--usp 2", 2, &[1.83]),
-        (qwen_image, 1024, "--ring 2", 2, &[1.85]),
-        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 2", 4, &[3.42, 3.35, 3.11, 1.60]),
-        (qwen_image, 1024, "--usp 4", 4, &[3.37]),
-        (qwen_image, 1024, "--usp 2 --ring 2", 4, &[3.24]),
-        (qwen_image, 1024, "--ring 4", 4, &[3.07]),
-        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 4", 8, &[5.92, 5.71, 2.90, 1.50]),
-        (qwen_image, 1024, "--usp 8", 8, &[5.75]),
-        (qwen_image, 2048, "--usp 4", 4, &[3.75]),
-        (qwen_image, 2048, "--usp 8", 8, &[7.21]),
-        (qwen_image, 2048, "--cfg-parallel-size 2 --usp 4", 8, &[7.38, 6.79, 4.24, 2.12]),
+        (qwen_image, 1024, "--usp 2", 2, &[1.86]),
+        (qwen_image, 1024, "--ring 2", 2, &[1.84]),
+        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 2", 4, &[3.55, 3.44, 3.09, 1.60]),
+        (qwen_image, 1024, "--usp 4", 4, &[3.47]),
+        (qwen_image, 1024, "--usp 2 --ring 2", 4, &[3.22]),
+        (qwen_image, 1024, "--ring 4", 4, &[3.06]),
+        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 4", 8, &[6.44, 5.70, 2.90, 1.50]),
+        (qwen_image, 1024, "--usp 8", 8, &[6.32]),
+        (qwen_image, 2048, "--usp 4", 4, &[3.79]),
+        (qwen_image, 2048, "--usp 8", 8, &[7.47]),
+        (qwen_image, 2048, "--cfg-parallel-size 2 --usp 4", 8, &[7.49, 6.81, 4.24, 2.12]),
     ];
     for (model, side, layout, gpus, projected) in rows {
         let mut model = model.clone();
@@ -209,6 +209,18 @@ fn the_plan_orders_qwen_images_layouts_as_their_projections_do() {
 }
 
 #[test]
+fn a_text_is_common_only_over_nvlink() {
+    let is_common = |hardware: Hardware| {
+        let mut all = estimates(&qwen_image(), 8, &hardware, false).into_iter();
+        let config = all.find(|own| own.config.to_string() == "--usp 8").unwrap().tuned;
+        crate::Tokens::common(crate::Topology { config, index: 0 }, [32]).is_some()
+    };
+    let linked = |speed| Hardware { link: link(speed), ..Hardware::default() };
+    let hardware = [linked(300e9), linked(100e9), linked(25e9), Hardware { hosts: 2, ..linked(300e9) }];
+    assert_eq!(hardware.map(is_common), [true, true, false, false]);
+}
+
+#[test]
 fn chunks_are_chosen_for_slow_links_unless_weights_are_streamed() {
     let usp = |hardware: &Hardware, streams| {
         estimates(&z_image(0.0), 2, hardware, streams)
@@ -217,18 +229,19 @@ fn chunks_are_chosen_for_slow_links_unless_weights_are_streamed() {
             .unwrap()
     };
     let pcie = Hardware { link: link(25e9), ..Hardware::default() };
-    assert_eq!(usp(&Hardware::default(), false).chunk_tokens, 0);
-    assert_eq!(usp(&Hardware { memory_bytes: 16 << 30, ..pcie }, true).chunk_tokens, 0);
+    assert_eq!(usp(&Hardware::default(), false).tuned.chunk_tokens, Some(0));
+    assert_eq!(usp(&Hardware { memory_bytes: 16 << 30, ..pcie }, true).tuned.chunk_tokens, Some(0));
 
     let (chosen, model) = (usp(&pcie, false), z_image(0.0));
     let whole = seconds(&model, &chosen.config, &pcie, model.defaults.size, Streamed::default());
-    assert!(chosen.chunk_tokens > 0 && whole / chosen.seconds > 1.3, "{chosen:?} against {whole}");
+    assert!(chosen.tuned.chunk_tokens > Some(0) && whole / chosen.seconds > 1.3, "{chosen:?} against {whole}");
 }
 
 #[test]
 fn tensor_parallelism_takes_chunks_even_over_nvlink() {
     let all = estimates(&z_image(0.0), 2, &Hardware::default(), false);
-    let chunked: Vec<_> = all.iter().filter(|own| own.chunk_tokens > 0).map(|own| own.config.to_string()).collect();
+    let chunked: Vec<_> =
+        all.iter().filter(|own| own.tuned.chunk_tokens > Some(0)).map(|own| own.config.to_string()).collect();
     assert_eq!(chunked, ["-tp 2"]);
 }
 

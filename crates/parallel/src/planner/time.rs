@@ -3,7 +3,7 @@
 use omni_core::{DiffusionParallelConfig as Config, ModelInfo, Size, Streamed, Workload};
 
 use super::Hardware;
-use super::block::{Block, VALUE_BYTES};
+use super::block::{Block, VALUE_BYTES, prompt_tokens};
 use super::traffic::Traffic;
 
 /// The prompt, the PNG and the reply, which no layout speeds up.
@@ -23,7 +23,8 @@ pub(super) fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, s
     let tokens = pixels / shape.pixels_per_token as f64 + (reference_tokens + vision_tokens + padded_text) as f64;
     let traffic = Traffic::new(config, hardware);
     let sequences = if model.guided_by_default() { 2.0 / config.cfg_parallel_size as f64 } else { 1.0 };
-    let block = Block { shape, config, hardware, traffic: &traffic, sequences, tokens }.seconds();
+    let text_tokens = vision_tokens + prompt_tokens(shape);
+    let block = Block { shape, config, hardware, traffic: &traffic, sequences, tokens, text_tokens }.seconds();
 
     let latent_bytes = LATENT_BYTES_PER_PIXEL * pixels;
     let share = latent_bytes / (config.ulysses_degree * config.ring_degree) as f64;

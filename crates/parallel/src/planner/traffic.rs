@@ -60,6 +60,11 @@ impl<'a> Traffic<'a> {
         }
     }
 
+    /// See [`Config::has_slow_links`].
+    pub fn has_slow_links(&self) -> bool {
+        self.ulysses.hardware.link.is_pcie() || self.ulysses.leaving > 0
+    }
+
     /// Whether any of the exchanges that every block makes goes between hosts. The others are made once a step or less.
     pub fn is_heavy_between_hosts(&self) -> bool {
         [self.tensor, self.ulysses, self.ring].iter().any(|exchange| exchange.leaving > 0)
