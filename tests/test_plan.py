@@ -7,6 +7,7 @@ import pytest
 
 from tests.process import launch
 from tests.reference.checkpoint import Recipe, write_checkpoint
+from tests.reference.published import MODELS
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +31,10 @@ def plan(tmp_path_factory):
 @pytest.mark.parametrize(
     ("model", "flags", "measured"),
     [
-        ("z-image-turbo", "", 20.2),
-        ("z-image-turbo", "-q fp8", 14.9),
-        ("qwen-image", "", 51.5),
-        ("qwen-image", "-q fp8", 45.2),
+        ("z-image-turbo", "", 20.4),
+        ("z-image-turbo", "-q fp8", 15.1),
+        ("qwen-image", "", 52.2),
+        ("qwen-image", "-q fp8", 45.9),
     ],
 )
 def test_the_memory_is_within_five_percent_above_the_drivers_figure(plan, model, flags, measured):
@@ -61,7 +62,13 @@ def test_every_remedy_makes_the_model_fit(plan, model, flags, expected):
 
 
 @pytest.mark.parametrize(
-    ("model", "flags", "cap"), [("qwen-image", "", 23), ("qwen-image", "-q fp8", 15), ("z-image-turbo", "-q fp8", 7.5)]
+    ("model", "flags", "cap"),
+    [
+        ("qwen-image", "", 23),
+        ("qwen-image", "-q fp8", 15),
+        ("qwen-image-edit-2511", "", 23),
+        ("z-image-turbo", "-q fp8", 7.5),
+    ],
 )
 def test_a_small_gpu_streams_no_more_than_it_must(plan, model, flags, cap):
     def row(more):
@@ -72,6 +79,13 @@ def test_a_small_gpu_streams_no_more_than_it_must(plan, model, flags, cap):
     assert float(resident[2]) < float(quicker[2]) < float(capped[2])
     streamed = float(re.fullmatch(r"  streams ([\d.]+) GiB", capped[3])[1])
     assert 0 < streamed - (float(resident[1]) - float(capped[1])) < 1  # the buffer that the weights pass through
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_no_weight_is_counted_as_streamed_twice(plan, model):
+    resident = re.search(r"^one rank +([\d.]+)", plan(model, "--gpu-memory 200"), re.MULTILINE)
+    least = re.search(r"^one rank +([\d.]+) .*does not fit", plan(model, "--gpu-memory 0.5"), re.MULTILINE)
+    assert 1 < float(least[1]) < float(resident[1])
 
 
 def test_a_pass_has_room_for_what_the_text_stream_keeps_from_being_reused(plan):
