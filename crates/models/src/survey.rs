@@ -148,8 +148,8 @@ struct SampleJob {
     /// For [`Timesteps::AT_ONCE`] steps.
     modulate: Cost,
     pass: Cost,
-    /// A pass whose text is not [common](Tokens::common). Only its operations count.
-    with_spread_text: Cost,
+    /// If the job's text is [common](Tokens::common), a pass whose text is too long for that. Only its operations count.
+    with_spread_text: Option<Cost>,
     /// See [`Driver::modulation_rows`].
     modulation_rows: usize,
     /// Decodes of two sizes, each with its image tokens.
@@ -211,7 +211,8 @@ impl SampleJob {
             let sequence = &networks.start(&longest, guidance, patches, &references, &Adapters::NONE)?;
             networks.predict(&[Step { sequence, ..step }])
         };
-        let with_spread_text = if may_be_common { dry.measure(pass_with_longest_text)?.1 } else { pass.clone() };
+        let with_spread_text =
+            may_be_common.then(|| dry.measure(pass_with_longest_text)).transpose()?.map(|(_, cost)| cost);
 
         // Tiling starts beyond the size of one tile. From there on, memory grows linearly with or without it.
         let tiling = networks.rank.topology.config.vae_use_tiling;
@@ -312,9 +313,8 @@ impl SampleJob {
     /// Each kind of operation, once. With chunks, any linear layer of a pass may also run beside an exchange.
     fn operations(&self, has_chunks: bool) -> Vec<Operation> {
         let vae = [&self.decodes[0].1, &self.encode_starts[0], &self.encode_reference];
-        let stages = [&self.see, &self.encode, &self.start, &self.modulate, &self.pass, &self.with_spread_text]
-            .into_iter()
-            .chain(vae);
+        let stages = [&self.see, &self.encode, &self.start, &self.modulate, &self.pass];
+        let stages = stages.into_iter().chain(&self.with_spread_text).chain(vae);
         let in_chunks = self.pass.operations.iter().filter_map(|operation| match *operation {
             Operation::Linear { shape, .. } if has_chunks => {
                 Some(Operation::Linear { shape, beside_exchange: true, is_minor: false })

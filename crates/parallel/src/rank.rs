@@ -65,14 +65,13 @@ impl<B: Backend> Rank<B> {
         sends: impl IntoIterator<Item = Message<B::Tensor>>,
         receives: impl IntoIterator<Item = Message<B::Tensor>>,
     ) -> Result<ExchangeId> {
-        self.enclose(group, sends, receives);
-        let [sends, receives] = self.enclosed.take();
-        if sends.is_empty() && receives.is_empty() {
-            return Ok(ExchangeId::default());
+        let id @ ExchangeId(number) = self.enclose(group, sends, receives);
+        if id != ExchangeId::default() {
+            let [sends, receives] = self.enclosed.take();
+            self.transport.as_ref().expect("a rank that is alone has no peers").exchange(sends, receives)?;
+            self.started.set(number);
         }
-        self.transport.as_ref().expect("a rank that is alone has no peers").exchange(sends, receives)?;
-        self.started.update(|count| count + 1);
-        Ok(ExchangeId(self.started.get()))
+        Ok(id)
     }
 
     /// As [`exchange`](Self::exchange), but the messages wait for the next one, and so add no latency of their own. Waiting for
