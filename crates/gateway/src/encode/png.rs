@@ -8,6 +8,7 @@
 //! for 2048x2048. This module spends three times as long in all, on files that are 7% smaller, but spreads the work: it
 //! is slower on two cores, and takes 4 ms for 1024x1024 on a GPU's host. `compare_with_the_png_crate` measures both.
 
+use std::cell::RefCell;
 use std::io;
 
 use omni_core::Image;
@@ -25,6 +26,17 @@ const FILTER_PAETH: u8 = 4;
 /// AUTOMATIC1111's name for the text chunk that holds a picture's settings.
 const SETTINGS_KEYWORD: &str = "parameters";
 
+thread_local! {
+    /// Making a stream can take longer than deflating a strip, so each thread keeps one. Filtered pictures have runs, but few
+    /// longer-range matches that would repay the search. Negative bits mean no header.
+    static STREAM: RefCell<Deflate> = RefCell::new(Deflate::new_with_config(DeflateConfig {
+        level: 1,
+        window_bits: -15,
+        strategy: Strategy::Rle,
+        ..DeflateConfig::default()
+    }));
+}
+
 struct Strip {
     deflated: Vec<u8>,
     /// The checksum and length of the filtered rows.
@@ -38,7 +50,7 @@ pub fn write(file: &mut Vec<u8>, image: &Image, settings: Option<&str>) -> Resul
     let blank = vec![0; stride];
     let strips = image.rgb.par_chunks(strip_bytes).enumerate().map(|(index, rows)| {
         let above = if index == 0 { &blank } else { &image.rgb[index * strip_bytes - stride..][..stride] };
-        deflate(&filter(above, rows))
+        STREAM.with_borrow_mut(|stream| deflate(stream, &filter(above, rows)))
     });
     // Even a single strip goes to rayon's pool: deflating leaves megabytes in a thread's heap, and the number of tokio's
     // blocking threads, which call this, is not bounded.
@@ -84,10 +96,8 @@ fn paeth(left: u8, up: u8, corner: u8) -> u8 {
     if to_left <= to_up.min(to_corner) { left } else { other }
 }
 
-fn deflate(filtered: &[u8]) -> io::Result<Strip> {
-    // Filtered pictures have runs, but few longer-range matches that would repay the search. Negative bits: no header.
-    let config = DeflateConfig { level: 1, window_bits: -15, strategy: Strategy::Rle, ..DeflateConfig::default() };
-    let mut stream = Deflate::new_with_config(config);
+fn deflate(stream: &mut Deflate, filtered: &[u8]) -> io::Result<Strip> {
+    stream.reset();
     let mut deflated = vec![0; zlib_rs::compress_bound(filtered.len()) + 64];
     let status = stream.compress(filtered, &mut deflated, DeflateFlush::SyncFlush);
     status.map_err(|error| io::Error::other(error.as_str()))?;
@@ -123,6 +133,18 @@ mod tests {
                 assert!(decoded == image.rgb, "{width}x{height}, bytes up to {brightest}");
             }
         }
+    }
+
+    #[test]
+    fn a_file_does_not_depend_on_what_its_threads_wrote_before() {
+        let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+        let written = |grain| {
+            let mut file = Vec::new();
+            one_thread.install(|| write(&mut file, &picture(200, grain), None)).unwrap();
+            file
+        };
+        let [first, other, again] = [3.0, 0.0, 3.0].map(written);
+        assert!(first == again && first != other);
     }
 
     /// Waves of several lengths under grain of up to `grain` levels. A grain of 3 compresses about as a photograph does.
