@@ -112,6 +112,9 @@ pub(crate) trait Denoiser<B: Backend> {
         None
     }
 
+    /// Whether any block has a [stream for the text](Batch::image_and_text) beside the image's.
+    fn has_text_stream(&self) -> bool;
+
     /// Whether references are modulated as at timestep 0, which tells the model that they have no noise.
     fn references_at_timestep_zero(&self) -> bool {
         false

@@ -201,9 +201,8 @@ impl SampleJob {
         log.take_groups();
         let (_, pass) = dry.measure(|| networks.predict(std::slice::from_ref(&step)))?;
         order.pass = log.take_groups();
-        // Only a dual-stream block has minor work, and only there can a text be common.
-        let is_dual_stream = pass.operations.iter().any(|own| matches!(own, Operation::Linear { is_minor: true, .. }));
-        let may_be_common = is_dual_stream && Tokens::common(networks.rank.topology, [text_tokens]).is_some();
+        let has_text_stream = networks.driver.denoiser().has_text_stream();
+        let may_be_common = has_text_stream && Tokens::common(networks.rank.topology, [text_tokens]).is_some();
         // The layers of a text that is too long to be common have other shapes, which a GPU should rehearse too.
         let pass_with_longest_text = || -> Result<_> {
             let rows = dry.tensor(spec.prompts.max_tokens(), embedding.rows.cols(), Precision::Model);

@@ -169,6 +169,10 @@ impl<B: Backend> Denoiser<B> for Dit<B> {
         self.image_in.forward(cx, patches)
     }
 
+    fn has_text_stream(&self) -> bool {
+        true
+    }
+
     fn blocks(&self) -> usize {
         self.dual_blocks.len() + self.single_blocks.len()
     }

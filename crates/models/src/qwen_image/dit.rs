@@ -107,6 +107,10 @@ impl<B: Backend> Denoiser<B> for Dit<B> {
         self.zero_cond_t
     }
 
+    fn has_text_stream(&self) -> bool {
+        true
+    }
+
     fn blocks(&self) -> usize {
         self.blocks.len()
     }

@@ -112,6 +112,10 @@ impl<B: Backend> Denoiser<B> for Dit<B> {
         Some(&self.image_padding)
     }
 
+    fn has_text_stream(&self) -> bool {
+        false
+    }
+
     fn blocks(&self) -> usize {
         self.image_refiner.len() + self.layers.len()
     }
