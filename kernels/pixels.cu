@@ -12,13 +12,13 @@ KERNEL void from_pixels(Matrix out, Matrix rgb) {
     out.packed(pixel, 0) = pack(values);
 }
 
-// `out` starts with a flag word, zero on entry, that is set if any value is NaN or infinite. The RGB bytes follow it.
+// `out` starts with the RGB bytes. Its last word is a flag, zero on entry, that is set if any value is NaN or infinite.
 KERNEL void pixels(Matrix out, Matrix x) {
     const i64 pixel = blockIdx.x * blockDim.x + threadIdx.x;
     if (pixel >= x.rows) return;
     const Eight values = unpack(x.packed(pixel, 0));
-    u32* flag = static_cast<u32*>(out.data);
-    u8* rgb = reinterpret_cast<u8*>(flag + 1) + 3 * pixel;
+    u32* flag = static_cast<u32*>(out.data) + out.cols - 1;
+    u8* rgb = static_cast<u8*>(out.data) + 3 * pixel;
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
         if (!isfinite(values[i])) *flag = 1;

@@ -60,17 +60,18 @@ pub(super) fn upload_pixels(cuda: &Cuda, rgb: &[u8]) -> Result<GpuTensor> {
 
 pub(super) fn pixels(cuda: &Cuda, x: &GpuTensor) -> Result<Vec<u8>> {
     const FLAG: usize = 4;
-    let bytes = FLAG + 3 * x.rows();
-    let out = cuda.empty(1, bytes.div_ceil(4), Precision::Full)?;
+    let flag_at = (3 * x.rows()).next_multiple_of(FLAG);
+    let out = cuda.empty(1, flag_at / FLAG + 1, Precision::Full)?;
     // SAFETY: `out` has room for the flag and the pixels, and there is a thread for each pixel.
     unsafe {
-        result::memset_d8_async(out.address, 0, FLAG, cuda.gpu.raw_stream()).or_fail("clearing a flag")?;
+        result::memset_d8_async(out.address + flag_at as u64, 0, FLAG, cuda.gpu.raw_stream())
+            .or_fail("clearing a flag")?;
         cuda.launch("pixels", Grid::covering(x.rows()), &[&out.unaligned_view(), &x.bf16(x.rows(), x.cols())?])?;
     }
-    // The flag is fetched by itself, since taking it off the front of the pixels would move them all.
-    let mut rgb = fetch::<u8>(cuda, &out.slice_cols(1..out.cols()))?;
-    rgb.truncate(bytes - FLAG);
-    if fetch::<u32>(cuda, &out.slice_cols(0..1))? == [0] { Ok(rgb) } else { Err(Error::NotFinite) }
+    let mut rgb = fetch::<u8>(cuda, &out)?;
+    let is_finite = rgb[flag_at..] == [0; FLAG];
+    rgb.truncate(3 * x.rows());
+    if is_finite { Ok(rgb) } else { Err(Error::NotFinite) }
 }
 
 /// Copies to the host all the memory from the first value of `x` to its last. Waits for the GPU.
