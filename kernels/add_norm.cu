@@ -11,6 +11,9 @@
 // The kernels differ in the TERMS of the sublayer's output. `norm_alone` has none, and so needs fewer registers. In
 // `add_two_norm`, the output is `branch + second`, each with its own scales.
 //
+// `add_norm_plain` takes no `factors`, and loads `x` only when it needs it. It then has so few registers that a multiprocessor
+// holds eight rows of Z-Image, and so one wave holds all of a 512x512 image.
+//
 // The norm reads the sum in f32. In the kernels whose names end in `_rounded` it reads the sum as it is stored, in bf16, and
 // so gives the bits that it would in a launch of its own.
 //
@@ -64,20 +67,21 @@ struct Values {
     }
 };
 
-template <int TERMS, bool INT8, bool ROUNDED>
+template <int TERMS, bool INT8, bool ROUNDED, bool SCALED = true>
 INLINE void add_and_norm(Matrix sum, Matrix normed, Codes quantized, Matrix x, Matrix branch, Factors factors, Norm branch_norm,
                          Matrix gate, int tanh_gate, Norm norm, Matrix scale, Matrix shift, const Packing& packing,
                          Matrix second, Factors second_factors) {
     __shared__ BlockReducer::Scratch scratch;
     BlockReducer block{scratch};
     const Row row(x.cols);
+    if (!SCALED) factors = {};
     // Rows are taken last to first, since those that the GEMM wrote last are the likeliest to be in L2.
     const int index = x.rows - 1 - blockIdx.x, sequence = packing.sequence_of(index);
     const float per_value = __fdividef(1, x.cols);
     Values y{row};
     follow_previous_kernel();
 
-    // All loads are issued before any is used, so that their latencies overlap.
+    // The loads are issued before any is used, so that their latencies overlap.
     uint4 stream[PIECES] = {}, sums[PIECES], second_sums[PIECES];
     const auto load = [&](uint4 (&pieces)[PIECES], const Matrix& m) {
         // FP8's scales and biases need the room in L1. Without them, loads through L1 are a little quicker.
@@ -85,7 +89,7 @@ INLINE void add_and_norm(Matrix sum, Matrix normed, Codes quantized, Matrix x, M
     };
     if (TERMS > 0) load(sums, branch);
     if (TERMS > 1) load(second_sums, second);
-    load(stream, x);
+    if (SCALED) load(stream, x);
 
     if (TERMS > 0) {
         const float row_scale = factors.of_row(index);
@@ -103,6 +107,7 @@ INLINE void add_and_norm(Matrix sum, Matrix normed, Codes quantized, Matrix x, M
         if (tanh_gate) y.combine(gate, sequence, [](float x, float gate) { return x * tanh_fast(gate); });
         else y.combine(gate, sequence, [](float x, float gate) { return x * gate; });
     }
+    if (!SCALED) load(stream, x);
     UNROLLED(piece, PIECES) {
         const Eight before = unpack(stream[piece]);
         EACH(i) y.pieces[piece][i] = TERMS > 0 ? y.pieces[piece][i] + before[i] : before[i];
@@ -124,22 +129,23 @@ INLINE void add_and_norm(Matrix sum, Matrix normed, Codes quantized, Matrix x, M
     row.each([&](int piece, int at) { codes[at] = encode(y.pieces[piece], stretch); });
 }
 
-#define ADD_NORM(NAME, TERMS, INT8, ROUNDED)                                                                          \
-    KERNEL void __maxnreg__(TERMS == 0 ? 56 : TERMS == 1 ? 80 : 96)                                                   \
+#define ADD_NORM(NAME, REGISTERS, ...)                                                                                \
+    KERNEL void __maxnreg__(REGISTERS)                                                                                \
         NAME(Matrix sum, Matrix normed, Codes quantized, Matrix x, Matrix branch, Factors factors, Norm branch_norm,  \
              Matrix gate, int tanh_gate, Norm norm, Matrix scale, Matrix shift, BY_VALUE Packing packing,             \
              Matrix second, Factors second_factors) {                                                                 \
-        add_and_norm<TERMS, INT8, ROUNDED>(sum, normed, quantized, x, branch, factors, branch_norm, gate, tanh_gate,  \
-                                           norm, scale, shift, packing, second, second_factors);                      \
+        add_and_norm<__VA_ARGS__>(sum, normed, quantized, x, branch, factors, branch_norm, gate, tanh_gate, norm,     \
+                                  scale, shift, packing, second, second_factors);                                     \
     }
 
-ADD_NORM(norm_alone, 0, false, false)
-ADD_NORM(norm_alone_int8, 0, true, false)
-ADD_NORM(add_norm, 1, false, false)
-ADD_NORM(add_norm_int8, 1, true, false)
-ADD_NORM(add_norm_rounded, 1, false, true)
-ADD_NORM(add_norm_int8_rounded, 1, true, true)
-ADD_NORM(add_two_norm, 2, false, false)
-ADD_NORM(add_two_norm_int8, 2, true, false)
-ADD_NORM(add_two_norm_rounded, 2, false, true)
-ADD_NORM(add_two_norm_int8_rounded, 2, true, true)
+ADD_NORM(norm_alone, 56, 0, false, false)
+ADD_NORM(norm_alone_int8, 56, 0, true, false)
+ADD_NORM(add_norm, 80, 1, false, false)
+ADD_NORM(add_norm_plain, 64, 1, false, false, false)
+ADD_NORM(add_norm_int8, 80, 1, true, false)
+ADD_NORM(add_norm_rounded, 80, 1, false, true)
+ADD_NORM(add_norm_int8_rounded, 80, 1, true, true)
+ADD_NORM(add_two_norm, 96, 2, false, false)
+ADD_NORM(add_two_norm_int8, 96, 2, true, false)
+ADD_NORM(add_two_norm_rounded, 96, 2, false, true)
+ADD_NORM(add_two_norm_int8_rounded, 96, 2, true, true)

@@ -20,9 +20,14 @@ KERNEL void sum(Matrix out, Matrix terms) {
     const auto [row, col, inside] = place_in(out);
     if (!inside) return;
     Eight total{};
-    for (i64 term = row; term < terms.rows; term += out.rows) {
-        const Eight x = load(terms, term, col);
-        EACH(i) total[i] += x[i];
+    // So many loads are in flight together.
+    constexpr int BATCH = 4;
+    for (i64 first = row; first < terms.rows; first += BATCH * out.rows) {
+        Eight x[BATCH] = {};
+        const auto term = [&](int turn) { return first + i64(turn) * out.rows; };
+        if (terms.is_f32) UNROLLED(turn, BATCH) { if (term(turn) < terms.rows) x[turn] = load_f32(terms.f32(term(turn), col)); }
+        else UNROLLED(turn, BATCH) x[turn] = unpack(term(turn) < terms.rows ? terms.packed(term(turn), col) : uint4{});
+        UNROLLED(turn, BATCH) EACH(i) total[i] += x[turn][i];
     }
     store(out, row, col, total);
 }

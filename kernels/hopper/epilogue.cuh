@@ -7,6 +7,7 @@
 //
 // In FP8 the bias comes with the scales, either before that rounding or during the next tile.
 #pragma once
+#include "rope.cuh"
 #include "segments.cuh"
 
 // The columns of a *run*. A tile has two runs, which for SwiGLU are of the gate projection and of the up projection.
@@ -20,14 +21,6 @@ constexpr bool CAN_UNROLL = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >=
 // What follows the scales and the bias. `Rope` is the work of `qk_norm_rope.cu`, for heads of RUN and adjacent pairs. `Add`
 // multiplies by a gate, and adds the result to what the output holds.
 enum class Finish { None, Gelu, Swiglu, Rope, Add };
-
-// The operands of `Finish::Rope`, whose `weights` are optional. Mirrors `Rope` in the cuda crate.
-struct Rope {
-    Matrix weights, rotations;
-    // The columns at which the keys and the values start.
-    int first_key, first_value;
-    float eps;
-};
 
 // The operands of `Finish::Add`: a row of `values` for each sequence. Mirrors `Gate` in the cuda crate.
 struct Gate {

@@ -61,6 +61,9 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 #define D32(R, i) D16(R, i), D16(R, i + 16)
 #define D64(R, i) D32(R, i), D32(R, i + 32)
 #define D68(R, i) D64(R, i), D4(R, i + 64)
+#define D88(R, i) D68(R, i), D16(R, i + 68), D4(R, i + 84)
+#define D104(R, i) D88(R, i), D16(R, i + 88)
+#define D108(R, i) D104(R, i), D4(R, i + 104)
 #define D120(R, i) D64(R, i), D32(R, i + 64), D16(R, i + 96), D4(R, i + 112), D4(R, i + 116)
 #define D128(R, i) D64(R, i), D64(R, i + 64)
 #define TEN(t) ", %" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9"
@@ -70,6 +73,9 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 #define SLOTS60 SLOTS10 TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
 #define SLOTS64 SLOTS60 ", %60, %61, %62, %63"
 #define SLOTS68 SLOTS64 ", %64, %65, %66, %67"
+#define SLOTS88 SLOTS60 TEN(6) TEN(7) ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define SLOTS104 SLOTS60 TEN(6) TEN(7) TEN(8) TEN(9) ", %100, %101, %102, %103"
+#define SLOTS108 SLOTS104 ", %104, %105, %106, %107"
 #define SLOTS120 SLOTS60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
 #define SLOTS128 SLOTS120 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -83,10 +89,21 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
 SHARED_MMA(mma, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", "1, 1, 0, 0")
 SHARED_MMA(mma, 64, "m64n128k16.f32.bf16.bf16", "%64, %65", "%66", "1, 1, 0, 0")
+SHARED_MMA(mma, 68, "m64n136k16.f32.bf16.bf16", "%68, %69", "%70", "1, 1, 0, 0")
+SHARED_MMA(mma, 88, "m64n176k16.f32.bf16.bf16", "%88, %89", "%90", "1, 1, 0, 0")
+SHARED_MMA(mma, 104, "m64n208k16.f32.bf16.bf16", "%104, %105", "%106", "1, 1, 0, 0")
+SHARED_MMA(mma, 108, "m64n216k16.f32.bf16.bf16", "%108, %109", "%110", "1, 1, 0, 0")
 SHARED_MMA(mma, 120, "m64n240k16.f32.bf16.bf16", "%120, %121", "%122", "1, 1, 0, 0")
 SHARED_MMA(mma, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", "1, 1, 0, 0")
 SHARED_MMA(mma_fp8, 120, "m64n240k32.f32.e4m3.e4m3", "%120, %121", "%122", "1, 1")
 SHARED_MMA(mma_fp8, 128, "m64n256k32.f32.e4m3.e4m3", "%128, %129", "%130", "1, 1")
+
+// The same with more than the 256 columns that one instruction takes.
+template <int COUNT>
+INLINE void mma(float (&d)[COUNT], u64 a, u64 b, bool accumulate) requires (COUNT > 128) {
+    mma(reinterpret_cast<float (&)[68]>(d[0]), a, b, accumulate);
+    mma(reinterpret_cast<float (&)[COUNT - 68]>(d[68]), a, b + (sizeof(Panel<136>) >> 4), accumulate);
+}
 
 // d += a b. `a` is in registers: eight consecutive values of another accumulator, packed as bf16.
 INLINE void mma(float (&d)[64], const u32* a, u64 b) {

@@ -26,7 +26,7 @@ mod transport;
 mod weight;
 mod withheld;
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 
 pub use adapter::{Down, RANK_ALIGNMENT, Shrink, Update};
 pub use candle_core::quantized::GgmlDType;
@@ -37,6 +37,7 @@ pub use error::{Error, Result};
 pub use operands::{
     Activation, Attention, AttentionOutput, Conv, Epilogue, Fade, FeatureMap, Gate, GroupNorm, Linear, Modulation,
     Norm, NormKind, PIXEL_CHANNELS, Partial, Patches, Posterior, QkNormRope, Rescale, Residual, RopeJob, RopePairs,
+    RotatedJob,
 };
 pub use operation::{AttentionShape, LinearShape, Operation, WIDE_HEAD_SCORES};
 pub use packed::{Packed, PackedRun, RowFormat};
@@ -117,6 +118,18 @@ pub trait Backend: 'static {
         Ok(out)
     }
 
+    /// Lays the columns of `pieces` side by side. Nothing is copied if there is only one.
+    fn side_by_side(&self, pieces: &[Self::Tensor]) -> Result<Self::Tensor> {
+        if let [whole] = pieces {
+            return Ok(whole.clone());
+        }
+        let columns = Packing::new(pieces.iter().map(Tensor::cols));
+        let out = self.empty(pieces[0].rows(), columns.rows(), pieces[0].precision())?;
+        let places = columns.sequences().map(|cols| out.slice_cols(cols));
+        self.copy(&places.zip(pieces.iter().cloned()).collect::<Vec<_>>())?;
+        Ok(out)
+    }
+
     /// Adds up, in order, the matrices shaped like `out` that lie end to end in `terms`.
     fn sum(&self, out: &Self::Tensor, terms: &Self::Tensor) -> Result<()>;
 
@@ -126,6 +139,15 @@ pub trait Backend: 'static {
     /// `x Wᵀ + b`, with FP8's scales left for the next operation to apply, which saves a pass over memory.
     fn linear_unscaled(&self, x: &Self::Tensor, layer: &Linear<Self::Tensor>) -> Result<Unscaled<Self::Tensor>> {
         self.linear(x, layer, Epilogue::NONE).map(Unscaled::from)
+    }
+
+    /// [`linear_unscaled`](Self::linear_unscaled) of `pieces` [side by side](Self::side_by_side), which a GPU may read where they are.
+    fn linear_of_pieces(
+        &self,
+        pieces: &[Self::Tensor],
+        layer: &Linear<Self::Tensor>,
+    ) -> Result<Unscaled<Self::Tensor>> {
+        self.linear_unscaled(&self.side_by_side(pieces)?, layer)
     }
 
     /// The result of each of `shrinks` on `x`, which is a layer's input as the layer is given it.
@@ -163,6 +185,19 @@ pub trait Backend: 'static {
         rope: &QkNormRope<'_, Self::Tensor>,
     ) -> Result<Self::Tensor> {
         self.qk_norm_rope(out, self.updated_unscaled(x, layer, updates)?, rope)
+    }
+
+    /// [`rotated_linear`](Self::rotated_linear) for all of `jobs` in one kernel. They have equally many inputs. Does nothing and returns
+    /// false where separate products are quicker.
+    fn try_rotated_linears(&self, _jobs: &[RotatedJob<'_, Self::Tensor>]) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether the second of two calls of [`try_rotated_linears`](Self::try_rotated_linears) beside an exchange gains by being
+    /// [minor](Self::concurrently) work beside the first. Its thread blocks then start *staggered*, as multiprocessors come free.
+    /// Each call is given as the rows and the outputs of its jobs, which have weights in the model precision.
+    fn staggers_projections(&self, _calls: [&[[usize; 2]]; 2]) -> bool {
+        false
     }
 
     /// Adds `gate * (x Wᵀ + b)` to the residual `stream` in place, with a row of `gate` for each sequence of `packing`. Every
@@ -241,13 +276,17 @@ pub trait Backend: 'static {
     /// Scaled dot-product attention within each sequence.
     fn attention(&self, op: &Attention<'_, Self::Tensor>) -> Result<Self::Tensor>;
 
-    /// How much of an [`attention`](Self::attention) to leave for a second call, which hides the exchange of the first's output. That
-    /// exchange sends so many heads of one token each.
+    /// The same, written to `out`.
+    fn attention_into(&self, out: &Self::Tensor, op: &Attention<'_, Self::Tensor>) -> Result<()> {
+        self.copy(&[(out.clone(), self.attention(op)?)])
+    }
+
+    /// How many queries of an [`attention`](Self::attention), up to the `most`, to leave for a second call that hides the exchange of
+    /// the first's output. That exchange sends so many heads of one token each, and a query has so many `scores`, or keys × heads.
     ///
-    /// The amounts are in scores, or queries × keys × heads: from the fewest that are worth a call, to enough for the whole
-    /// exchange. `None` if two smaller calls would leave much of the device idle.
-    fn scores_to_hide(&self, _heads_sent: usize) -> Option<RangeInclusive<usize>> {
-        None
+    /// Zero if two smaller calls would leave much of the device idle.
+    fn queries_to_hide(&self, _heads_sent: usize, _scores: usize, _most: usize) -> usize {
+        0
     }
 
     /// T5's attention: scores are not scaled, and each gets a bias by how far its key lies after its query.
@@ -333,6 +372,17 @@ pub trait Backend: 'static {
         conv: &Conv<Self::Tensor>,
         residual: Option<&Self::Tensor>,
     ) -> Result<FeatureMap<Self::Tensor>>;
+
+    /// [`conv`](Self::conv), of which only these `rows` of pixels are needed. The others may be left undefined.
+    fn conv_for_rows(
+        &self,
+        x: &FeatureMap<Self::Tensor>,
+        conv: &Conv<Self::Tensor>,
+        residual: Option<&Self::Tensor>,
+        _rows: Range<usize>,
+    ) -> Result<FeatureMap<Self::Tensor>> {
+        self.conv(x, conv, residual)
+    }
 
     /// Repeats every pixel twice in both directions.
     fn upsample(&self, x: &FeatureMap<Self::Tensor>) -> Result<FeatureMap<Self::Tensor>>;

@@ -150,6 +150,18 @@ impl<T: Tensor> RopeJob<'_, T> {
     }
 }
 
+/// The arguments of one [`rotated_linear`](crate::Backend::rotated_linear) among [several](crate::Backend::try_rotated_linears).
+pub struct RotatedJob<'a, T> {
+    /// Where the result goes.
+    pub out: T,
+    /// The projection's input.
+    pub x: T,
+    /// The projection.
+    pub layer: Linear<T>,
+    /// The norm and the rotation.
+    pub rope: QkNormRope<'a, T>,
+}
+
 /// The two conventions for pairing a head's features.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RopePairs {

@@ -13,13 +13,11 @@ mod rows;
 mod weight_buffer;
 mod weights;
 
-use std::ops::RangeInclusive;
-
 use omni_backend::{
     Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, Gate, GroupNorm,
     HostWeight, Linear, Modulation, Norm, NormKind, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior,
-    Precision, QkNormRope, Rescale, Residual, Result, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
-    free_host_bytes,
+    Precision, QkNormRope, Rescale, Residual, Result, RotatedJob, Shrink, Tensor, Unscaled, Update, Weight,
+    WeightBuffer, free_host_bytes,
 };
 use rayon::prelude::*;
 
@@ -132,6 +130,13 @@ impl Backend for Cpu {
     }
 
     /// The CPU gains nothing by this. It takes every chance, so that its tests cover the callers' use of a GPU's kernel.
+    fn try_rotated_linears(&self, jobs: &[RotatedJob<'_, Matrix>]) -> Result<bool> {
+        let run =
+            |job: &RotatedJob<'_, Matrix>| self.rotated_linear(Some(&job.out), &job.x, &job.layer, &[], &job.rope);
+        jobs.iter().try_for_each(|job| run(job).map(drop)).map(|()| true)
+    }
+
+    /// The CPU takes every chance of this too, for the same reason.
     fn try_adding_linear(
         &self,
         stream: &Matrix,
@@ -143,6 +148,11 @@ impl Backend for Cpu {
         let gate = Some(Gate { values: gate.clone(), tanh: false });
         let residual = Residual { gate, ..Residual::plain(self.linear_unscaled(x, layer)?) };
         stream.assign(&self.add(stream, &residual, packing)?).map(|()| true)
+    }
+
+    /// The answer changes only the order of the work. This gives the tests' tiny sequences both orders.
+    fn staggers_projections(&self, [first, _]: [&[[usize; 2]]; 2]) -> bool {
+        first.iter().all(|&[rows, _]| rows <= 16)
     }
 
     fn silu(&self, x: &Matrix) -> Result<Matrix> {
@@ -205,9 +215,9 @@ impl Backend for Cpu {
         Ok(attention::attend(op)?.output)
     }
 
-    fn scores_to_hide(&self, heads_sent: usize) -> Option<RangeInclusive<usize>> {
-        // These are not tuned. They give the tests' tiny sequences every case: no late rows, some, and all of a rank's own.
-        Some(32..=24 * heads_sent)
+    fn queries_to_hide(&self, heads_sent: usize, scores: usize, most: usize) -> usize {
+        // This is not tuned. It gives the tests' tiny sequences every case: no late rows, some, and all of a rank's own.
+        (24 * heads_sent / scores).min(most)
     }
 
     fn biased_attention(&self, op: &Attention<'_, Matrix>, bias: &Matrix) -> Result<Matrix> {

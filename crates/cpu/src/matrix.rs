@@ -102,6 +102,7 @@ impl Matrix {
 
     /// `self otherᵀ`.
     pub(crate) fn times_transposed(&self, other: &Self) -> Result<Self> {
+        assert_eq!(self.cols(), other.cols(), "the operands do not fit");
         if self.rows() == 0 {
             return Self::new(Vec::new(), other.rows());
         }

@@ -9,12 +9,10 @@
 //!
 //! A short text may be [common](crate::common_text) to the members instead.
 
-use std::ops::Range;
-
-use omni_backend::{Backend, Precision, QkNormRope, Result, RopePairs, Tensor, Unscaled};
+use omni_backend::{Backend, Linear, Precision, QkNormRope, Result, RopePairs, Tensor, Unscaled, Update};
 
 use crate::head_matrix::HeadMatrix;
-use crate::{Arriving, Heads, Rank, Tokens, all_to_all, solo};
+use crate::{Arriving, Heads, QkvLayer, Rank, Tokens, all_to_all, solo};
 
 /// An attention layer's heads, and what is done to them between the projection and the attention.
 #[derive(Clone)]
@@ -40,51 +38,42 @@ impl<T> HeadLayout<T> {
     }
 }
 
-/// Computes a range of the columns of a QKV projection, for this rank's tokens. The columns are in the order of
-/// [`Heads::weight_rows`].
-pub type Project<'a, T> = Box<dyn Fn(Range<usize>) -> Result<Unscaled<T>> + 'a>;
-
-/// Computes one member's columns of a QKV projection, normalised and rotated, as [`Backend::rotated_linear`] does.
-pub type ProjectRotated<'a, T> = Box<dyn Fn(Option<&T>, Range<usize>, &QkNormRope<'_, T>) -> Result<T> + 'a>;
-
 /// One stream of tokens entering attention. A dual-stream model has two, which attend together.
 pub struct AttentionInput<'a, T> {
+    /// This rank's tokens, as the projection reads them.
+    pub x: &'a T,
     /// The stream's projection.
-    pub project: Project<'a, T>,
-    /// The same together with its norm and rotation, if the two can be fused.
-    pub project_rotated: Option<ProjectRotated<'a, T>>,
+    pub layer: Box<dyn QkvLayer<T> + 'a>,
     /// Whether the projection may run [concurrently](Backend::concurrently) with another stream's.
     pub may_overlap: bool,
     /// The precision that the stream's output layer reads. The output comes in that or in the model's.
     pub wanted: Precision,
     /// The rotations of this rank's tokens.
     pub rotations: &'a T,
+    /// From [`gather_rotations`](crate::gather_rotations). It may be empty if no members are [gathered](Tokens::gathered_members).
+    pub group_rotations: &'a [T],
     /// Which rank holds which tokens.
     pub tokens: &'a Tokens,
     /// The stream's heads.
     pub layout: &'a HeadLayout<T>,
 }
 
-impl<'a, T: Tensor> AttentionInput<'a, T> {
-    /// The same stream, whose projection is `qkv` and has been computed already.
-    pub(crate) fn projected(&self, qkv: Unscaled<T>) -> Self {
-        let project = Box::new(move |columns| Ok(qkv.slice_cols(columns)));
-        Self { project, project_rotated: None, may_overlap: false, wanted: Precision::Model, ..*self }
+impl<T: Tensor> AttentionInput<'_, T> {
+    /// The whole projection of this rank's tokens.
+    pub(crate) fn projected(&self, backend: &impl Backend<Tensor = T>) -> Result<Unscaled<T>> {
+        let (updates, layer) = self.operands()?;
+        backend.updated_unscaled(self.x, &layer, &updates)
     }
 
-    /// The stream's queries, keys and values for the member that is so many `steps` on. They go to `out`, if that is given.
-    pub(crate) fn rotated(&self, backend: &impl Backend<Tensor = T>, out: Option<&T>, steps: usize) -> Result<T> {
-        let rope = self.layout.rope(self.tokens.ulysses.after(steps), self.rotations);
-        let columns = self.layout.heads.qkv_columns(steps..steps + 1);
-        match &self.project_rotated {
-            Some(project) => project(out, columns, &rope),
-            None => backend.qk_norm_rope(out, (self.project)(columns)?, &rope),
-        }
+    /// The same, normalised and rotated, on a rank that attends with all the heads that it projects.
+    pub(crate) fn rotated(&self, backend: &impl Backend<Tensor = T>) -> Result<T> {
+        let (updates, layer) = self.operands()?;
+        backend.rotated_linear(None, self.x, &layer, &updates, &self.layout.rope(0, self.rotations))
     }
 
-    /// The same for this rank's own heads, which are a whole round of steps on.
-    pub(crate) fn own_rotated(&self, backend: &impl Backend<Tensor = T>, out: Option<&T>) -> Result<T> {
-        self.rotated(backend, out, self.tokens.ulysses.size)
+    fn operands(&self) -> Result<(Vec<Update<T>>, Linear<T>)> {
+        let columns = self.layout.heads.qkv_columns(1..self.layout.heads.ulysses.size + 1);
+        Ok((self.layer.updates(self.x, None, &columns)?, self.layer.columns(columns)?))
     }
 }
 
@@ -95,14 +84,13 @@ pub fn attend<B: Backend>(
     inputs: &[AttentionInput<'_, B::Tensor>],
     causal: bool,
 ) -> Result<Vec<Arriving<B::Tensor>>> {
-    let AttentionInput { ref project, wanted, rotations, tokens, layout, .. } = inputs[0];
-    let heads = &layout.heads;
-    if heads.ulysses.size > tokens.ulysses.size {
+    let AttentionInput { wanted, rotations, tokens, layout, .. } = inputs[0];
+    if layout.heads.ulysses.size > tokens.ulysses.size {
         return Ok(solo::attend_by_block(rank, inputs, causal)?.into_iter().map(Arriving::from).collect());
     }
     if layout.quantized && [inputs.len(), tokens.ulysses.size, tokens.ring.size] == [1; 3] {
         // With nothing to gather or send, one kernel can both rotate and quantise the projection.
-        let (qkv, rope) = (project(0..heads.qkv_width(0))?, layout.rope(0, rotations));
+        let (qkv, rope) = (inputs[0].projected(&rank.backend)?, layout.rope(0, rotations));
         let for_fp8 = if wanted == Precision::Fp8 { 0..tokens.packing.rows() } else { 0..0 };
         let output = rank.backend.rope_quantized_attention(qkv, &rope, &tokens.packing, for_fp8)?;
         return Ok(vec![output.in_fp8.unwrap_or(output.values).into()]);

@@ -8,12 +8,12 @@
 //!   projection travels in that form, which halves its traffic and loses nothing.
 
 use std::iter;
-use std::ops::Range;
 
-use omni_backend::{Backend, Packing, Precision, Result, Tensor, Unscaled};
+use omni_backend::{Backend, Packing, Precision, Result, Tensor};
 
-use crate::head_matrix::{HeadMatrix, Projected};
-use crate::{Arriving, ExchangeId, HeadLayout, Rank, Tokens};
+use crate::head_matrix::HeadMatrix;
+use crate::qkv::{self, Source};
+use crate::{Arriving, ExchangeId, HeadLayout, QkvLayer, Rank, Tokens};
 
 /// One chunk of a matrix that has a row for each token, on its way between the members of a Ulysses group.
 pub struct SharedChunk<T> {
@@ -39,7 +39,8 @@ fn places_of_others(tokens: &Tokens, chunk: usize) -> Packing {
     Packing::new(tokens.ulysses.others().map(|member| tokens.chunk_of(member, chunk).len()))
 }
 
-/// The rotary table of each member of the Ulysses group, given this rank's `own`.
+/// The rotary table of each member of the Ulysses group, given this rank's `own`. The others arrive with the next exchange, and
+/// so no later than the tokens that they are for.
 pub fn gather_rotations<B: Backend>(rank: &Rank<B>, tokens: &Tokens, own: &B::Tensor) -> Result<Vec<B::Tensor>> {
     let group = tokens.ulysses;
     let table = |member| match member == group.me {
@@ -48,20 +49,16 @@ pub fn gather_rotations<B: Backend>(rank: &Rank<B>, tokens: &Tokens, own: &B::Te
     };
     let tables = (0..group.size).map(table).collect::<Result<Vec<_>>>()?;
     let receives = group.others().map(|from| (from, tables[from].clone()));
-    rank.wait_for(rank.exchange(group, group.others().map(|to| (to, own.clone())), receives)?)?;
+    rank.enclose(group, group.others().map(|to| (to, own.clone())), receives);
     Ok(tables)
 }
-
-/// Computes a range of the columns of a QKV projection, in the order of [`Heads::weight_rows`](crate::Heads::weight_rows),
-/// for the tokens of one or more members. The packing has each member's rows of every sequence, member after member.
-pub type ProjectTokens<'a, T> = Box<dyn Fn(&T, Packing, Range<usize>) -> Result<Unscaled<T>> + 'a>;
 
 /// One stream of tokens entering attention in chunks. See [`AttentionInput`](crate::AttentionInput).
 pub struct GatheredInput<'a, T> {
     /// What the projection reads, for each of the [chunks](Tokens::chunks).
     pub chunks: Vec<SharedChunk<T>>,
     /// The stream's projection.
-    pub project: ProjectTokens<'a, T>,
+    pub layer: Box<dyn QkvLayer<T> + 'a>,
     /// From [`gather_rotations`].
     pub rotations: &'a [T],
     /// Which rank holds which tokens.
@@ -106,27 +103,27 @@ pub fn attend_gathered<B: Backend>(
     matrix.attend(qkv, false, Precision::Model)
 }
 
-/// Projects this rank's heads of `x`, which is one `chunk` of the tokens of these `members`, into `qkv`.
+/// Projects this rank's heads of `x`, which is one `chunk` of the tokens of these `members`, into `filled`.
 fn fill<B: Backend>(
     matrix: &HeadMatrix<'_, B>,
-    qkv: &B::Tensor,
+    filled: &B::Tensor,
     (index, input): (usize, &GatheredInput<'_, B::Tensor>),
     chunk: usize,
     members: &[usize],
     x: &B::Tensor,
 ) -> Result<()> {
-    let &GatheredInput { ref project, rotations, tokens, layout, .. } = input;
-    if x.rows() * qkv.cols() == 0 {
+    let &GatheredInput { ref layer, rotations, tokens, layout, .. } = input;
+    if x.rows() == 0 {
         return Ok(());
     }
     let rows_of = |member: usize| tokens.chunk_of(member, chunk);
     let packings: Vec<_> = members.iter().map(|&own| tokens.packing_of(own).slice_rows(rows_of(own))).collect();
     let packing = Packing::new(packings.iter().flat_map(Packing::sequences).map(|rows| rows.len()));
-    let projected = project(x, packing, layout.heads.own_qkv_columns())?;
     let places = Packing::new(packings.iter().map(Packing::rows));
-    let of_member = |(&member, place): (&usize, Range<usize>)| {
-        let (rows, rotations) = (rows_of(member), &rotations[member]);
-        Projected { input: index, member, rows, qkv: projected.slice_rows(place), rotations, layout }
-    };
-    matrix.fill(qkv, &members.iter().zip(places.sequences()).map(of_member).collect::<Vec<_>>())
+    let parts = members.iter().zip(places.sequences()).flat_map(|(&member, place)| {
+        let rope = layout.rope(tokens.ulysses.me, &rotations[member]);
+        matrix.parts(filled, index, member, rows_of(member), [place.start, 0], &rope)
+    });
+    let source = Source { x, packing: Some(packing), parts: parts.collect() };
+    qkv::project(&matrix.rank.backend, &**layer, layout.heads.own_qkv_columns(), vec![source])
 }

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use omni_backend::{Attention, AttentionOutput, Backend, Packing, Precision, Result, RopeJob, Tensor, Unscaled};
+use omni_backend::{Attention, AttentionOutput, Backend, Packing, Precision, QkNormRope, Result, Tensor};
 
+use crate::qkv::Part;
 use crate::{HeadLayout, Rank, Tokens, ring};
 
 /// Where each token lies in the matrix that has this rank's heads of the tokens of all members of its Ulysses group.
@@ -63,11 +64,16 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
         sliced.sequences().enumerate().filter(|(_, among)| !among.is_empty()).map(of_sequence).collect()
     }
 
+    /// [`rows`](Self::rows), in as few ranges as possible.
+    fn joined_rows(&self, input: usize, member: usize, rows: Range<usize>) -> Vec<[Range<usize>; 2]> {
+        let join = |run: &[[Range<usize>; 2]]| [0, 1].map(|side| run[0][side].start..run[run.len() - 1][side].end);
+        self.rows(input, member, rows).chunk_by(|[a, _], [b, _]| a.end == b.start).map(join).collect()
+    }
+
     /// The rows that hold this rank's tokens of one input, in as few ranges as possible.
     pub fn runs(&self, input: usize) -> Vec<Range<usize>> {
         let tokens = self.inputs[input];
-        let rows = self.rows(input, tokens.ulysses.me, 0..tokens.packing.rows());
-        rows.chunk_by(|[a, _], [b, _]| a.end == b.start).map(|run| run[0][0].start..run[run.len() - 1][0].end).collect()
+        self.joined_rows(input, tokens.ulysses.me, 0..tokens.packing.rows()).into_iter().map(|[rows, _]| rows).collect()
     }
 
     /// The views of `matrix` that hold `rows` of a member's tokens of one input.
@@ -81,18 +87,24 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
         self.rank.backend.empty(self.pieces.rows(), heads.qkv_width(heads.ulysses.me), Precision::Model)
     }
 
-    /// Normalises and rotates this rank's heads of some tokens into their places in `matrix`.
-    pub fn fill(&self, matrix: &B::Tensor, projections: &[Projected<'_, B::Tensor>]) -> Result<()> {
-        let mut jobs = Vec::new();
-        for Projected { input, member, rows, qkv, rotations, layout } in projections {
-            jobs.extend(self.rows(*input, *member, rows.clone()).into_iter().map(|[place, among]| RopeJob {
-                out: matrix.slice_rows(place),
-                rows: rows.start + among.start..rows.start + among.end,
-                qkv: qkv.slice_rows(among),
-                op: layout.rope(layout.heads.ulysses.me, rotations),
-            }));
-        }
-        self.rank.backend.qk_norm_ropes(&jobs)
+    /// The parts that put this rank's heads of `rows` of a member's tokens of one input into `matrix`. Their projection has them
+    /// from its `corner` on, and `rope` has the rotations of all the member's tokens.
+    pub fn parts<'r>(
+        &self,
+        matrix: &B::Tensor,
+        input: usize,
+        member: usize,
+        rows: Range<usize>,
+        [top, left]: [usize; 2],
+        rope: &QkNormRope<'r, B::Tensor>,
+    ) -> Vec<Part<'r, B::Tensor>> {
+        let part = |[place, among]: [Range<usize>; 2]| Part {
+            out: matrix.slice_rows(place),
+            corner: [top + among.start, left],
+            first_rotation: rows.start + among.start,
+            rope: QkNormRope { ..*rope },
+        };
+        self.joined_rows(input, member, rows.clone()).into_iter().filter(|_| matrix.cols() > 0).map(part).collect()
     }
 
     /// Attention over the filled matrix `qkv`, with some of this rank's `key_heads`. It may round the rows `for_fp8`.
@@ -117,11 +129,12 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
         }
     }
 
-    /// Attention for only these `rows` of the filled matrix `qkv`, without a ring or a mask, and not in 8 bits.
-    pub fn attend_for(&self, qkv: &B::Tensor, rows: Range<usize>) -> Result<B::Tensor> {
+    /// Writes these `rows` of `out` with attention over the filled matrix `qkv`, without a ring or a mask, and not in 8 bits.
+    pub fn attend_for(&self, out: &B::Tensor, qkv: &B::Tensor, rows: Range<usize>) -> Result<()> {
         let keys = self.sequences(0);
         let (all, queries) = (self.operands(qkv, &keys, false), &keys.slice_rows(rows.clone()));
-        self.rank.backend.attention(&Attention { q: all.q.slice_rows(rows), queries, ..all })
+        let op = Attention { q: all.q.slice_rows(rows.clone()), queries, ..all };
+        self.rank.backend.attention_into(&out.slice_rows(rows), &op)
     }
 
     /// The rows of each sequence, in the matrix of member `ring` of the ring.
@@ -138,15 +151,4 @@ impl<'a, B: Backend> HeadMatrix<'a, B> {
     fn operands<'p>(&self, qkv: &B::Tensor, sequences: &'p Packing, causal: bool) -> Attention<'p, B::Tensor> {
         Attention::over(qkv, self.own_heads(), self.layout.heads.size, sequences, causal)
     }
-}
-
-/// This rank's heads of some `rows` of a `member`'s tokens of one `input`, as they leave the projection.
-pub(crate) struct Projected<'a, T> {
-    pub input: usize,
-    pub member: usize,
-    pub rows: Range<usize>,
-    pub qkv: Unscaled<T>,
-    /// Those of all the member's tokens.
-    pub rotations: &'a T,
-    pub layout: &'a HeadLayout<T>,
 }

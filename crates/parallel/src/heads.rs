@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Group, Topology, split};
+use crate::{Group, Topology};
 
 /// A layer's heads. Tensor parallelism gives this rank some to project, and Ulysses splits those among its members for
 /// attention.
@@ -45,9 +45,11 @@ impl Heads {
         })
     }
 
-    /// The heads that a Ulysses member attends with, counted from the first that this rank projects.
+    /// The heads that a Ulysses member attends with, counted from the first that this rank projects. The members that have one
+    /// more are evenly spaced, from the first on, so that any few neighbours have about as many heads as any others.
     pub(crate) fn attended_by(&self, member: usize) -> Range<usize> {
-        split(self.projected.len(), self.ulysses.size, member)
+        let start = |member: usize| (self.projected.len() * member).div_ceil(self.ulysses.size);
+        start(member)..start(member + 1)
     }
 
     /// The columns of a member's queries, keys and values together.

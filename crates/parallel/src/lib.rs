@@ -7,6 +7,7 @@
 
 mod all_reduce;
 mod all_to_all;
+mod arriving;
 mod attention;
 mod chunks;
 mod common_text;
@@ -15,6 +16,7 @@ mod gauge;
 mod head_matrix;
 mod heads;
 mod planner;
+mod qkv;
 mod rank;
 mod returning;
 mod ring;
@@ -25,14 +27,15 @@ mod tokens;
 mod topology;
 
 pub use all_reduce::EnclosedSum;
-pub use attention::{AttentionInput, HeadLayout, ProjectRotated, attend};
-pub use common_text::Scattering;
+pub use arriving::Arriving;
+pub use attention::{AttentionInput, HeadLayout, attend};
+pub use common_text::{CommonText, FillText, attend_with_common_text};
 pub use gathered::{GatheredInput, SharedChunk, attend_gathered, gather_rotations};
 pub use gauge::{Cluster, Gauge, LinkFault, Route, matrix_rate};
 pub use heads::Heads;
 pub use planner::{Estimate, Hardware, Link, check, plan, three_digits};
+pub use qkv::QkvLayer;
 pub use rank::{ExchangeId, Rank, Share};
-pub use returning::Arriving;
 pub use strip::Strip;
 pub use tiles::{Scaling, Tiling, run_tiles};
 pub use tokens::Tokens;

@@ -8,30 +8,7 @@ use std::ops::Range;
 use omni_backend::{Backend, Precision, Result, Tensor};
 
 use crate::head_matrix::HeadMatrix;
-use crate::{ExchangeId, Rank, chunks, split};
-
-/// Attention's output for some of this rank's tokens, of which other ranks' heads may still be on their way.
-pub struct Arriving<T> {
-    output: T,
-    exchange: ExchangeId,
-    /// The parts of `output` that are missing, each with the tensor that has its values.
-    missing: Vec<(T, T)>,
-}
-
-impl<T> From<T> for Arriving<T> {
-    fn from(output: T) -> Self {
-        Self { output, exchange: ExchangeId::default(), missing: Vec::new() }
-    }
-}
-
-impl<T: Tensor> Arriving<T> {
-    /// The whole output. Work that is enqueued before this call hides the exchange.
-    pub fn wait(self, rank: &Rank<impl Backend<Tensor = T>>) -> Result<T> {
-        rank.wait_for(self.exchange)?;
-        rank.backend.copy(&self.missing)?;
-        Ok(self.output)
-    }
-}
+use crate::{Arriving, Rank, chunks, split};
 
 /// The output for one chunk of one input.
 struct Parcel<T> {
@@ -60,15 +37,12 @@ impl<B: Backend> HeadMatrix<'_, B> {
     /// Attends with all this rank's heads at once, or with [half at a time](Self::splits_heads).
     fn attend_by_heads(&self, qkv: &B::Tensor) -> Result<Vec<Parcel<B::Tensor>>> {
         let (heads, parts) = (&self.layout.heads, if self.splits_heads() { 2 } else { 1 });
-        let mut parcels = Vec::new();
+        let mut parcels = self.empty_parcels();
         for part in 0..parts {
             let heads_of = |member: usize| split(heads.attended_by(member).len(), parts, part);
             let attended = self.attend_with(qkv, heads_of(heads.ulysses.me), false, 0..0)?.values;
-            if part == 0 {
-                parcels = self.empty_parcels()?;
-            }
             self.send_back(&attended, &heads_of, &mut parcels, part + 1 == parts)?;
-            self.keep_own(&attended, 0, &heads_of, &mut parcels);
+            self.keep_own(&attended, &heads_of, &mut parcels);
         }
         Ok(parcels)
     }
@@ -76,10 +50,13 @@ impl<B: Backend> HeadMatrix<'_, B> {
     /// Attends for the rows before `first_late`, and for the [others](Self::late_rows) while that output travels.
     fn attend_late(&self, qkv: &B::Tensor, first_late: usize) -> Result<Vec<Parcel<B::Tensor>>> {
         let heads_of = |member: usize| 0..self.layout.heads.attended_by(member).len();
-        let (early, mut parcels) = (self.attend_for(qkv, 0..first_late)?, self.empty_parcels()?);
-        self.send_back(&early, &heads_of, &mut parcels, true)?;
-        self.keep_own(&early, 0, &heads_of, &mut parcels);
-        self.keep_own(&self.attend_for(qkv, first_late..qkv.rows())?, first_late, &heads_of, &mut parcels);
+        let width = self.own_heads() * self.layout.heads.size;
+        let (attended, mut parcels) =
+            (self.rank.backend.empty(qkv.rows(), width, Precision::Model)?, self.empty_parcels());
+        self.attend_for(&attended, qkv, 0..first_late)?;
+        self.send_back(&attended, &heads_of, &mut parcels, true)?;
+        self.attend_for(&attended, qkv, first_late..qkv.rows())?;
+        self.keep_own(&attended, &heads_of, &mut parcels);
         Ok(parcels)
     }
 
@@ -91,10 +68,8 @@ impl<B: Backend> HeadMatrix<'_, B> {
         let (last, sequences) = (tokens.sequences() - 1, self.sequences(0));
         let heads_sent = (sequences.rows() - tokens.packing.rows()) * heads;
         let suits = is_plain && heads_sent > 0 && !self.inputs.iter().any(|input| input.are_chunked());
-        let Some(scores) = backend.scores_to_hide(heads_sent).filter(|_| suits) else { return 0 };
-        let scores_of_row = (heads * sequences.sequence(last).len()).max(1);
-        let rows = (scores.end() / scores_of_row).min(tokens.packing.sequence(last).len());
-        if scores.contains(&(rows * scores_of_row)) { rows } else { 0 }
+        let scores = (heads * sequences.sequence(last).len()).max(1);
+        if suits { backend.queries_to_hide(heads_sent, scores, tokens.packing.sequence(last).len()) } else { 0 }
     }
 
     /// Whether any sequence is long enough to [split its heads](chunks::splits_heads). With batch invariance none does, since
@@ -135,15 +110,17 @@ impl<B: Backend> HeadMatrix<'_, B> {
 
     /// Every parcel, in the order of sending. The last input is the text, if there is one. It is short and goes first, so its
     /// layers can hide the image's transfer.
-    fn empty_parcels(&self) -> Result<Vec<Parcel<B::Tensor>>> {
-        let (mut parcels, width) = (Vec::new(), self.layout.heads.features().len());
-        for (input, tokens) in self.inputs.iter().enumerate().rev() {
-            for (chunk, rows) in tokens.chunks().enumerate() {
-                let output = self.rank.backend.empty(rows.len(), width, Precision::Model)?;
-                parcels.push(Parcel { input, chunk, arriving: output.into() });
-            }
-        }
-        Ok(parcels)
+    fn empty_parcels(&self) -> Vec<Parcel<B::Tensor>> {
+        let width = self.layout.heads.features().len();
+        let of_input = |input: usize| {
+            let parcel = move |(chunk, rows): (usize, Range<usize>)| Parcel {
+                input,
+                chunk,
+                arriving: Arriving::new([rows.len(), width]),
+            };
+            self.inputs[input].chunks().enumerate().map(parcel)
+        };
+        (0..self.inputs.len()).rev().flat_map(of_input).collect()
     }
 
     /// Trades this rank's `attended` heads of the others' tokens for their heads of its own. `heads_of` says which of its heads
@@ -171,18 +148,19 @@ impl<B: Backend> HeadMatrix<'_, B> {
     ) -> Result<()> {
         let (backend, group) = (&self.rank.backend, self.inputs[0].ulysses);
         let (mut sends, mut receives) = (Vec::new(), Vec::new());
-        for &mut Parcel { input, chunk, arriving: Arriving { ref output, ref mut missing, .. } } in &mut *parcels {
+        for &mut Parcel { input, chunk, ref mut arriving } in &mut *parcels {
             let tokens = self.inputs[input];
-            let own = self.rows(input, group.me, tokens.chunk_of(group.me, chunk));
+            let rows = tokens.chunk_of(group.me, chunk);
+            let own = self.rows(input, group.me, rows.clone());
             for member in group.others() {
                 let holder = if tokens.are_common { group.me } else { member };
                 let pieces = self.pieces(attended, input, holder, tokens.chunk_of(holder, chunk));
                 sends.extend(pieces.into_iter().map(|piece| (member, piece)));
-                let columns = self.columns(output, member, heads_of(member));
-                if columns.cols() > 0 {
-                    let message = backend.empty(output.rows(), columns.cols(), Precision::Model)?;
+                let columns = self.columns(member, heads_of(member));
+                if !columns.is_empty() {
+                    let message = backend.empty(rows.len(), columns.len(), Precision::Model)?;
                     receives.extend(own.iter().map(|[_, rows]| (member, message.slice_rows(rows.clone()))));
-                    missing.push((columns, message));
+                    arriving.pieces.push(([0, columns.start], message));
                 }
             }
         }
@@ -192,30 +170,24 @@ impl<B: Backend> HeadMatrix<'_, B> {
         Ok(())
     }
 
-    /// Gives `parcels` this rank's own tokens in `attended`, which is the output for the matrix's rows from `first` on.
+    /// Gives `parcels` this rank's own tokens in `attended`.
     fn keep_own(
         &self,
         attended: &B::Tensor,
-        first: usize,
         heads_of: &impl Fn(usize) -> Range<usize>,
         parcels: &mut [Parcel<B::Tensor>],
     ) {
         let me = self.inputs[0].ulysses.me;
-        for &mut Parcel { input, chunk, arriving: Arriving { ref output, ref mut missing, .. } } in parcels {
-            let columns = self.columns(output, me, heads_of(me));
-            for [rows, among] in self.rows(input, me, self.inputs[input].chunk_of(me, chunk)) {
-                let (start, end) = (rows.start.max(first), rows.end.min(first + attended.rows()));
-                if start < end {
-                    let place = columns.slice_rows(among.start + start - rows.start..among.start + end - rows.start);
-                    missing.push((place, attended.slice_rows(start - first..end - first)));
-                }
-            }
+        let columns = self.columns(me, heads_of(me));
+        for &mut Parcel { input, chunk, ref mut arriving } in parcels.iter_mut().filter(|_| !columns.is_empty()) {
+            let own = self.rows(input, me, self.inputs[input].chunk_of(me, chunk)).into_iter();
+            arriving.pieces.extend(own.map(|[rows, among]| ([among.start, columns.start], attended.slice_rows(rows))));
         }
     }
 
-    /// The columns of a parcel's `output` for some of the `heads` that a `member` attends with.
-    fn columns(&self, output: &B::Tensor, member: usize, heads: Range<usize>) -> B::Tensor {
+    /// The columns of a parcel for some of the `heads` that a `member` attends with.
+    fn columns(&self, member: usize, heads: Range<usize>) -> Range<usize> {
         let first = self.layout.heads.attended_by(member).start;
-        output.slice_cols(self.layout.heads.query_features(first + heads.start..first + heads.end))
+        self.layout.heads.query_features(first + heads.start..first + heads.end)
     }
 }

@@ -5,9 +5,10 @@
 
 use omni_backend::{Backend, Packing, Precision, Result, Tensor, Unscaled};
 
-use crate::{AttentionInput, HeadLayout, Heads, Rank, Topology, attend};
+use crate::head_matrix::HeadMatrix;
+use crate::{AttentionInput, HeadLayout, Heads, Rank, Topology};
 
-/// As [`attend`], for heads that are [spread](Heads::spread) and tokens that are not.
+/// As [`attend`](crate::attend), for heads that are [spread](Heads::spread) and tokens that are not.
 pub(crate) fn attend_by_block<B: Backend>(
     rank: &Rank<B>,
     inputs: &[AttentionInput<'_, B::Tensor>],
@@ -18,8 +19,7 @@ pub(crate) fn attend_by_block<B: Backend>(
     let columns = Packing::new(blocks.iter().map(|block| block.iter().map(|rows| rows.len()).sum()));
     // The text, which is the last input, comes first. A rank that shares an image has its weights streamed in that order, or
     // else together.
-    let mut projected =
-        inputs.iter().rev().map(|input| (input.project)(0..columns.rows())).collect::<Result<Vec<_>>>()?;
+    let mut projected = inputs.iter().rev().map(|input| input.projected(backend)).collect::<Result<Vec<_>>>()?;
     projected.reverse();
     let room = |qkv: &Unscaled<B::Tensor>| backend.empty(qkv.raw().rows(), heads.features().len(), Precision::Model);
     let outputs = projected.iter().map(room).collect::<Result<Vec<_>>>()?;
@@ -28,14 +28,38 @@ pub(crate) fn attend_by_block<B: Backend>(
         let own = Heads::whole(Topology::SINGLE, queries.len() / heads.size, keys.len() / heads.size, heads.size);
         let layouts = inputs.iter().map(|input| HeadLayout { heads: own.clone(), ..input.layout.clone() });
         let layouts: Vec<_> = layouts.collect();
-        let block = inputs.iter().zip(&projected).zip(&layouts).map(|((input, qkv), layout)| AttentionInput {
-            layout,
-            ..input.projected(qkv.slice_cols(columns.clone()))
-        });
-        let attended = attend(rank, &block.collect::<Vec<_>>(), causal)?;
-        let attended = attended.into_iter().map(|output| output.wait(rank)).collect::<Result<Vec<_>>>()?;
+        let block: Vec<_> = projected.iter().map(|qkv| qkv.slice_cols(columns.clone())).collect();
+        let attended = attend_projected(rank, inputs, &layouts, &block, causal)?;
         let places = outputs.iter().map(|output| output.slice_cols(queries.clone()));
         backend.copy(&places.zip(attended).collect::<Vec<_>>())?;
     }
     Ok(outputs)
+}
+
+/// Attention with one block of heads. Each of `inputs` has its layout of that block, and its projection for it.
+fn attend_projected<B: Backend>(
+    rank: &Rank<B>,
+    inputs: &[AttentionInput<'_, B::Tensor>],
+    layouts: &[HeadLayout<B::Tensor>],
+    projections: &[Unscaled<B::Tensor>],
+    causal: bool,
+) -> Result<Vec<B::Tensor>> {
+    let (backend, rope) = (&rank.backend, |index: usize| layouts[index].rope(0, inputs[index].rotations));
+    let matrix = HeadMatrix::new(rank, &layouts[0], inputs.iter().map(|input| input.tokens).collect());
+    let filled = match projections {
+        [only] if layouts[0].quantized => {
+            let packing = &inputs[0].tokens.packing;
+            return Ok(vec![backend.rope_quantized_attention(only.clone(), &rope(0), packing, 0..0)?.values]);
+        }
+        [only] => backend.qk_norm_rope(None, only.clone(), &rope(0))?,
+        _ => {
+            let (filled, mut jobs) = (matrix.empty()?, Vec::new());
+            for (index, qkv) in projections.iter().enumerate() {
+                let parts = matrix.parts(&filled, index, 0, 0..qkv.raw().rows(), [0, 0], &rope(index));
+                jobs.extend(parts.iter().map(|part| part.rope_job(qkv)));
+            }
+            backend.qk_norm_ropes(&jobs).map(|()| filled)?
+        }
+    };
+    matrix.attend(filled, causal, Precision::Model)?.into_iter().flatten().map(|output| output.wait(rank)).collect()
 }

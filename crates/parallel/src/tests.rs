@@ -1,11 +1,13 @@
 //! Seeded property tests: on random layouts and shapes, ranks on threads must together give what one rank gives.
 
+use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 use std::time::Duration;
 
 use omni_backend::{
-    Backend, Conv, Epilogue, Error, FeatureMap, GroupNorm, Linear, Precision, Result, RopePairs, Tensor,
+    Backend, Conv, Epilogue, Error, FeatureMap, GroupNorm, Linear, Packing, Precision, Result, RopePairs, Tensor,
+    Update,
 };
 use omni_core::DiffusionParallelConfig as Config;
 use omni_cpu::{CPU, Cpu, Matrix, Messages, Wire};
@@ -126,6 +128,36 @@ fn an_enclosed_sum_travels_with_the_next_exchange_or_else_by_itself() {
     }
 }
 
+/// A projection that may have an adapter, which adds a multiple of each token's first feature to the last sequence.
+struct TestLayer<'a> {
+    projection: &'a Linear<Matrix>,
+    tokens: &'a Tokens,
+    is_adapted: bool,
+}
+
+impl QkvLayer<Matrix> for TestLayer<'_> {
+    fn columns(&self, columns: Range<usize>) -> Result<Linear<Matrix>> {
+        Ok(self.projection.outputs(columns))
+    }
+
+    fn is_adapted(&self) -> bool {
+        self.is_adapted
+    }
+
+    fn updates(&self, x: &Matrix, packing: Option<Packing>, columns: &Range<usize>) -> Result<Vec<Update<Matrix>>> {
+        let (packing, sequences) = (packing.unwrap_or_else(|| self.tokens.packing.clone()), self.tokens.sequences());
+        let up = || self.projection.weight.slice_rows(columns.clone()).slice_cols(1..2);
+        let update = |rows: Range<usize>| Update {
+            first_row: rows.start,
+            first_output: 0,
+            shrunk: x.slice_rows(rows).slice_cols(0..1),
+            up: up(),
+        };
+        let last_sequences = packing.sequences().skip(sequences - 1).step_by(sequences);
+        Ok(last_sequences.filter(|rows| self.is_adapted && !rows.is_empty()).map(update).collect())
+    }
+}
+
 /// Attention over one or two streams, with every head and token gathered back: for each stream, for each sequence. The second
 /// stream is common wherever it can be.
 fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) -> Vec<Matrix> {
@@ -156,15 +188,16 @@ fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) 
         (x, rotations, tokens, projection, layout, out)
     };
     let held: Vec<_> = streams.iter().enumerate().map(&mut stream).collect();
+    let table = |tokens: &Tokens, own| {
+        if tokens.are_common { Vec::new() } else { gather_rotations(rank, tokens, own).unwrap() }
+    };
+    let tables: Vec<_> = held.iter().map(|(_, own, tokens, ..)| table(tokens, own)).collect();
     let attended: Vec<Vec<_>> = if held.iter().any(|(_, _, tokens, ..)| tokens.are_chunked()) {
-        let tables: Vec<_> =
-            held.iter().map(|(_, own, tokens, ..)| gather_rotations(rank, tokens, own).unwrap()).collect();
         let inputs = held.iter().zip(&tables).map(|((x, _, tokens, projection, layout, _), rotations)| {
             let send = |(chunk, rows)| SharedChunk::send(rank, tokens, chunk, x.slice_rows(rows)).unwrap();
-            let project = Box::new(move |x: &Matrix, _, outputs| CPU.linear_unscaled(x, &projection.outputs(outputs)));
             GatheredInput {
                 chunks: tokens.chunks().enumerate().map(send).collect(),
-                project,
+                layer: Box::new(TestLayer { projection, tokens, is_adapted: seed.is_multiple_of(3) }),
                 rotations,
                 tokens,
                 layout,
@@ -172,25 +205,23 @@ fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) 
         });
         attend_gathered(rank, inputs.collect()).unwrap()
     } else {
-        let inputs = held.iter().map(|(x, rotations, tokens, projection, layout, _)| {
-            let project = Box::new(move |outputs| CPU.linear_unscaled(x, &projection.outputs(outputs)));
-            AttentionInput {
-                project,
-                project_rotated: None,
-                may_overlap: true,
-                wanted: Precision::Model,
-                rotations,
-                tokens,
-                layout,
-            }
-        });
+        let inputs =
+            held.iter().zip(&tables).map(|((x, rotations, tokens, projection, layout, _), group_rotations)| {
+                AttentionInput {
+                    x,
+                    layer: Box::new(TestLayer { projection, tokens, is_adapted: seed.is_multiple_of(3) }),
+                    group_rotations,
+                    may_overlap: seed.is_multiple_of(2),
+                    wanted: Precision::Model,
+                    rotations,
+                    tokens,
+                    layout,
+                }
+            });
         let attended = match &inputs.collect::<Vec<_>>()[..] {
             [image, text] if text.tokens.are_common => {
-                let scattering = Scattering::start(rank, image, text.tokens).unwrap();
-                [image, text]
-                    .into_iter()
-                    .try_for_each(|input| scattering.fill(input))
-                    .and_then(|()| scattering.attend())
+                let enter = |fill: FillText<'_, Matrix>| fill(text);
+                attend_with_common_text(rank, image, CommonText { tokens: text.tokens, may_overlap: true, enter })
             }
             inputs => attend(rank, inputs, false),
         };
@@ -217,6 +248,7 @@ fn attention_is_the_same_on_any_layout() {
         let config = Config {
             ulysses_degree: rng.random_range(if chunked { 2..5 } else { 1..8 }),
             chunk_tokens: chunked.then(|| rng.random_range(1..4)),
+            has_slow_links: rng.random_bool(0.3),
             ring_degree: rng.random_range(1..4),
             tensor_parallel_size: rng.random_range(1..=heads.min(2)),
             ..Config::SINGLE
@@ -227,12 +259,43 @@ fn attention_is_the_same_on_any_layout() {
         let streams: Vec<Vec<usize>> = (0..rng.random_range(1..3))
             .map(|_| (0..sequences).map(|_| rng.random_range(1..longest)).collect())
             .collect();
-        let expected = attention(&Rank::alone(CPU, Config::SINGLE), seed, heads, &streams);
-        for outputs in on_ranks(config, |rank| attention(rank, seed, heads, &streams)) {
-            outputs
-                .iter()
-                .zip(&expected)
-                .for_each(|(found, expected)| assert_same(found, expected, (config, heads, &streams)));
+        assert_attends_as_one_rank(config, seed, heads, &streams);
+    }
+}
+
+#[test]
+fn attention_is_the_same_on_ranks_that_have_no_tokens_of_a_stream() {
+    for (seed, ulysses_degree, ring_degree) in (0..6).flat_map(|seed| [(seed, 2, 2), (seed, 4, 2), (seed, 7, 1)]) {
+        let config = Config { ulysses_degree, ring_degree, ..Config::SINGLE };
+        for streams in [&[vec![8], vec![1]][..], &[vec![1], vec![8]], &[vec![2, 1]]] {
+            assert_attends_as_one_rank(config, seed, 6, streams);
+        }
+    }
+}
+
+fn assert_attends_as_one_rank(config: Config, seed: u64, heads: usize, streams: &[Vec<usize>]) {
+    let expected = attention(&Rank::alone(CPU, Config::SINGLE), seed, heads, streams);
+    for outputs in on_ranks(config, |rank| attention(rank, seed, heads, streams)) {
+        outputs
+            .iter()
+            .zip(&expected)
+            .for_each(|(found, expected)| assert_same(found, expected, (config, heads, streams)));
+    }
+}
+
+#[test]
+fn any_few_neighbours_have_about_as_many_heads_as_any_others_and_the_first_has_the_most() {
+    for (total, members) in (1..40).flat_map(|total| (2..9).map(move |members| (total, members))) {
+        let heads = Heads::spread(Topology { config: ranks(members), index: 0 }, total, 1);
+        assert!((0..members).flat_map(|member| heads.attended_by(member)).eq(0..total));
+        for few in 1..members {
+            let from = |first: usize| {
+                (first..first + few).map(|member| heads.attended_by(member % members).len()).sum::<usize>()
+            };
+            assert!(
+                (1..members).all(|first| from(first) <= from(0) && from(first) + 1 >= from(0)),
+                "{total} {members}"
+            );
         }
     }
 }

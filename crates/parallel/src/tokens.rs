@@ -3,12 +3,19 @@
 use std::ops::Range;
 
 use omni_backend::Packing;
+use omni_core::DiffusionParallelConfig as Config;
 
 use crate::{Group, Topology, chunks, split};
 
 /// The most tokens of a [common](Tokens::common) text, times the members of its group. The traffic of its sums grows with both,
 /// and beyond this would take longer than the weights that it spares.
 const MOST_COMMON_TOKENS: usize = 768;
+
+/// [`Tokens::gathered_members`]. About a quarter of the members can send their tokens while the heads of the rest are projected.
+/// That is more traffic, so slow links have none. Tensor parallelism leaves fewer heads to project, and as many bytes in a token.
+pub(crate) fn gathered_members(config: &Config) -> usize {
+    if config.has_slow_links { 0 } else { (config.ulysses_degree + 1) / (4 * config.tensor_parallel_size) }
+}
 
 /// The sequences of a batch, shared among the ranks of Ulysses and ring parallelism.
 ///
@@ -24,6 +31,9 @@ pub struct Tokens {
     chunks: usize,
     /// Whether the other members hold this rank's tokens too. `held` then counts none for them.
     pub(crate) are_common: bool,
+    /// How many members of the Ulysses group send this rank their tokens, rather than its heads of those, unless the tokens are
+    /// in chunks. [`all_to_all`](crate::all_to_all) says why.
+    pub gathered_members: usize,
     /// This rank's rows.
     pub packing: Packing,
 }
@@ -38,7 +48,9 @@ impl Tokens {
             sequences.into_iter().map(|parts| (0..group.size).map(|member| share(parts, member)).collect()).collect();
         let packing = Packing::new(held.iter().map(|lengths| lengths[group.me]));
         let chunks = chunks::ulysses_count(&topology.config, held.iter().map(|lengths| lengths[0]).sum());
-        Self { ulysses: topology.ulysses(), ring: topology.ring(), held, chunks, are_common: false, packing }
+        let (ulysses, ring, gathered_members) =
+            (topology.ulysses(), topology.ring(), gathered_members(&topology.config));
+        Self { ulysses, ring, held, chunks, are_common: false, gathered_members, packing }
     }
 
     /// Texts of these `lengths` that every member of the Ulysses group holds whole. Unlike [`whole`](Self::whole) tokens,
@@ -59,6 +71,7 @@ impl Tokens {
             held: packing.sequences().map(held).collect(),
             chunks: 1,
             are_common: true,
+            gathered_members: 0,
             packing,
         })
     }

@@ -20,6 +20,8 @@ pub struct DryRun(Rc<Ledger>);
 struct Ledger {
     /// Whether memory is counted as on a GPU. The CPU stores every precision in f32.
     on_gpu: bool,
+    /// The answer of [`staggers_projections`](crate::Backend::staggers_projections).
+    staggers: bool,
     held_bytes: Cell<usize>,
     /// The sizes of freed tensors that still count as held.
     withheld: Withheld<usize>,
@@ -56,6 +58,11 @@ impl DryRun {
     /// Counts memory as a GPU stores values if `on_gpu`, and otherwise as the CPU does.
     pub fn new(on_gpu: bool) -> Self {
         Self(Rc::new(Ledger { on_gpu, ..Ledger::default() }))
+    }
+
+    /// A dry run of a GPU that [staggers](crate::Backend::staggers_projections) projections of any size.
+    pub fn staggering() -> Self {
+        Self(Rc::new(Ledger { on_gpu: true, staggers: true, ..Ledger::default() }))
     }
 
     /// Runs `work`, and returns its result with its cost.

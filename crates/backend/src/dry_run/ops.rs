@@ -117,6 +117,10 @@ impl Backend for DryRun {
         self.linear(x, layer, epilogue)
     }
 
+    fn staggers_projections(&self, _: [&[[usize; 2]]; 2]) -> bool {
+        self.0.staggers
+    }
+
     fn silu(&self, x: &DryTensor) -> Result<DryTensor> {
         self.like(x, Precision::Model)
     }

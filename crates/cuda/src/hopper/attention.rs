@@ -56,7 +56,7 @@ fn quickest(
     let whole = Tiling::best(queries, heads, multiprocessors);
     let divided = may_divide.then(|| Division::new(queries, keys, heads, multiprocessors)).flatten();
     match divided.filter(|(_, time)| 100 * time < (100 - LEAST_SAVING) * whole.time(multiprocessors)) {
-        Some((division, _)) => (Tiling::new(queries, heads, heads), division),
+        Some((division, _)) => (Tiling::large(queries, heads), division),
         None => {
             let division = Division::none(whole.tiles());
             (whole, division)
@@ -77,8 +77,13 @@ mod tests {
     #[test]
     fn only_uneven_waves_are_divided() {
         // These are the cases of `long_keys_are_divided_among_thread_blocks`, which runs them on a GPU.
-        let uneven: [(&[usize], &[usize], usize); 4] =
-            [(&[200, 0, 7], &[1100, 9, 1025], 2), (&[1032], &[4128], 8), (&[3096], &[2049], 8), (&[650], &[1500], 71)];
+        let uneven: [(&[usize], &[usize], usize); 5] = [
+            (&[200, 0, 7], &[1100, 9, 1025], 2),
+            (&[1032], &[4128], 8),
+            (&[3096], &[2049], 8),
+            (&[1500], &[1500], 36),
+            (&[384], &[2100], 21),
+        ];
         for (queries, keys, heads) in uneven {
             assert_eq!([true, false].map(|may| has_lots(queries, keys, heads, may)), [true, false], "{queries:?}");
         }

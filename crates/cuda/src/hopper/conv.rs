@@ -35,7 +35,7 @@ impl Hopper {
         let &Convolution { side, bias, residual, sweep, .. } = op;
         let (height, width) = (sweep.height as usize, sweep.width as usize);
         let operands = ConvOperands {
-            x: map_of(&op.x, BYTE, &[(width, SIDE), (height, SIDE + 2)])?,
+            x: map_of(&op.x, BYTE, &[(width, SIDE), (op.x.rows() / width, SIDE + 2)])?,
             w: tensor_map(&op.weight, OUTPUTS)?,
             out: op.out.view()?,
             bias,

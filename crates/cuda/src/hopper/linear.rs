@@ -4,8 +4,7 @@ use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Activation, Linear, Packing, Precision, QkNormRope, Result, Tensor, Update};
 
 use super::segments::{Segments, SegmentsView};
-use super::{Hopper, PANEL_BYTES, grid, result_map, tensor_map};
-use crate::gpu::Gpu;
+use super::{Hopper, Multiprocessors, PANEL_BYTES, grid, result_map, tensor_map};
 use crate::kernels::Argument;
 use crate::tensor::{ScalesView, Starts, View, value_bytes};
 use crate::{Cuda, GpuTensor};
@@ -20,10 +19,8 @@ const WARP_ROWS: usize = 16;
 const GROUPS: usize = 2;
 /// The thread blocks of a cluster.
 const BLOCKS: usize = 2;
-/// A cluster lies within one of so many groups of multiprocessors.
-const GROUPS_OF_MULTIPROCESSORS: usize = 8;
 /// How much of the input is expected to stay in L2. The kernel works through the rows in bands of this size.
-const BAND_BYTES: usize = 17 << 20;
+pub(super) const BAND_BYTES: usize = 17 << 20;
 
 /// Mirrors `Maps` in the kernel.
 #[derive(Clone, Copy)]
@@ -71,10 +68,10 @@ struct Gate {
     packing: Starts,
 }
 
-/// Mirrors `Rope` in `epilogue.cuh`.
-#[derive(Default)]
+/// Mirrors `Rope` in `rope.cuh`.
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Rope {
+pub(super) struct Rope {
     weights: View,
     rotations: View,
     first_key: i32,
@@ -83,7 +80,7 @@ struct Rope {
 }
 
 impl Rope {
-    fn new(op: &QkNormRope<'_, GpuTensor>, out: &GpuTensor) -> Result<Self> {
+    pub fn new(op: &QkNormRope<'_, GpuTensor>, out: &GpuTensor) -> Result<Self> {
         let (rotations, first_key, keys) = (op.rotations, op.heads * TILE, op.kv_heads * TILE);
         let found = (rotations.rows(), rotations.cols(), rotations.precision, first_key + 2 * keys);
         assert_eq!(found, (out.rows(), TILE, Precision::Full, out.cols()), "the heads do not fit");
@@ -159,14 +156,6 @@ fn band(x: &GpuTensor, outputs: usize) -> usize {
     if outputs < x.cols() { BLOCKS } else { x.rows().div_ceil(TILE).div_ceil(bands).next_multiple_of(BLOCKS) }
 }
 
-/// The thread blocks that can run at once. Each has a fixed share of the tiles, so one that waited for NCCL would delay them all.
-pub(crate) fn linear_blocks(gpu: &Gpu) -> usize {
-    let free = gpu.free_multiprocessors();
-    // NCCL may leave an odd multiprocessor in each group.
-    let odd = (gpu.multiprocessors - free).min(GROUPS_OF_MULTIPROCESSORS);
-    (free.saturating_sub(odd) / BLOCKS).max(1) * BLOCKS
-}
-
 impl Hopper {
     /// `out = finish(x Wᵀ + b + updates)`, from `x` and W both in bf16 or both in FP8, for a layer that the
     /// [routes](crate::routes) send here. `out` is in bf16, or in FP8 if they [allow](crate::Routes::rounds_in_gemm) that.
@@ -217,7 +206,7 @@ impl Hopper {
         arguments.extend(updates.iter().map(|updates| updates as &dyn Argument));
         let kind = if updates.is_some() { "updated_" } else { "" };
         let kernel = format!("hopper_{kind}{name}{}", if x.precision == Precision::Fp8 { "_fp8" } else { "" });
-        let grid = grid(linear_blocks(&cuda.gpu), GROUPS);
+        let grid = grid(Multiprocessors::of(&cuda.gpu).paired, GROUPS);
         cuda.timed(format_args!("{kind}{name} {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
             // SAFETY: every shape was checked above.
             unsafe { cuda.kernels()?.launch(&kernel, grid, &arguments) }

@@ -17,6 +17,10 @@ const LEAST_TILE_BLOCKS: usize = 16;
 const LEAST_PIECE_BLOCKS: usize = 2;
 /// One thread block adds up all of a tile's pieces, so there are not many more than these.
 const LOTS_PER_TILE: usize = 4;
+/// The key blocks, of 32 KiB each, that are expected to stay in L2.
+const MOST_CACHED_BLOCKS: usize = 640;
+/// Lots are put in step only if that keeps so many percent of them.
+const LEAST_IN_STEP: usize = 85;
 /// What starting a further piece and handing it over add to a lot's time, in key blocks. Adding up a piece takes one more.
 const HANDOVER_BLOCKS: usize = 3;
 
@@ -59,7 +63,7 @@ impl Division {
         Self { whole_tiles: tiles, cuts: vec![Cut::default()] }
     }
 
-    /// The large tiles of so many `heads`, with the last wave and the whole one before it in lots. Also returns when the last
+    /// The large tiles of so many `heads`, with the last wave and perhaps the whole one before it in lots. Also returns when the last
     /// lot ends, in the unit of [`TILE_TIMES`].
     ///
     /// `None` if the sequences are too short, or so unlike that the thread blocks would not come to the lots together.
@@ -76,12 +80,19 @@ impl Division {
                 .step_by(GROUPS)
                 .map(move |first| Tile { blocks, time: TILE_TIMES[(groups - first).min(GROUPS)] })
         };
-        let all: Vec<_> = sequences.into_iter().flat_map(|own| iter::repeat_n(own, heads)).flat_map(of_head).collect();
+        let all: Vec<_> = sequences.iter().flat_map(|&own| iter::repeat_n(own, heads)).flat_map(of_head).collect();
         let multiprocessors = multiprocessors.min(MOST_LOTS);
-        let waves = (all.len() / multiprocessors).saturating_sub(1);
+        // Lots start at different keys, so L2 must hold all the keys of their heads. Otherwise each lot reads them from memory.
+        let fit_l2 = |tiles: usize| tiles * heads * sequences.len() * most <= MOST_CACHED_BLOCKS * all.len();
+        let whole_waves = all.len().div_ceil(multiprocessors) - 1;
+        let one_fewer = (all.len() / multiprocessors).saturating_sub(1);
+        let waves = if fit_l2(all.len() - one_fewer * multiprocessors) { one_fewer } else { whole_waves };
         let tiles = &all[waves * multiprocessors..];
-        let (lots, work) =
-            (multiprocessors.min(LOTS_PER_TILE * tiles.len()), tiles.iter().map(Tile::work).sum::<usize>());
+        let most_lots = multiprocessors.min(LOTS_PER_TILE * tiles.len());
+        // With equally many lots in each tile, those of one head read the same keys at the same time.
+        let in_step = most_lots - most_lots % tiles.len();
+        let lots = if fit_l2(tiles.len()) || 100 * in_step < LEAST_IN_STEP * most_lots { most_lots } else { in_step };
+        let work: usize = tiles.iter().map(Tile::work).sum();
         let handing_over = (HANDOVER_BLOCKS + lots.div_ceil(tiles.len())) * TILE_TIMES[GROUPS];
         let time = waves * TILE_TIMES[GROUPS] + (work / lots + handing_over) / most;
         Some((
@@ -153,6 +164,16 @@ mod tests {
     fn lots_are_equal_in_time_rather_than_in_keys() {
         let (Division { whole_tiles, cuts }, _) = divided(&[192 + 128], &[6400], 1, 2).unwrap();
         assert_eq!((whole_tiles, cuts[1]), (0, Cut { tile: 0, block: 87 }));
+    }
+
+    #[test]
+    fn lots_keep_to_few_heads_or_in_step_if_all_their_keys_would_not_fit_l2() {
+        let whole_and_lots = |rows, keys, multiprocessors| {
+            let (Division { whole_tiles, cuts }, _) = divided(&[rows], &[keys], 6, multiprocessors).unwrap();
+            (whole_tiles, cuts.len() - 1)
+        };
+        assert_eq!([4128, 16_400].map(|keys| whole_and_lots(15_168, keys, 132)), [(264, 132), (396, 132)]);
+        assert_eq!([4128, 16_400].map(|keys| whole_and_lots(1152, keys, 116)), [(0, 116), (0, 108)]);
     }
 
     #[test]

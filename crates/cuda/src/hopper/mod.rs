@@ -9,13 +9,15 @@ mod quantized_attention;
 mod segments;
 mod shrink;
 mod tiles;
+mod transposed_linear;
 
 use cudarc::driver::{result, sys};
 use omni_backend::{Result, Tensor};
 
-pub(crate) use self::linear::{Finish, MOST_UPDATES, linear_blocks, linear_tiling};
+pub(crate) use self::linear::{Finish, MOST_UPDATES, linear_tiling};
 pub(crate) use self::segments::Segments;
-pub(crate) use self::tiles::Results;
+pub(crate) use self::tiles::{Results, TILE_QUERIES};
+pub(crate) use self::transposed_linear::{TransposedJob, TransposedKind, TransposedTiling};
 use crate::GpuTensor;
 use crate::gpu::Gpu;
 use crate::kernels::Grid;
@@ -28,6 +30,8 @@ pub(crate) const SHARED_BYTES: usize = 227 << 10;
 /// The width of a panel, which is the box that one TMA copy brings into shared memory.
 const PANEL_BYTES: usize = 128;
 const WARPGROUP: usize = 128;
+/// A cluster lies within one of so many groups of multiprocessors.
+const GROUPS_OF_MULTIPROCESSORS: usize = 8;
 /// The most dimensions of a tensor map here, which an image has: channels, columns and rows.
 const DIMENSIONS: usize = 3;
 
@@ -54,6 +58,33 @@ impl Hopper {
         };
         let (counter, handovers) = (zeros(size_of::<u32>())?, zeros(lots::HANDOVER_BYTES)?);
         Ok(Self { multiprocessors: gpu.multiprocessors, counter, handovers })
+    }
+}
+
+/// The multiprocessors that a GEMM can count on. Each of its thread blocks has a fixed share of the tiles, so one that waited for
+/// NCCL would delay them all.
+#[derive(Clone, Copy)]
+pub(crate) struct Multiprocessors {
+    pub free: usize,
+    /// Those of them that can run clusters of two thread blocks.
+    pub paired: usize,
+    /// NCCL's multiprocessors, if the GEMM is [staggered](omni_backend::Backend::staggers_projections). It gets those when the
+    /// exchange ends, while the GEMM before it still has the others.
+    pub with_head_start: usize,
+}
+
+impl Multiprocessors {
+    /// Those for the work that is enqueued next.
+    pub fn of(gpu: &Gpu) -> Self {
+        Self::new(gpu.multiprocessors, gpu.free_multiprocessors(), gpu.streams.is_minor())
+    }
+
+    /// So many `free` ones, of `all`.
+    pub fn new(all: usize, free: usize, is_staggered: bool) -> Self {
+        // NCCL may leave an odd multiprocessor in each group.
+        let odd = (all - free).min(GROUPS_OF_MULTIPROCESSORS);
+        let paired = (free.saturating_sub(odd) / 2).max(1) * 2;
+        Self { free, paired, with_head_start: if is_staggered { all - free } else { 0 } }
     }
 }
 

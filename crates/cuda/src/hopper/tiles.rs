@@ -14,9 +14,10 @@ pub(super) const SIZE: usize = 128;
 /// The queries of a warpgroup.
 pub(super) const QUERIES: usize = 64;
 pub(super) const GROUPS: usize = 3;
-/// The relative time of a tile, by the warpgroups that it keeps busy. Fewer hide less of each other's softmax. The time for one
-/// is an estimate, and the others are measured.
-pub(super) const TILE_TIMES: [usize; GROUPS + 1] = [0, 55, 74, 100];
+/// The queries of a large tile.
+pub(crate) const TILE_QUERIES: usize = GROUPS * QUERIES;
+/// The relative time of a tile, by the warpgroups that it keeps busy. Fewer hide less of each other's softmax.
+pub(super) const TILE_TIMES: [usize; GROUPS + 1] = [0, 62, 74, 100];
 /// Those of a large tile, for all three warpgroups, and of a small one for two.
 const LARGE_TIME: usize = TILE_TIMES[GROUPS];
 const SMALL_TIME: usize = TILE_TIMES[GROUPS - 1];
@@ -81,17 +82,17 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// Of so many `heads`, the first `large_heads` have large tiles.
-    pub fn new(queries: &Packing, heads: usize, large_heads: usize) -> Self {
-        let per_head =
-            |groups: usize| queries.sequences().map(|rows| rows.len().div_ceil(groups * QUERIES)).sum::<usize>();
-        Self { large_heads, large: large_heads * per_head(GROUPS), small: (heads - large_heads) * per_head(GROUPS - 1) }
+    /// Large tiles for all of so many `heads`.
+    pub fn large(queries: &Packing, heads: usize) -> Self {
+        Self { large_heads: heads, large: heads * tiles_of_a_head(queries, GROUPS), small: 0 }
     }
 
     /// The tiling that ends soonest. Of equals, the one with the most large tiles.
     pub fn best(queries: &Packing, heads: usize, multiprocessors: usize) -> Self {
-        let options = (0..=heads).rev().map(|large_heads| Self::new(queries, heads, large_heads));
-        options.min_by_key(|option| option.time(multiprocessors)).expect("there are options")
+        let [large, small] = [GROUPS, GROUPS - 1].map(|groups| tiles_of_a_head(queries, groups));
+        let option =
+            |large_heads| Self { large_heads, large: large_heads * large, small: (heads - large_heads) * small };
+        (0..=heads).rev().map(option).min_by_key(|option| option.time(multiprocessors)).expect("there are options")
     }
 
     pub fn tiles(&self) -> usize {
@@ -112,6 +113,11 @@ impl Tiling {
         }
         end
     }
+}
+
+/// The tiles of one head, if each has so many warpgroups.
+fn tiles_of_a_head(queries: &Packing, groups: usize) -> usize {
+    queries.sequences().map(|rows| rows.len().div_ceil(groups * QUERIES)).sum()
 }
 
 #[cfg(test)]

@@ -32,33 +32,43 @@ pub(super) fn empty_log_sum_exp(cuda: &Cuda, op: &Op<'_>) -> Result<GpuTensor> {
 
 /// Room for the output, once the operands' shapes have been checked.
 fn checked_output(cuda: &Cuda, op: &Op<'_>) -> Result<GpuTensor> {
+    let out = cuda.empty(op.q.rows(), op.q.cols(), Precision::Model)?;
+    check_shapes(op, &out).map(|()| out)
+}
+
+fn check_shapes(op: &Op<'_>, out: &GpuTensor) -> Result<()> {
     let (rows, width, size) = (op.queries.rows(), op.q.cols(), op.head_size);
-    let out = cuda.empty(rows, width, Precision::Model)?;
-    op.q.bf16(rows, width)?;
+    op.q.bf16(rows, width).and(out.bf16(rows, width))?;
     [&op.k, &op.v].into_iter().try_for_each(|x| x.bf16(op.keys.rows(), op.k.cols()).map(drop))?;
     assert!(op.k.cols().is_multiple_of(size) && width.is_multiple_of(op.k.cols()), "the heads do not divide");
     assert_eq!(op.queries.sequences().len(), op.keys.sequences().len(), "the sequences do not pair up");
-    Ok(out)
+    Ok(())
 }
 
 /// Returns the output, and also fills in `log_sum_exp` if it is given.
 pub(super) fn attend(cuda: &Cuda, op: &Op<'_>, log_sum_exp: Option<&GpuTensor>) -> Result<GpuTensor> {
     let out = checked_output(cuda, op)?;
+    attend_into(cuda, op, &out, log_sum_exp).map(|()| out)
+}
+
+/// The same with the output in `out`.
+pub(super) fn attend_into(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor, log_sum_exp: Option<&GpuTensor>) -> Result<()> {
+    check_shapes(op, out)?;
     if !cuda.gpu.routes.routes_each_sequence() {
-        return attend_into(cuda, op, &out, log_sum_exp).map(|()| out);
+        return on_one_route(cuda, op, out, log_sum_exp);
     }
     for (own, seen) in sequences(op) {
         let [queries, keys] = [&own, &seen].map(|rows| Packing::new([rows.len()]));
         let (q, k, v) = (op.q.slice_rows(own.clone()), op.k.slice_rows(seen.clone()), op.v.slice_rows(seen));
         let alone = Attention { q, k, v, queries: &queries, keys: &keys, head_size: op.head_size, causal: op.causal };
         let log_sum_exp = log_sum_exp.map(|all| all.slice_cols(own.clone()));
-        attend_into(cuda, &alone, &out.slice_rows(own), log_sum_exp.as_ref())?;
+        on_one_route(cuda, &alone, &out.slice_rows(own), log_sum_exp.as_ref())?;
     }
-    Ok(out)
+    Ok(())
 }
 
 /// Runs checked operands on one route.
-fn attend_into(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor, log_sum_exp: Option<&GpuTensor>) -> Result<()> {
+fn on_one_route(cuda: &Cuda, op: &Op<'_>, out: &GpuTensor, log_sum_exp: Option<&GpuTensor>) -> Result<()> {
     let timed = |enqueue: &dyn Fn() -> Result<()>| timed(cuda, "attention", op, enqueue);
     match route(cuda, op, AttentionShape { partial: log_sum_exp.is_some(), ..AttentionShape::of(op) })? {
         AttentionRoute::Hopper => on_hopper(cuda, op, Results { out, in_fp8: None, log_sum_exp }),

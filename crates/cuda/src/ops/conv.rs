@@ -1,5 +1,7 @@
 //! Convolutions, by their [route](crate::routes).
 
+use std::ops::Range;
+
 use omni_backend::{Backend, Conv, FeatureMap, Precision, Result, Tensor};
 
 use super::elementwise::eight_each;
@@ -73,11 +75,23 @@ impl Convolution {
     }
 }
 
-pub(super) fn conv(cuda: &Cuda, x: &Map, conv: &Conv<GpuTensor>, residual: Option<&GpuTensor>) -> Result<Map> {
-    let (pixels, outputs) = (x.height * x.width, conv.weight.rows());
+/// Hopper's kernel makes only these `rows` of pixels, since a strip's halo would often add a wave of tiles. The others make all.
+pub(super) fn conv(
+    cuda: &Cuda,
+    x: &Map,
+    conv: &Conv<GpuTensor>,
+    residual: Option<&GpuTensor>,
+    rows: Range<usize>,
+) -> Result<Map> {
+    let outputs = conv.weight.rows();
     let route = cuda.gpu.routes.conv(x.values.cols(), outputs)?;
-    let (out, residual) = (cuda.empty(pixels, outputs, Precision::Model)?, View::optional(residual, pixels, outputs)?);
-    Convolution { residual, ..Convolution::new(&out, x, conv)? }.run(cuda, route)?;
+    let rows = if route == ConvRoute::Hopper { rows } else { 0..x.height };
+    let (out, pixels) =
+        (cuda.empty(x.height * x.width, outputs, Precision::Model)?, rows.start * x.width..rows.end * x.width);
+    let residual = View::optional(residual.map(|all| all.slice_rows(pixels.clone())).as_ref(), pixels.len(), outputs)?;
+    let plain = Convolution::new(&out.slice_rows(pixels), x, conv)?;
+    let sweep = Sweep { height: rows.len() as i32, above: plain.sweep.above - rows.start as i32, ..plain.sweep };
+    Convolution { residual, sweep, ..plain }.run(cuda, route)?;
     Ok(x.with(out))
 }
 

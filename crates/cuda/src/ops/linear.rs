@@ -9,9 +9,9 @@ use omni_backend::{
 };
 
 use super::expand::expand;
-use super::int8;
+use super::{int8, transposed};
 use crate::blas::Gemm;
-use crate::hopper::{Finish, linear_blocks};
+use crate::hopper::{Finish, Multiprocessors};
 use crate::kernels::Grid;
 use crate::routes::{LinearRoute, UpdateRoute};
 use crate::tensor::Scales;
@@ -33,7 +33,13 @@ pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, epil
         LinearRoute::BlasThenActivate if precision == Precision::Int8 => {
             int8::quantize(cuda, &linear(cuda, x, layer, Epilogue { activation, ..Epilogue::NONE })?)
         }
-        LinearRoute::BlasThenActivate => activate(cuda, &with_blas(cuda, x, layer, false)?, epilogue),
+        LinearRoute::BlasThenActivate => {
+            let is_gated = epilogue == Epilogue { activation: Activation::Swiglu, ..Epilogue::NONE };
+            if is_gated && let Some(out) = transposed::try_swiglu(cuda, x, layer)? {
+                return Ok(out);
+            }
+            activate(cuda, &with_blas(cuda, x, layer, false)?, epilogue)
+        }
     }
 }
 
@@ -62,13 +68,22 @@ pub(super) fn rotated(
     rope: &QkNormRope<'_, GpuTensor>,
 ) -> Result<GpuTensor> {
     let (shape, heads) = (LinearShape::of(layer, Epilogue::NONE), (rope.rotations.cols(), rope.pairs));
-    let beside_exchange = cuda.gpu.is_exchanging().then(|| linear_blocks(&cuda.gpu));
+    let beside_exchange = cuda.gpu.is_exchanging().then(|| Multiprocessors::of(&cuda.gpu).paired);
     if !cuda.gpu.routes.fuses_rope(&shape, x.rows(), updates.len(), heads, beside_exchange) {
+        if updates.is_empty()
+            && let Some(out) = transposed::try_rotated(cuda, out, x, layer, rope)?
+        {
+            return Ok(out);
+        }
         return cuda.qk_norm_rope(out, cuda.updated_unscaled(x, layer, updates)?, rope);
     }
     let out = out.cloned().map_or_else(|| cuda.empty(x.rows(), shape.outputs, Precision::Model), Ok)?;
     cuda.hopper().linear(cuda, &out, &rounded(cuda, x, shape.precision)?, layer, updates, Finish::Rope(rope))?;
     Ok(out)
+}
+
+pub(super) fn of_pieces(cuda: &Cuda, pieces: &[GpuTensor], layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
+    transposed::try_pieces(cuda, pieces, layer)?.map_or_else(|| unscaled(cuda, &cuda.side_by_side(pieces)?, layer), Ok)
 }
 
 pub(super) fn try_adding(

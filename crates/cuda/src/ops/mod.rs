@@ -11,15 +11,16 @@ mod norm;
 mod rope;
 mod shrink;
 mod transfer;
+mod transposed;
 mod unpack;
 mod wide_head;
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 
 use omni_backend::{
     Attention, AttentionOutput, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm,
     HostWeight, Linear, Modulation, Norm, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior, Precision,
-    QkNormRope, Rescale, Residual, Result, RopeJob, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
+    QkNormRope, Rescale, Residual, Result, RopeJob, RotatedJob, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
 };
 
 pub(crate) use self::conv::{Convolution, Sweep};
@@ -108,6 +109,10 @@ impl Backend for Cuda {
         linear::unscaled(self, x, layer).map(Unscaled::from)
     }
 
+    fn linear_of_pieces(&self, pieces: &[GpuTensor], layer: &Linear<GpuTensor>) -> Result<Unscaled<GpuTensor>> {
+        linear::of_pieces(self, pieces, layer).map(Unscaled::from)
+    }
+
     fn shrink(&self, x: &GpuTensor, shrinks: &[Shrink<GpuTensor>]) -> Result<Vec<GpuTensor>> {
         shrink::shrink(self, x, shrinks)
     }
@@ -131,6 +136,14 @@ impl Backend for Cuda {
         rope: &QkNormRope<'_, GpuTensor>,
     ) -> Result<GpuTensor> {
         linear::rotated(self, out, x, layer, updates, rope)
+    }
+
+    fn try_rotated_linears(&self, jobs: &[RotatedJob<'_, GpuTensor>]) -> Result<bool> {
+        transposed::try_all_rotated(self, jobs)
+    }
+
+    fn staggers_projections(&self, calls: [&[[usize; 2]]; 2]) -> bool {
+        self.gpu.routes.staggers_projections(calls, self.gpu.free_multiprocessors())
     }
 
     fn try_adding_linear(
@@ -218,8 +231,12 @@ impl Backend for Cuda {
         attention::attend(self, op, None)
     }
 
-    fn scores_to_hide(&self, heads_sent: usize) -> Option<RangeInclusive<usize>> {
-        self.gpu.routes.scores_to_hide(heads_sent)
+    fn attention_into(&self, out: &GpuTensor, op: &Attention<'_, GpuTensor>) -> Result<()> {
+        attention::attend_into(self, op, out, None)
+    }
+
+    fn queries_to_hide(&self, heads_sent: usize, scores: usize, most: usize) -> usize {
+        self.gpu.routes.queries_to_hide(heads_sent, scores, most)
     }
 
     fn biased_attention(&self, op: &Attention<'_, GpuTensor>, bias: &GpuTensor) -> Result<GpuTensor> {
@@ -301,7 +318,17 @@ impl Backend for Cuda {
         conv: &Conv<GpuTensor>,
         residual: Option<&GpuTensor>,
     ) -> Result<FeatureMap<GpuTensor>> {
-        conv::conv(self, x, conv, residual)
+        conv::conv(self, x, conv, residual, 0..x.height)
+    }
+
+    fn conv_for_rows(
+        &self,
+        x: &FeatureMap<GpuTensor>,
+        conv: &Conv<GpuTensor>,
+        residual: Option<&GpuTensor>,
+        rows: Range<usize>,
+    ) -> Result<FeatureMap<GpuTensor>> {
+        conv::conv(self, x, conv, residual, rows)
     }
 
     fn upsampled_conv(&self, x: FeatureMap<GpuTensor>, conv: &Conv<GpuTensor>) -> Result<FeatureMap<GpuTensor>> {

@@ -75,6 +75,8 @@ pub(super) fn add_norm(
     // A neighbour's step cache can part a sequence's add from its norm, so with batch invariance that must change nothing.
     let is_rounded = add.is_some() && cuda.gpu.routes.is_batch_invariant();
     let kernel = [terms, if in_int8 { "_int8" } else { "" }, if is_rounded { "_rounded" } else { "" }].concat();
+    let has_scales = residual.is_some_and(|residual| !residual.output.raw().is_finished());
+    let kernel = if kernel == "add_norm" && !has_scales { "add_norm_plain" } else { &kernel };
     // SAFETY: every shape was checked above.
-    unsafe { cuda.launch(&kernel, Grid::of_rows(rows, width), &arguments) }
+    unsafe { cuda.launch(kernel, Grid::of_rows(rows, width), &arguments) }
 }

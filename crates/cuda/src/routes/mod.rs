@@ -10,6 +10,8 @@
 //! | SwiGLU | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |
 //! | GELU or SwiGLU from FP8 to FP8 | `hopper/linear.cu`, likewise, then `hopper/unify_scales.cu` | cuBLASLt, then `activate.cu` | The same |
 //! | A QKV projection with its norm and RoPE | `hopper/linear.cu`, likewise | The layer, then `qk_norm_rope.cu` | The same |
+//! | That or SwiGLU in bf16, where those tiles do not fill the GPU | `hopper/transposed_linear.cu`, if its own do | As above | The same |
+//! | A layer in bf16 whose input is in pieces | `hopper/transposed_linear.cu`, likewise | A copy, then the layer | The same |
 //! | A feed-forward's last layer, and its gated add | `hopper/adding_linear.cu`, likewise | The layer, then `add_norm.cu` | The same |
 //! | Shrinking an input for adapters | `hopper/shrink.cu` from 2,048 rows on | `shrink.cu` | The same |
 //! | A layer with adapters, after that or `mix.cu` | `hopper/updated_linear.cu`, if its tiles fill the GPU | The layer, then `expand.cu` | The same |
@@ -24,14 +26,14 @@
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
 //! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU, RoPE, adding and rounding to FP8
-//! at none. Attention neither rounds nor divides keys. cuBLASLt keeps to one order of its sums.
+//! at none. The transposed GEMM takes nothing. Attention neither rounds nor divides keys. cuBLASLt keeps to one order of its sums.
 
 use std::ops::RangeInclusive;
 
 use omni_backend::{Activation, AttentionShape, Error, LinearShape, Operation, Precision, Result, RopePairs};
 use serde::{Deserialize, Serialize};
 
-use crate::hopper;
+use crate::hopper::{self, Multiprocessors, TransposedKind, TransposedTiling};
 
 /// Kernels read and write this many values at a time.
 pub(crate) const VECTOR: usize = 8;
@@ -48,6 +50,12 @@ const LEAST_ROUNDING_USE: f64 = 0.88;
 /// Beside an exchange cuBLASLt runs without clusters of thread blocks and is slower, so our GEMM wins at a lower use.
 const LEAST_ROPE_USE_BESIDE_EXCHANGE: f64 = 0.85;
 const LEAST_UPDATED_USE: f64 = 0.85;
+/// The same for the transposed GEMM. Its gain is large beside an exchange, and where it saves a copy of its input.
+const LEAST_TRANSPOSED_USE: f64 = 0.92;
+const LEAST_TRANSPOSED_USE_FOR_LARGE_GAIN: f64 = 0.82;
+/// With more rows, a GEMM whose thread blocks start at different times loses more than it gains: they no longer read the same
+/// weights at the same time.
+const MOST_STAGGERED_ROWS: usize = 2100;
 /// Fewer rows than these would leave most of the GPU idle in `hopper/shrink.cu`.
 const LEAST_SHRUNK_ROWS: usize = 2048;
 /// With fewer rows, a pass of `activate.cu` over attention's output is too short to be worth looser scales.
@@ -303,9 +311,12 @@ impl Routes {
         self.uses_hopper_kernels() && !self.batch_invariant
     }
 
-    /// See [`Backend::scores_to_hide`](omni_backend::Backend::scores_to_hide).
-    pub(crate) fn scores_to_hide(&self, heads_sent: usize) -> Option<RangeInclusive<usize>> {
-        self.divides_keys().then_some(LEAST_HIDING_SCORES..=SCORES_PER_EXCHANGE + heads_sent * SCORES_PER_HEAD_SENT)
+    /// See [`Backend::queries_to_hide`](omni_backend::Backend::queries_to_hide). They are whole tiles, so the two launches have no
+    /// more tiles than one would.
+    pub(crate) fn queries_to_hide(&self, heads_sent: usize, scores: usize, most: usize) -> usize {
+        let enough = (SCORES_PER_EXCHANGE + heads_sent * SCORES_PER_HEAD_SENT) / scores;
+        let queries = enough.min(most) / hopper::TILE_QUERIES * hopper::TILE_QUERIES;
+        if self.divides_keys() && queries * scores >= LEAST_HIDING_SCORES { queries } else { 0 }
     }
 
     /// Whether Hopper's GEMM can run the layer, with more than `least_use` of its work useful. Batch-invariant routes
@@ -335,6 +346,36 @@ impl Routes {
         let is_small_gain = shape.precision == Precision::Model && updates == 0;
         let least_use = if is_small_gain { LEAST_USE_FOR_SMALL_GAIN } else { LEAST_ROPE_USE };
         suits && self.takes_hopper_gemm(shape, rows, false, least_use)
+    }
+
+    /// The tiling in which Hopper's transposed GEMM runs layers in bf16, if it is the quickest. Those have so many rows and outputs
+    /// each.
+    pub(crate) fn transposed_tiling(
+        &self,
+        layers: &[[usize; 2]],
+        kind: TransposedKind,
+        multiprocessors: Multiprocessors,
+    ) -> Option<TransposedTiling> {
+        let is_beside_exchange = multiprocessors.free < self.multiprocessors;
+        let least_use = if is_beside_exchange || kind == TransposedKind::Terms {
+            LEAST_TRANSPOSED_USE_FOR_LARGE_GAIN
+        } else {
+            LEAST_TRANSPOSED_USE
+        };
+        let best = || TransposedTiling::best(layers, kind, multiprocessors);
+        (self.uses_hopper_kernels() && !self.batch_invariant).then(best)?.filter(|tiling| tiling.used > least_use)
+    }
+
+    /// See [`Backend::staggers_projections`](omni_backend::Backend::staggers_projections). The exchange leaves so many
+    /// multiprocessors `free`. Both calls must be one kernel, or a pass for RoPE would wait behind the other's GEMM.
+    pub(crate) fn staggers_projections(&self, [first, second]: [&[[usize; 2]]; 2], free: usize) -> bool {
+        let is_one_kernel = |layers, is_staggered| {
+            let multiprocessors = Multiprocessors::new(self.multiprocessors, free, is_staggered);
+            self.transposed_tiling(layers, TransposedKind::Rope, multiprocessors).is_some()
+        };
+        first.iter().all(|&[rows, _]| rows <= MOST_STAGGERED_ROWS)
+            && is_one_kernel(first, false)
+            && is_one_kernel(second, true)
     }
 
     /// Whether Hopper's GEMM adds a layer's gated result to the residual stream. That saves nothing in attention's output layer,

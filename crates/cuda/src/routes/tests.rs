@@ -197,6 +197,75 @@ fn rope_is_fused_for_a_dits_heads_where_the_tiles_fill_a_hopper() {
     }
 }
 
+/// The tokens of a tile and the thread blocks of a cluster.
+fn transposed(
+    routes: &Routes,
+    kind: TransposedKind,
+    jobs: &[[usize; 2]],
+    free: usize,
+    is_staggered: bool,
+) -> Option<(usize, usize)> {
+    let tiling = routes.transposed_tiling(jobs, kind, Multiprocessors::new(132, free, is_staggered));
+    tiling.map(|tiling| (tiling.tokens, tiling.cluster_blocks))
+}
+
+#[test]
+fn the_transposed_gemm_takes_the_tiles_that_fill_its_waves() {
+    let (hopper, heads) = (&gpu("H100"), |count: usize| 3 * 128 * count);
+    let beside = |jobs: &[[usize; 2]], is_staggered| transposed(hopper, TransposedKind::Rope, jobs, 116, is_staggered);
+    assert_eq!(beside(&[[1024, heads(6)]; 2], false), Some((176, 2)));
+    assert_eq!(beside(&[[4096, heads(6)]; 2], false), Some((256, 1)));
+    assert_eq!(beside(&[[1032, heads(7)], [1032, heads(8)]], false), Some((208, 1)));
+    assert_eq!([false, true].map(|is_staggered| beside(&[[1032, heads(8)]; 2], is_staggered)), [None, Some((208, 1))]);
+    assert_eq!(
+        [beside(&[[30, heads(24)]], false), beside(&[[1024, heads(6)]; 9], false), beside(&[[0, 128]], false)],
+        [None; 3]
+    );
+
+    let swiglu = |routes, rows| transposed(routes, TransposedKind::Swiglu, &[[rows, 20_480]], 132, false);
+    assert_eq!([1056, 1088, 1120].map(|rows| swiglu(hopper, rows)), [Some((264, 2)), Some((272, 2)), None]);
+    assert_eq!([swiglu(&gpu("L40S"), 1056), swiglu(&gpu("H100").batch_invariant(true), 1056)], [None; 2]);
+}
+
+#[test]
+fn projections_are_staggered_only_if_both_are_one_short_kernel() {
+    let staggers = |name, rows: usize, sequences: usize| {
+        gpu(name).staggers_projections([&[[rows, 2304]; 2], &vec![[rows / sequences, 2304]; 2 * sequences]], 116)
+    };
+    assert!(staggers("H100", 1024, 1) && staggers("H100", 1024, 2));
+    assert!(
+        !staggers("A100", 1024, 1)
+            && !staggers("H100", 4096, 1)
+            && !staggers("H100", 1024, 6)
+            && !staggers("H100", 64, 1)
+    );
+}
+
+/// These are the shapes of `tests/twins/transposed.rs`.
+#[test]
+fn the_twins_reach_every_kernel_of_the_transposed_gemm() {
+    let alone = |kind, jobs: &[[usize; 2]]| transposed(&gpu("H100"), kind, jobs, 132, false).unwrap();
+    let cases =
+        [(695, 10, 11), (1220, 7, 7), (995, 10, 11), (525, 20, 21), (805, 11, 11), (835, 11, 11), (980, 11, 11)];
+    let found = cases
+        .map(|(rows, first, second)| alone(TransposedKind::Rope, &[[rows, 384 * first], [rows - 2, 384 * second]]));
+    assert_eq!(found, [(176, 2), (208, 2), (256, 2), (264, 2), (208, 1), (216, 1), (256, 1)]);
+    assert_eq!(
+        [alone(TransposedKind::Rope, &[[830, 4 * 384]; 8]), alone(TransposedKind::Terms, &[[2305, 24 * 128]])],
+        [(208, 2), (216, 1)]
+    );
+    let found = [[1043, 160 * 128], [1085, 65 * 128]].map(|job| alone(TransposedKind::Swiglu, &[job]));
+    assert_eq!(found, [(264, 2), (272, 2)]);
+    let found = [[1035, 24 * 128], [1050, 31 * 128]].map(|job| alone(TransposedKind::Terms, &[job; 3]));
+    assert_eq!(found, [(208, 2), (264, 2)]);
+}
+
+#[test]
+fn late_queries_are_whole_tiles_and_enough_to_be_worth_a_launch() {
+    let late = |rows: usize, heads: usize| gpu("H100").queries_to_hide(3 * rows * heads, 4 * rows * heads, rows);
+    assert_eq!([late(4096, 6), late(1024, 6), late(256, 6)], [1152, 960, 0]);
+}
+
 #[test]
 fn every_gpu_has_int8() {
     for name in ["A100", "RTX 3090", "L40S", "H100", "RTX 5090"] {

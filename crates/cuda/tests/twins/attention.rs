@@ -82,8 +82,13 @@ fn long_sequences() {
 #[ignore = "needs a GPU"]
 fn long_keys_are_divided_among_thread_blocks() {
     let gpu = gpu();
-    let cases: [(&[usize], &[usize], usize); 4] =
-        [(&[200, 0, 7], &[1100, 9, 1025], 2), (&[1032], &[4128], 8), (&[3096], &[2049], 8), (&[650], &[1500], 71)];
+    let cases: [(&[usize], &[usize], usize); 5] = [
+        (&[200, 0, 7], &[1100, 9, 1025], 2),
+        (&[1032], &[4128], 8),
+        (&[3096], &[2049], 8),
+        (&[1500], &[1500], 36),
+        (&[384], &[2100], 21),
+    ];
     for case @ (queries, keys, heads) in first_for_races(cases) {
         let (width, [queries, keys]) =
             (heads * 128, &[queries, keys].map(|lengths| Packing::new(lengths.iter().copied())));

@@ -178,3 +178,20 @@ fn pixel_norm() {
         });
     }
 }
+
+/// A strip's halo is read, and need not be written.
+#[test]
+#[ignore = "needs a GPU"]
+fn some_rows_of_a_convolution() {
+    let (height, width) = (34, 21);
+    for gpu in &gpus() {
+        for rows in [1..33, 0..33, 1..34, 20..21] {
+            twins!(gpu, ROUNDED_THRICE, rows, |b, random| {
+                let x = FeatureMap { values: random.model(height * width, 24), height, width };
+                let conv = Conv { weight: random.weight(40, 9 * 24), bias: random.model(40, 1), side: 3 };
+                let out = b.conv_for_rows(&x, &conv, Some(&random.model(height * width, 40)), rows.clone()).unwrap();
+                out.values.slice_rows(rows.start * width..rows.end * width)
+            });
+        }
+    }
+}

@@ -16,6 +16,7 @@ mod invariance;
 mod memory;
 mod quantized_attention;
 mod rows;
+mod transposed;
 mod unpack;
 
 /// `tests/gpu.sh` runs this before the others, which then find the kernels in the cache.

@@ -157,6 +157,11 @@ impl<T: Tensor> AdaptedRows<T> {
         })
     }
 
+    /// Whether they change a `projection`.
+    pub fn affect(&self, projection: usize) -> bool {
+        self.changes(projection).next().is_some()
+    }
+
     /// Shrinks `x`, the input of a `projection`, and returns the updates of the layer that gives only these `outputs`.
     pub fn updates(
         &self,

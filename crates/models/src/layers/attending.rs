@@ -1,13 +1,16 @@
 //! From residual streams to attention's heads, in the form that the streams' tokens call for: whole, in chunks, or with
 //! a common text.
 
-use omni_backend::{Backend, Precision};
+use std::ops::Range;
+
+use omni_backend::{Backend, Linear, Packing, Precision, Update};
 use omni_parallel::{
-    Arriving, AttentionInput, GatheredInput, ProjectRotated, Scattering, SharedChunk, Topology, attend_gathered,
+    Arriving, AttentionInput, CommonText, FillText, GatheredInput, QkvLayer, SharedChunk, Topology, attend_gathered,
+    attend_with_common_text,
 };
 
 use super::attention::Share;
-use super::{Normed, ResidualStream};
+use super::{Normed, Projection, ResidualStream};
 use crate::Result;
 
 /// One stream that enters attention.
@@ -87,7 +90,7 @@ struct Read<'s, 'a, B: Backend> {
 impl<'s, 'a, B: Backend> Read<'s, 'a, B> {
     fn new(Attending { input, precision, .. }: Attending<'s, 'a, B>, gathers: bool) -> Result<Self> {
         if gathers {
-            // The first call waits for all earlier exchanges, so it comes before this stream's chunks are sent.
+            // The tables travel with the stream's first chunk.
             input.stream().group_rotations()?;
         }
         let tokens = gathers.then(|| input.stream().tokens.clone());
@@ -100,23 +103,49 @@ impl<'s, 'a, B: Backend> Read<'s, 'a, B> {
     }
 
     /// The stream as it enters attention in one chunk, with this rank's `share` of its layers.
-    fn entering<'i>(&'i self, Share { qkv, layout, out }: &'i Share<B>) -> AttentionInput<'i, B::Tensor> {
-        let (stream, cx, x) = (self.stream, self.stream.context(), &self.inputs[0]);
-        let rotated: ProjectRotated<'_, _> = Box::new(move |out, outputs, rope| qkv.rotated(cx, out, x, outputs, rope));
-        AttentionInput {
-            project: Box::new(move |outputs| qkv.unscaled(cx, x, outputs)),
-            project_rotated: Some(rotated),
+    fn entering<'i>(&'i self, Share { qkv, layout, out }: &'i Share<B>) -> Result<AttentionInput<'i, B::Tensor>> {
+        let stream = self.stream;
+        Ok(AttentionInput {
+            x: &self.inputs[0],
+            layer: Box::new(Qkv { projection: qkv, stream }),
             may_overlap: qkv.is_resident(),
-            wanted: out.as_ref().map_or(Precision::Model, |out| out.input_precision(cx)),
+            wanted: out.as_ref().map_or(Precision::Model, |out| out.input_precision(stream.context())),
             rotations: &stream.rotations,
+            group_rotations: if stream.tokens.gathered_members > 0 { stream.group_rotations()? } else { &[] },
             tokens: &stream.tokens,
             layout,
-        }
+        })
+    }
+}
+
+/// A stream's QKV projection.
+struct Qkv<'s, 'a, B: Backend> {
+    projection: &'s Projection<B>,
+    stream: &'s ResidualStream<'a, B>,
+}
+
+impl<B: Backend> QkvLayer<B::Tensor> for Qkv<'_, '_, B> {
+    fn columns(&self, columns: Range<usize>) -> omni_backend::Result<Linear<B::Tensor>> {
+        self.projection.linear_for(self.stream.context().backend(), columns)
+    }
+
+    fn is_adapted(&self) -> bool {
+        self.projection.is_adapted(self.stream.context())
+    }
+
+    fn updates(
+        &self,
+        x: &B::Tensor,
+        packing: Option<Packing>,
+        columns: &Range<usize>,
+    ) -> omni_backend::Result<Vec<Update<B::Tensor>>> {
+        let others = packing.map(|packing| self.stream.context_of(packing));
+        self.projection.updates(others.as_ref().unwrap_or(self.stream.context()), x, columns)
     }
 }
 
 fn whole<B: Backend>(shares: &[&Share<B>], read: &[Read<'_, '_, B>]) -> Result<Vec<Arriving<B::Tensor>>> {
-    let inputs: Vec<_> = shares.iter().zip(read).map(|(share, read)| read.entering(share)).collect();
+    let inputs = shares.iter().zip(read).map(|(share, read)| read.entering(share)).collect::<Result<Vec<_>>>()?;
     let (rank, causal) = (read[0].stream.context().rank, read[0].stream.causal);
     group_qkv_weights(shares, rank.topology);
     Ok(omni_parallel::attend(rank, &inputs, causal)?)
@@ -131,8 +160,8 @@ fn group_qkv_weights<B: Backend>(shares: &[&Share<B>], topology: Topology) {
     }
 }
 
-/// [`attend`] with a [common](omni_parallel::Tokens::common) text. The terms of its last sum travel with the image's heads, so
-/// it is read only once those have left.
+/// [`attend`] with a [common](omni_parallel::Tokens::common) text. The terms of its last sum travel with the image's first
+/// exchange, so it is read only once that has started.
 fn with_common_text<'s, 'a, B: Backend>(
     shares: &[&Share<B>],
     image: Attending<'s, 'a, B>,
@@ -145,19 +174,11 @@ fn with_common_text<'s, 'a, B: Backend>(
     rank.backend.concurrently_if(postpones, || text.input.catch_up(), read_image)?;
     group_qkv_weights(shares, rank.topology);
 
-    let heads = {
-        let image = read[0].entering(shares[0]);
-        let scattering = Scattering::start(rank, &image, &tokens)?;
-        let fill_text = || Ok(scattering.fill(&read_text.insert(Read::new(text, false)?).entering(shares[1]))?);
-        let fill_image = || Result::Ok(scattering.fill(&image)?);
-        if shares.iter().all(|share| share.qkv.is_resident()) {
-            rank.backend.concurrently(fill_text, fill_image)?;
-        } else {
-            // The text waits for an exchange, which the image's projection hides.
-            fill_image().and_then(|()| rank.backend.as_minor(fill_text))?;
-        }
-        scattering.attend()?
+    let enter = |fill: FillText<'_, B::Tensor>| {
+        Result::Ok(fill(&read_text.insert(Read::new(text, false)?).entering(shares[1])?)?)
     };
+    let text = CommonText { tokens: &tokens, may_overlap: shares[1].qkv.is_resident(), enter };
+    let heads = attend_with_common_text(rank, &read[0].entering(shares[0])?, text)?;
     read.extend(read_text);
     Ok(paired(read, heads))
 }
@@ -166,9 +187,8 @@ fn in_chunks<B: Backend>(shares: &[&Share<B>], read: &mut [Read<'_, '_, B>]) -> 
     let rank = read[0].stream.context().rank;
     let inputs = shares.iter().zip(read).map(|(Share { qkv, layout, .. }, Read { stream, sent, .. })| {
         let (stream, chunks) = (*stream, std::mem::take(sent));
-        let project =
-            Box::new(move |x: &B::Tensor, packing, outputs| qkv.unscaled(&stream.context_of(packing), x, outputs));
-        Ok(GatheredInput { chunks, project, rotations: stream.group_rotations()?, tokens: &stream.tokens, layout })
+        let layer = Box::new(Qkv { projection: qkv, stream });
+        Ok(GatheredInput { chunks, layer, rotations: stream.group_rotations()?, tokens: &stream.tokens, layout })
     });
     Ok(attend_gathered(rank, inputs.collect::<Result<_>>()?)?)
 }

@@ -152,9 +152,11 @@ impl<B: Backend> SelfAttention<B> {
     fn output(&self, heads: impl IntoIterator<Item = Option<Arriving<B::Tensor>>>) -> Output<B> {
         let share = self.share.clone();
         Output::new(heads, move |chunk, weighting, heads| {
-            let heads = heads.map(|heads| heads.wait(chunk.cx.rank)).transpose()?;
-            let out = share.as_ref().and_then(|share| share.out.as_ref());
-            chunk.add(weighting, out.zip(heads.as_ref()))
+            let pieces = heads.map(|heads| heads.wait_for_pieces(chunk.cx.rank)).transpose()?;
+            match share.as_ref().and_then(|share| share.out.as_ref()).zip(pieces) {
+                Some((out, pieces)) => chunk.add_of_pieces(weighting, out, &pieces),
+                None => chunk.add(weighting, None),
+            }
         })
     }
 

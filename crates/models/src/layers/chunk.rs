@@ -92,34 +92,54 @@ impl<'a, B: Backend> Chunk<'a, B> {
     /// Adds a sublayer's output, which is the [sum](Projection::summed) of these `shares` and those of other ranks.
     pub fn add<'s>(
         &mut self,
-        Weighting { norm, gate }: Weighting<B::Tensor>,
+        weighting: Weighting<B::Tensor>,
         shares: impl IntoIterator<Item = (&'s Projection<B>, &'s B::Tensor)>,
     ) -> Result<()> {
-        assert!(self.pending.is_none(), "two outputs were added with no read between them");
         let shares: Vec<_> = shares.into_iter().collect();
-        let is_alone = self.cx.rank.topology.tensor().size == 1;
-        let sum = match (&shares[..], &norm, &gate) {
-            ([(layer, input)], None, Some(Gate { values, tanh: false })) if is_alone && !self.is_shared => {
+        let sum = match (&shares[..], &weighting.norm, &weighting.gate) {
+            ([(layer, input)], None, Some(Gate { values, tanh: false }))
+                if self.has_whole_layers() && !self.is_shared =>
+            {
                 layer.try_adding(&self.cx, &self.x, input, values)?.map(Residual::plain)
             }
             _ => Some(Projection::summed(&self.cx, &shares, self.x.cols())?),
         };
-        self.pending = sum.map(|sum| Residual { norm, gate, ..sum });
+        self.put_off(weighting, sum);
+        Ok(())
+    }
+
+    /// [`add`](Self::add) for one `layer`, whose input is these `pieces` side by side.
+    pub fn add_of_pieces(
+        &mut self,
+        weighting: Weighting<B::Tensor>,
+        layer: &Projection<B>,
+        pieces: &[B::Tensor],
+    ) -> Result<()> {
+        if pieces.len() == 1 || !self.has_whole_layers() || layer.is_adapted(&self.cx) {
+            return self.add(weighting, [(layer, &self.cx.backend().side_by_side(pieces)?)]);
+        }
+        let output = layer.of_pieces(self.cx.backend(), pieces)?;
+        self.put_off(weighting, Some(Residual::plain(output)));
         Ok(())
     }
 
     /// [`add`](Self::add) for an output that is the sum of a `term` from each member of `group`, and is not needed yet.
-    pub fn add_enclosed(
-        &mut self,
-        Weighting { norm, gate }: Weighting<B::Tensor>,
-        group: Group,
-        term: &B::Tensor,
-    ) -> Result<()> {
-        assert!(self.pending.is_none(), "two outputs were added with no read between them");
+    pub fn add_enclosed(&mut self, weighting: Weighting<B::Tensor>, group: Group, term: &B::Tensor) -> Result<()> {
         let sum = self.cx.backend().empty(term.rows(), term.cols(), Precision::Model)?;
         self.enclosed_sum = Some(EnclosedSum::new(self.cx.rank, group, term, sum.clone())?);
-        self.pending = Some(Residual { norm, gate, ..Residual::plain(sum.into()) });
+        self.put_off(weighting, Some(Residual::plain(sum.into())));
         Ok(())
+    }
+
+    /// Leaves `output` for the next read to add. There is none if a GEMM has added it already.
+    fn put_off(&mut self, Weighting { norm, gate }: Weighting<B::Tensor>, output: Option<Residual<B::Tensor>>) {
+        assert!(self.pending.is_none(), "two outputs were added with no read between them");
+        self.pending = output.map(|output| Residual { norm, gate, ..output });
+    }
+
+    /// Whether there is no tensor parallelism, so that a layer's output needs no sum over ranks.
+    fn has_whole_layers(&self) -> bool {
+        self.cx.rank.topology.tensor().size == 1
     }
 
     /// Does all the work that waits, and returns the output that is still to be added.

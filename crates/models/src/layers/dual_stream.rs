@@ -152,8 +152,8 @@ mod tests {
     const WIDTH: usize = 32 * HEADS;
 
     /// What a block costs a member of a Ulysses group of so many `members`, with a text of so many tokens.
-    fn cost_of_a_block(members: usize, text_tokens: usize, is_streamed: bool) -> Cost {
-        let (dry, source) = (DryRun::new(true), Dummy::new());
+    fn cost_of_a_block(dry: DryRun, members: usize, text_tokens: usize, is_streamed: bool) -> Cost {
+        let source = Dummy::new();
         let rank =
             Rank::new(dry.clone(), Box::new(dry.clone()), Config { ulysses_degree: members, ..Config::SINGLE }, 0);
         let weights = Weights::loose(&source, Policy::new(rank.topology, &Quantization::default()).unwrap(), &dry);
@@ -186,9 +186,15 @@ mod tests {
     #[test]
     fn the_texts_layers_are_minor_work_whether_or_not_they_are_streamed() {
         // With Ulysses, the projection of a text that is not common joins the image's last wave.
-        for (members, text_tokens, minor_layers) in [(1, 8, 4), (2, 8, 4), (4, 8, 4), (4, 400, 3)] {
-            let [resident, streamed]: [HashSet<_>; 2] = [false, true]
-                .map(|is_streamed| cost_of_a_block(members, text_tokens, is_streamed).operations.into_iter().collect());
+        let plain = [(1, 8, 4), (2, 8, 4), (4, 8, 4), (4, 400, 3)].map(|case| (false, case));
+        // A staggered projection of the image is minor too. It has the shape of a common text's.
+        for (staggers, (members, text_tokens, minor_layers)) in
+            plain.into_iter().chain([(true, (4, 8, 4)), (true, (4, 400, 4))])
+        {
+            let dry = || if staggers { DryRun::staggering() } else { DryRun::new(true) };
+            let [resident, streamed]: [HashSet<_>; 2] = [false, true].map(|is_streamed| {
+                cost_of_a_block(dry(), members, text_tokens, is_streamed).operations.into_iter().collect()
+            });
             let is_minor = |own: &&Operation| matches!(own, Operation::Linear { is_minor: true, .. });
             assert_eq!(resident.iter().filter(is_minor).count(), minor_layers, "{members} {text_tokens}");
             assert_eq!(resident, streamed);
@@ -197,7 +203,9 @@ mod tests {
 
     #[test]
     fn of_a_common_texts_weights_a_rank_reads_the_output_layer_and_its_share_of_the_rest() {
-        let squares = |text_tokens| cost_of_a_block(4, text_tokens, false).weights_read / (WIDTH * WIDTH) as f64;
+        let squares = |text_tokens| {
+            cost_of_a_block(DryRun::new(true), 4, text_tokens, false).weights_read / (WIDTH * WIDTH) as f64
+        };
         assert_eq!([squares(400), squares(8)], [20.0 + 20.0, 20.0 + 1.0 + 19.0 / 4.0]);
     }
 }

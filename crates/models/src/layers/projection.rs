@@ -1,13 +1,12 @@
 //! The one type for every linear layer of every network.
 //!
 //! A projection is described by its [`Origin`]s: the layers of the checkpoint that its rows come from. Every constructor
-//! ends in [`Projection::load_widened`], the one place that turns origins into weights, and every call ends in this file too.
+//! ends in [`Projection::load_widened`], the one place that turns origins into weights.
 
 use std::ops::Range;
 
 use omni_backend::{
-    Activation, Backend, Epilogue, Linear, Precision, QkNormRope, Residual, StoredRows, Tensor, Unscaled, Update,
-    Weight,
+    Activation, Backend, Epilogue, Linear, Precision, Residual, StoredRows, Tensor, Unscaled, Update, Weight,
 };
 
 use super::Context;
@@ -202,7 +201,7 @@ impl<B: Backend> Projection<B> {
     }
 
     /// [`linear`](Self::linear) with only these `outputs`.
-    fn linear_for(&self, backend: &B, outputs: Range<usize>) -> omni_backend::Result<Linear<B::Tensor>> {
+    pub(super) fn linear_for(&self, backend: &B, outputs: Range<usize>) -> omni_backend::Result<Linear<B::Tensor>> {
         let bias = self.bias.as_ref().map(|bias| bias.slice_rows(outputs.clone()));
         Ok(Linear { weight: self.weight.get_rows(backend, outputs)?, bias })
     }
@@ -268,31 +267,35 @@ impl<B: Backend> Projection<B> {
     }
 
     /// Some of the outputs, for an operation that applies FP8's scales itself.
-    pub(super) fn unscaled(
+    fn unscaled(
         &self,
         cx: &Context<'_, B>,
         x: &B::Tensor,
         outputs: Range<usize>,
     ) -> omni_backend::Result<Unscaled<B::Tensor>> {
-        let backend = backend_for(cx, x);
-        let updates = cx.adapted.updates(backend, self.target, x, &outputs)?;
+        let (backend, updates) = (cx.backend(), self.updates(cx, x, &outputs)?);
         let layer = self.linear_for(backend, outputs)?;
         backend.updated_unscaled(x, &layer, &updates)
     }
 
-    /// [`Backend::rotated_linear`] for some of the `outputs`.
-    pub(super) fn rotated(
+    /// [`Backend::linear_of_pieces`], for a layer that is not [adapted](Self::is_adapted).
+    pub(super) fn of_pieces(&self, backend: &B, pieces: &[B::Tensor]) -> omni_backend::Result<Unscaled<B::Tensor>> {
+        backend.linear_of_pieces(pieces, &self.linear(backend)?)
+    }
+
+    /// Whether adapters have updates for any of the context's rows.
+    pub(super) fn is_adapted(&self, cx: &Context<'_, B>) -> bool {
+        cx.adapted.affect(self.target)
+    }
+
+    /// What adapters add to these `outputs` for `x`.
+    pub(super) fn updates(
         &self,
         cx: &Context<'_, B>,
-        out: Option<&B::Tensor>,
         x: &B::Tensor,
-        outputs: Range<usize>,
-        rope: &QkNormRope<'_, B::Tensor>,
-    ) -> omni_backend::Result<B::Tensor> {
-        let backend = backend_for(cx, x);
-        let updates = cx.adapted.updates(backend, self.target, x, &outputs)?;
-        let layer = self.linear_for(backend, outputs)?;
-        backend.rotated_linear(out, x, &layer, &updates, rope)
+        outputs: &Range<usize>,
+    ) -> omni_backend::Result<Vec<Update<B::Tensor>>> {
+        cx.adapted.updates(backend_for(cx, x), self.target, x, outputs)
     }
 
     /// Adds `gate * (x Wᵀ + b)` to the residual `stream` if the backend [will](Backend::try_adding_linear). Otherwise returns

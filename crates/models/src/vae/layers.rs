@@ -57,7 +57,7 @@ impl<B: Backend> Layer<B> {
             }
             Self::Attention { norm, qkv, out } => {
                 let pixels = x.values.rows();
-                let cx = Context::single(strip.rank(), pixels);
+                let cx = Context::single(strip.rank()?, pixels);
                 let qkv = x.with(qkv.forward(&cx, &norm.forward(strip, &x)?.values)?);
                 let output = Residual::plain(out.forward(&cx, &strip.attention(&qkv)?)?.into());
                 x.with(cx.backend().add(&x.values, &output, &Packing::new([pixels]))?)
@@ -71,7 +71,7 @@ impl<T: Tensor> MapNorm<T> {
         Ok(match self {
             Self::Group(norm) => strip.group_norm(x, norm)?,
             Self::Pixel { weight, silu } => {
-                x.with(strip.rank().backend.pixel_norm(&x.values, &weight.reshape(x.values.cols()), *silu)?)
+                x.with(strip.rank()?.backend.pixel_norm(&x.values, &weight.reshape(x.values.cols()), *silu)?)
             }
         })
     }

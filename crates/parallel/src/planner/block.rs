@@ -4,6 +4,7 @@ use omni_core::{DiffusionParallelConfig as Config, ModelShape, nccl_blocks};
 
 use super::Hardware;
 use super::traffic::Traffic;
+use crate::tokens::gathered_members;
 use crate::{Tokens, Topology, chunks};
 
 // The next three are fitted to the projections in docs/performance.md.
@@ -126,17 +127,38 @@ impl Block<'_> {
         MULTIPROCESSORS / (MULTIPROCESSORS - held as f64)
     }
 
-    /// What Ulysses' two exchanges add, without chunks.
+    /// What Ulysses' exchanges add, without chunks.
     fn all_to_all(&self) -> f64 {
-        let (Config { ulysses_degree: members, tensor_parallel_size: tp, .. }, exchange) =
-            (*self.config, self.traffic.ulysses);
-        // The first half of the members' heads travel while the rest are projected.
-        let projection = self.own_tokens() * self.token_seconds() * self.qkv_share();
-        let hidden = projection * tp as f64 * self.heads(tp * members) * members.div_ceil(2) as f64;
+        let (members, ring) = (self.config.ulysses_degree as f64, self.config.ring_degree);
         // Without a ring, the output travels while one sequence's own tokens attend. That makes attention slower, so half counts.
-        let late = if self.config.ring_degree == 1 { self.attention() / self.sequences / members as f64 } else { 0.0 };
-        let back = exchange.seconds(self.member_bytes());
-        (exchange.seconds(3.0 * self.member_bytes()) - hidden).max(0.0) + back - late.min(back) / 2.0
+        let late = if ring == 1 { self.attention() / self.sequences / members } else { 0.0 };
+        let back = self.traffic.ulysses.seconds(self.member_bytes());
+        self.scattering() + back - late.min(back) / 2.0
+    }
+
+    /// What the exchanges before attention add to the QKV projection.
+    fn scattering(&self) -> f64 {
+        let Config { ulysses_degree: members, tensor_parallel_size: tp, .. } = *self.config;
+        let projection = self.own_tokens() * self.token_seconds() * self.qkv_share();
+        let of_member = projection * tp as f64 * self.heads(tp * members);
+        let sending =
+            |peers: usize, bytes: f64| self.traffic.ulysses.seconds(bytes * peers as f64 / (members - 1) as f64);
+        match gathered_members(self.config) {
+            // The first half of the members' heads travel while the rest are projected.
+            0 => (self.traffic.ulysses.seconds(3.0 * self.member_bytes()) - of_member * members.div_ceil(2) as f64)
+                .max(0.0),
+            gathered => {
+                let others = members - 1 - gathered;
+                let first = sending(gathered, self.input_bytes()) - of_member * others as f64;
+                let second = sending(others, 3.0 * self.member_bytes()) - of_member * (1 + gathered) as f64;
+                first.max(0.0) + second.max(0.0)
+            }
+        }
+    }
+
+    /// The bytes of the rank's tokens, as the QKV projection reads them.
+    fn input_bytes(&self) -> f64 {
+        self.bytes(self.own_tokens()) * (1.0 - self.shape.quantized_share / 2.0)
     }
 
     /// The linear layers with Ulysses' exchanges, in so many [gathered](crate::gathered) `chunks`.
@@ -144,13 +166,12 @@ impl Block<'_> {
         let (count, members) = (chunks as f64, self.config.ulysses_degree as f64);
         let products = self.products(chunks) * self.slowdown();
         let qkv = products * self.qkv_share();
-        let input_bytes = self.bytes(self.own_tokens()) * (1.0 - self.shape.quantized_share / 2.0);
         // Half of the output may leave in the middle of attention. `overrun` is how long its transfer outlasts attention.
         let splits_heads = chunks::splits_heads(self.config, (self.own_tokens() / self.sequences) as usize);
         let early_bytes = if splits_heads { self.member_bytes() / 2.0 } else { 0.0 };
         let overrun = (self.traffic.ulysses.seconds(early_bytes) - self.attention() / 2.0).max(0.0);
         let late_bytes = self.member_bytes() - early_bytes;
-        let [there, back] = [input_bytes, late_bytes].map(|bytes| self.traffic.ulysses.seconds(bytes / count));
+        let [there, back] = [self.input_bytes(), late_bytes].map(|bytes| self.traffic.ulysses.seconds(bytes / count));
 
         if self.config.tensor_parallel_size > 1 {
             // Each sum waits for the exchanges before it, so only the last chunk's input is hidden.

@@ -1,0 +1,248 @@
+// Linear layers in bf16 on Hopper, for products whose shapes would leave the tiles or the last wave of `linear.cuh` half empty.
+//
+// An MMA is 64 rows high, and any multiple of 8 wide. This kernel computes W xᵀ, so that the tokens lie along the width. A tile is
+// then 128 rows of W by a number of TOKENS that the host picks to fill the GPU: four tiles of 264 cover the 1,056 tokens of a
+// small image, for example. A launch takes several *jobs*. Either they are products that share its waves, such as the heads for
+// different ranks, or they are the *terms* of one product whose input lies in several matrices.
+//
+// The kernel is persistent. Each thread block has three kinds of warp:
+//
+// - One issues copies. In a cluster of two BLOCKS, whose tiles have the same tokens, each block fetches half of those for both.
+// - Two warpgroups multiply 64 rows of W each. They round a tile's sums to bf16, and put them in a *tray*, a token to a row.
+// - Three warps finish the tray while the next tile is multiplied, and the warpgroups help them with the last tile. They apply
+//   SwiGLU, or nothing, or the work of `qk_norm_rope.cu` for heads of 128 and adjacent pairs.
+#include "rope.cuh"
+#include "wgmma.cuh"
+
+// `hopper/transposed_linear.rs` in the cuda crate mirrors these.
+constexpr int GROUPS = 2, GROUP_FEATURES = 64, JOBS = 8;
+
+constexpr int FINISHING_WARPS = 3, MULTIPLYING_WARPS = 4 * GROUPS;
+// The ring's size: a power of two that is no less than the stages of any tile.
+constexpr int SLOTS = 4;
+
+// Mirrors `Job` in the cuda crate.
+struct Job {
+    // Its panel has the tokens that one block fetches.
+    TensorMap<0> x;
+    TensorMap<GROUP_FEATURES> w;
+    // Its columns are a whole number of tiles.
+    Matrix out;
+    // Optional.
+    const u16* bias;
+    // Its norm has weights. In a layer without heads, `first_value` is 0.
+    Rope rope;
+    // The number of panels along the inner dimension.
+    int steps;
+    // The height of a band, in tiles. A band's tokens stay in L2 while all the weights stream past.
+    int band;
+    // Where its tiles end among those of all jobs, with a cluster's tiles counted as one. Terms all have the same tiles.
+    int end;
+};
+
+// Mirrors `TransposedOperands` in the cuda crate. The last job is repeated to fill the list.
+struct Operands {
+    Job jobs[JOBS];
+    // The jobs that a tile adds up, and the sum of their steps.
+    int terms, steps;
+};
+
+INLINE Eight swiglu(Eight gate, const Eight& up) {
+    EACH(i) gate[i] = silu(gate[i]) * up[i];
+    return gate;
+}
+
+// The RMS norm of a head that is spread over half a warp. The whole warp must call this.
+INLINE Eight normalize_head(Eight x, const Eight& weight, float eps) {
+    float squares = 0;
+    EACH(i) squares += x[i] * x[i];
+    const float factor = rsqrtf(fmaf(reduce_lanes(squares, Sum{}, 16), 1.0f / 128, eps));
+    EACH(i) x[i] *= factor * weight[i];
+    return x;
+}
+
+template <bool GATED, int TOKENS, int BLOCKS>
+struct Layer {
+    // The columns of `out` in a tile. With SwiGLU, one warpgroup has their gate projection and the other their up projection.
+    static constexpr int WIDTH = GATED ? GROUP_FEATURES : GROUPS * GROUP_FEATURES;
+    // The tokens that one block fetches. A copy starts on a multiple of 8, so those of two blocks may overlap.
+    static constexpr int FETCHED = (TOKENS / 8 + BLOCKS - 1) / BLOCKS * 8;
+
+    struct Stage {
+        Panel<GROUP_FEATURES> w[GROUPS];
+        Panel<TOKENS> x;
+    };
+    using Tray = Panel<TOKENS>[GROUPS];
+    static constexpr int STAGES = (SHARED_BYTES - sizeof(Tray) - 1) / sizeof(Stage);
+
+    struct Shared {
+        Stage stages[STAGES];
+        Tray tray;
+        Ring<SLOTS, BLOCKS> ring;
+        Barrier tray_filled, tray_emptied;
+    };
+    static_assert(STAGES <= SLOTS && sizeof(Shared) <= SHARED_BYTES);
+
+    const Operands& op;
+    Shared& shared;
+    // The tiles of this block, which are at least one.
+    const int rounds = (op.jobs[JOBS - 1].end - 1 - blockIdx.x / BLOCKS) / (gridDim.x / BLOCKS) + 1;
+
+    // A tile, by its corner in `out`. That of a cluster's second block may lie beyond the last column.
+    struct Tile {
+        const Job& job;
+        int top, col;
+
+        INLINE bool has_columns() const { return col < job.out.cols; }
+        INLINE int first_weight(int group) const { return col + group * (GATED ? job.out.cols : GROUP_FEATURES); }
+    };
+
+    INLINE Tile tile(int round) const {
+        const int among_all = blockIdx.x / BLOCKS + round * (gridDim.x / BLOCKS);
+        int number = 0, index = among_all;
+        UNROLLED(earlier, JOBS - 1) if (op.jobs[earlier].end <= among_all) number = earlier + 1, index = among_all - op.jobs[earlier].end;
+        const Job& job = op.jobs[number];
+        const u32 down = (job.out.rows + TOKENS - 1) / TOKENS, across = (job.out.cols / WIDTH + BLOCKS - 1) / BLOCKS;
+        const u32 first = index / (job.band * across) * job.band, height = min(job.band, down - first), within = index - first * across;
+        return {job, int(first + within % height) * TOKENS, int(within / height * BLOCKS + blockIdx.x % BLOCKS) * WIDTH};
+    }
+
+    // The ring's item after `item`. It skips the slots that have no stage, since dividing by three stages would hold up each step.
+    static INLINE u32 next(u32 item) { return item + (item % SLOTS == STAGES - 1 ? SLOTS - STAGES + 1 : 1); }
+
+    INLINE void fetch() {
+        const int first_token = blockIdx.x % BLOCKS * (TOKENS - FETCHED);
+        u32 item = 0;
+        for (int round = 0; round < rounds; ++round) {
+            const Tile own = tile(round);
+#pragma unroll 1
+            for (const Job* term = &own.job; term < &own.job + op.terms; ++term) {
+#pragma unroll 1
+                for (int byte = 0; byte < term->steps * PANEL_BYTES; byte += PANEL_BYTES, item = next(item)) {
+                    Stage& stage = shared.stages[item % SLOTS];
+                    Barrier& landed = shared.ring.produce(item, sizeof(stage.w) + BLOCKS * FETCHED * PANEL_BYTES);
+                    UNROLLED(group, GROUPS) term->w.load(&stage.w[group], own.first_weight(group), byte, landed);
+                    term->x.load<BLOCKS>(stage.x.bytes[first_token], own.top + first_token, byte, landed);
+                }
+            }
+        }
+        // Any sooner, the next kernel's blocks would take the multiprocessors that are left to NCCL and the side stream.
+        admit_next_kernel();
+    }
+
+    // Multiplies each tile, and leaves it in the tray.
+    INLINE void multiply(int warp) {
+        const Operand first_w(&shared.stages[0].w[warp / 4]), first_x(&shared.stages[0].x);
+        // Each tile's first MMA overwrites the sums. But NVRTC 12.4 makes every MMA wait if they start undefined.
+        float sums[TOKENS / 2] = {};
+        u32 item = 0, running = 0;
+        bool has_landed = false;
+        // The tensor cores would wait for any long pause between two steps. So a step asks the next one's barrier, which takes
+        // 100 cycles to answer even when it is ready, and frees the stage of the one before, both among its own MMAs.
+        const auto step = [&](bool is_first) {
+            const Operand w = first_w.in_stage<Stage>(item % SLOTS), x = first_x.in_stage<Stage>(item % SLOTS);
+            const auto part = [&](int index) { mma(sums, w.at(index * MMA_BYTES), x.at(index * MMA_BYTES), index > 0 || !is_first); };
+            if (__builtin_expect(!has_landed, false)) shared.ring.acquire(item);
+            const u32 previous = running;
+            running = item, item = next(item);
+            begin_mmas();
+            part(0), commit_mmas(), await_mmas<1>();
+            if (!is_first) shared.ring.release(previous);
+            part(1), has_landed = shared.ring.try_acquire(item);
+            part(2), part(3), commit_mmas();
+        };
+        for (int round = 0; round < rounds; ++round) {
+            step(true);
+            u16 biases[2] = {};
+            if (const Tile own = tile(round); !GATED && own.job.bias && own.has_columns()) {
+                UNROLLED(half, 2) biases[half] = own.job.bias[own.col + 16 * warp + row_of(2 * half)];
+            }
+#pragma unroll 1
+            for (int later = 1; later < op.steps; ++later) step(false);
+            shared.tray_emptied.wait(~round & 1);
+            finish_mmas(sums);
+            shared.ring.release(running);
+            fill_tray(warp, sums, biases);
+        }
+    }
+
+    // Puts a warp's 16 features in the tray. A lane has two of them, each with its bias.
+    INLINE void fill_tray(int warp, const float (&sums)[TOKENS / 2], const u16 (&biases)[2]) {
+        // Of each eight tokens, the lane gives the address of one's first eight features, or of its second eight.
+        const u32 lane = threadIdx.x % 32, spot = shared_address(&shared.tray[warp / 4].piece(lane % 8, warp % 4 * 2 + lane / 8 % 2));
+        UNROLLED(octet, TOKENS / 8) {
+            const auto pair = [&](int half) {
+                const float first = sums[4 * octet + 2 * half], second = sums[4 * octet + 2 * half + 1], bias = widen(biases[half]);
+                return GATED ? pack(first, second) : pack(first + bias, second + bias);
+            };
+            asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+                         ::"r"(spot + octet * u32(sizeof(Panel<8>))), "r"(pair(0)), "r"(pair(1)) : "memory");
+        }
+        shared.tray_filled.arrive();
+    }
+
+    // Writes the share of one `warp`, among so many WARPS, of the tile in the tray. A lane has eight columns.
+    template <int WARPS>
+    INLINE void finish(int round, int warp) {
+        constexpr int LANES = WIDTH / 8, STRIDE = WARPS * 32 / LANES, TURNS = (TOKENS + STRIDE - 1) / STRIDE;
+        // The rows whose loads are in flight together. Nothing hides those of the last tile, so it has as many as the registers hold.
+        constexpr int BATCH = WARPS == FINISHING_WARPS ? 4 : TURNS > 10 ? (TURNS + 1) / 2 : TURNS;
+        const Tile own = tile(round);
+        if (!own.has_columns()) return shared.tray_filled.wait(round & 1);
+        const Rope& rope = own.job.rope;
+        const int piece = threadIdx.x % LANES, rows = min(TOKENS, own.job.out.rows - own.top);
+        const bool rotates = !GATED && own.col < rope.first_value;
+        const Eight weight = unpack(rotates ? rope.weights.packed(own.col >= rope.first_key, 8 * piece) : uint4{});
+#pragma unroll 1
+        for (int first = 0; first < rows; first += BATCH * STRIDE) {
+            // A row past the end repeats the last, so that no branch keeps the rows from being worked on together.
+            const auto row = [&](int turn) { return min(first + turn * STRIDE + int(warp * 32 + threadIdx.x % 32) / LANES, rows - 1); };
+            Eight angles[BATCH];
+            if (rotates) UNROLLED(turn, BATCH) angles[turn] = load_f32(rope.rotations.f32(own.top + row(turn), 8 * piece));
+            // With the wait here, the compiler cannot put those loads off.
+            shared.tray_filled.wait(round & 1);
+            uint4 values[BATCH];
+            UNROLLED(turn, BATCH) values[turn] = shared.tray[piece / 8].piece(row(turn), piece);
+            if (GATED) UNROLLED(turn, BATCH) values[turn] = pack(swiglu(unpack(values[turn]), unpack(shared.tray[1].piece(row(turn), piece))));
+            if (rotates) UNROLLED(turn, BATCH) values[turn] = pack(rotate_pairs(normalize_head(unpack(values[turn]), weight, rope.eps), angles[turn]));
+            UNROLLED(turn, BATCH) own.job.out.packed(own.top + row(turn), own.col + 8 * piece) = values[turn];
+        }
+    }
+
+    INLINE void run() {
+        if (threadIdx.x == 0) {
+            shared.ring.init(MULTIPLYING_WARPS);
+            shared.tray_filled.init(32 * MULTIPLYING_WARPS), shared.tray_emptied.init(32 * FINISHING_WARPS);
+        }
+        const int warp = uniform(threadIdx.x / 32);
+        meet_cluster();
+        await_previous_kernel();
+        if (warp == 0) {
+            if (is_lead_lane()) fetch();
+            return;
+        }
+        if (warp > FINISHING_WARPS) multiply(warp - FINISHING_WARPS - 1);
+        else for (int round = 0; round < rounds - 1; ++round) finish<FINISHING_WARPS>(round, warp - 1), shared.tray_emptied.arrive();
+        finish<FINISHING_WARPS + MULTIPLYING_WARPS>(rounds - 1, warp - 1);
+        // A block must not exit while the cluster's other block may still arrive at its barriers.
+        if (BLOCKS > 1) meet_cluster();
+    }
+};
+
+#define TRANSPOSED(NAME, GATED, TOKENS, BLOCKS)                                   \
+    KERNEL void __cluster_dims__(BLOCKS) __launch_bounds__(128 * (1 + GROUPS), 1) \
+        hopper_##NAME##_##TOKENS##_##BLOCKS(BY_VALUE Operands op) {               \
+        using Own = Layer<GATED, TOKENS, BLOCKS>;                                 \
+        Own{op, shared_memory<Own::Shared>()}.run();                              \
+    }
+
+// The cuda crate has the same lists.
+TRANSPOSED(transposed, false, 176, 2)
+TRANSPOSED(transposed, false, 208, 2)
+TRANSPOSED(transposed, false, 256, 2)
+TRANSPOSED(transposed, false, 264, 2)
+TRANSPOSED(transposed, false, 208, 1)
+TRANSPOSED(transposed, false, 216, 1)
+TRANSPOSED(transposed, false, 256, 1)
+TRANSPOSED(transposed_swiglu, true, 264, 2)
+TRANSPOSED(transposed_swiglu, true, 272, 2)
