@@ -163,23 +163,23 @@ fn qwen_image() -> ModelInfo {
 fn speed_ups_are_within_a_tenth_of_their_projections() {
     let (z_image, qwen_image) = (&z_image(0.0), &qwen_image());
     let rows: [(_, _, _, _, &[f64]); 17] = [
-        (z_image, 1024, "--usp 2", 2, &[1.80, 1.76, 1.58, 0.96]),
-        (z_image, 1024, "--usp 4", 4, &[3.26, 3.00, 1.74, 0.84]),
-        (z_image, 2048, "--usp 2", 2, &[1.91]),
-        (z_image, 2048, "--usp 4", 4, &[3.56]),
-        (z_image, 2048, "--usp 8", 8, &[6.76]),
+        (z_image, 1024, "--usp 2", 2, &[1.87, 1.84, 1.58, 0.96]),
+        (z_image, 1024, "--usp 4", 4, &[3.42, 3.27, 1.74, 0.84]),
+        (z_image, 2048, "--usp 2", 2, &[1.93]),
+        (z_image, 2048, "--usp 4", 4, &[3.63]),
+        (z_image, 2048, "--usp 8", 8, &[6.99]),
         (qwen_image, 1024, "--cfg-parallel-size 2", 2, &[1.96]),
-        (qwen_image, 1024, "--usp 2", 2, &[1.86]),
+        (qwen_image, 1024, "--usp 2", 2, &[1.89]),
         (qwen_image, 1024, "--ring 2", 2, &[1.84]),
         (qwen_image, 1024, "--cfg-parallel-size 2 --usp 2", 4, &[3.55, 3.44, 3.09, 1.60]),
-        (qwen_image, 1024, "--usp 4", 4, &[3.47]),
+        (qwen_image, 1024, "--usp 4", 4, &[3.57]),
         (qwen_image, 1024, "--usp 2 --ring 2", 4, &[3.22]),
         (qwen_image, 1024, "--ring 4", 4, &[3.06]),
-        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 4", 8, &[6.44, 5.70, 2.90, 1.50]),
-        (qwen_image, 1024, "--usp 8", 8, &[6.32]),
-        (qwen_image, 2048, "--usp 4", 4, &[3.79]),
-        (qwen_image, 2048, "--usp 8", 8, &[7.47]),
-        (qwen_image, 2048, "--cfg-parallel-size 2 --usp 4", 8, &[7.49, 6.81, 4.24, 2.12]),
+        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 4", 8, &[6.74, 6.37, 2.90, 1.50]),
+        (qwen_image, 1024, "--usp 8", 8, &[6.54]),
+        (qwen_image, 2048, "--usp 4", 4, &[3.82]),
+        (qwen_image, 2048, "--usp 8", 8, &[7.53]),
+        (qwen_image, 2048, "--cfg-parallel-size 2 --usp 4", 8, &[7.49, 7.46, 4.24, 2.12]),
     ];
     for (model, side, layout, gpus, projected) in rows {
         let mut model = model.clone();
@@ -195,14 +195,15 @@ fn speed_ups_are_within_a_tenth_of_their_projections() {
 
 #[test]
 fn the_plan_orders_qwen_images_layouts_as_their_projections_do() {
-    // The projections of `--usp 2` and `--ring 2` are too close to order.
-    let projected: [&[&str]; 4] = [
+    // The projections of `--usp 2` and `--ring 2` are too close to order, as are those of the two quickest layouts of four GPUs.
+    let projected: [&[&str]; 5] = [
         &["--cfg-parallel-size 2", "--usp 2"],
         &["--cfg-parallel-size 2", "--ring 2"],
-        &["--cfg-parallel-size 2 --usp 2", "--usp 4", "--usp 2 --ring 2", "--ring 4"],
+        &["--cfg-parallel-size 2 --usp 2", "--usp 2 --ring 2", "--ring 4"],
+        &["--usp 4", "--usp 2 --ring 2"],
         &["--cfg-parallel-size 2 --usp 4", "--usp 8"],
     ];
-    for (gpus, quickest_first) in [2, 2, 4, 8].into_iter().zip(projected) {
+    for (gpus, quickest_first) in [2, 2, 4, 4, 8].into_iter().zip(projected) {
         let names = ranked(&qwen_image(), gpus, &Hardware::default()).into_iter();
         assert_eq!(names.filter(|name| quickest_first.contains(&name.as_str())).collect::<Vec<_>>(), quickest_first);
     }
