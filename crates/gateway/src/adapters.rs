@@ -63,7 +63,7 @@ impl Offer {
         };
         let (wanted, served) = (request.adapters.clone(), self.names.clone());
         let (found, warnings) = adapters.with_catalog(move |catalog| find_all(catalog, &wanted, &served)).await??;
-        request.warnings.extend(warnings);
+        request.warnings.extend(warnings.into_iter().map(Into::into));
         Ok(found)
     }
 

@@ -101,7 +101,7 @@ pub async fn generate(
     on_step: impl Fn(),
 ) -> Result<Generation, Error> {
     request.prepare_images()?;
-    let mut generation = Generation::new(request.size, request.format, request.warnings.clone());
+    let mut generation = Generation::new(request.size, request.format, request.warning_texts());
     let mut updates = start(orchestrator, request, adapters)?;
     while let Some(update) = updates.try_next().await? {
         match update {

@@ -31,5 +31,5 @@ pub use encode::Format;
 pub use error::Error;
 pub use gateway::{Gateway, Service, Settings};
 pub use generation::{Generation, Picture, generate};
-pub use request::{Delivery, Offer, RequestFields, ValidRequest, WantedAdapter};
+pub use request::{Delivery, Offer, RequestFields, ValidRequest, WantedAdapter, Warning};
 pub use traces::{Collector, Traces};

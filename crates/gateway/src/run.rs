@@ -40,7 +40,7 @@ impl Run {
         mut record: Record,
     ) -> Result<Self, Error> {
         let ValidRequest { size, format, delivery, .. } = request;
-        let (images, warnings) = (request.jobs.len(), std::mem::take(&mut request.warnings));
+        let (images, warnings) = (request.jobs.len(), request.warning_texts());
         let steps = request.job().steps;
         // The wait for the model counts against the deadline. It is rounded down to seconds, so that a refusal normally
         // quotes the deadline that the client sent.

@@ -85,7 +85,7 @@ impl Batch<'_> {
         let mut tasks = Vec::new();
         for row in rows {
             let Some(Keyed { request, adapters, records }) = self.check(row).await else { continue };
-            for warning in row.doubts.iter().chain(&request.warnings) {
+            for warning in row.doubts.iter().chain(&request.warning_texts()) {
                 if self.warned.insert(warning.clone()) {
                     self.warn(row.line, warning);
                 }

@@ -78,8 +78,7 @@ pub(super) fn request_defaults(args: &Serve, offer: &Offer) -> Result<(RequestFi
         anyhow::Error::from(error).context(flag)
     })?;
     for warning in &request.warnings {
-        // A warning starts with its field, or a key of that, in backticks.
-        let field = warning.split(['`', '.']).nth(1).unwrap_or_default();
+        let field = warning.field().and_then(|path| path.split('.').next()).unwrap_or_default();
         tracing::warn!("{}: in a request with only a prompt, {warning}", flag_of(field));
     }
     if args.cache_config.is_some() && request.job().options.cache_rule().is_none() {

@@ -33,6 +33,7 @@ pub use self::delivery::Delivery;
 use self::delivery::DeliveryFields;
 use self::fields::Feedback;
 pub use self::fields::RequestFields;
+pub use self::warnings::Warning;
 pub(crate) use self::fields::{CONTAINERS, is_container, lookup_key};
 use self::guidance::GuidanceFields;
 use self::inputs::Inputs;
@@ -80,14 +81,19 @@ pub struct ValidRequest {
     pub delivery: Delivery,
     /// When to run the jobs, and what to show meanwhile.
     pub hints: Hints,
-    /// A sentence for each field that has no effect.
-    pub warnings: Vec<String>,
+    /// One for each field that has no effect.
+    pub warnings: Vec<Warning>,
 }
 
 impl ValidRequest {
     /// The first job. The others differ from it only in their seeds.
     pub fn job(&self) -> &Job {
         &self.jobs[0].0
+    }
+
+    /// The warnings as a reply lists them.
+    pub fn warning_texts(&self) -> Vec<String> {
+        self.warnings.iter().map(Warning::to_string).collect()
     }
 }
 

@@ -67,7 +67,7 @@ fn job(fields: Value) -> Job {
 
 /// The fields that a request's warnings name.
 fn warned(request: Result<ValidRequest, Error>) -> Vec<String> {
-    request.unwrap().warnings.iter().map(|warning| warning.split('`').nth(1).unwrap().into()).collect()
+    request.unwrap().warnings.iter().map(|warning| warning.field().unwrap().into()).collect()
 }
 
 fn with_defaults(defaults: Value, fields: Value) -> ValidRequest {
@@ -338,7 +338,7 @@ fn a_field_without_effect_is_named_as_it_was_spelt() {
 #[test]
 fn warnings_are_bounded() {
     let fields = (0..5000).map(|index| (format!("{index}{}", "x".repeat(index % 300)), json!(0))).collect();
-    let warnings = validate(fields).unwrap().warnings;
+    let warnings = validate(fields).unwrap().warning_texts();
     assert_eq!((warnings.len(), warnings[100].as_str()), (101, "4900 more fields are ignored"));
     assert!(warnings.iter().all(|warning| warning.len() < 300));
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use omni_core::{InputImage, Job, ScaledAdapter};
-use omni_gateway::{RequestFields, ValidRequest};
+use omni_gateway::{RequestFields, ValidRequest, Warning};
 use omni_input::ImageFile;
 use omni_orchestrator::{Orchestrator, Stats};
 use tokio::task::JoinSet;
@@ -63,7 +63,7 @@ impl<'a> Trial<'a> {
     }
 
     /// A job like those that are measured, and the warnings that its request gets.
-    pub async fn sample(&self) -> Result<(Job, Vec<String>)> {
+    pub async fn sample(&self) -> Result<(Job, Vec<Warning>)> {
         let (mut request, _) = self.request(0).await?;
         Ok((request.jobs.remove(0).0, request.warnings))
     }
