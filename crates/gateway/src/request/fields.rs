@@ -135,7 +135,7 @@ impl RequestFields {
             return self.give(name, spelling, value);
         }
         let Some(field) = unsupported::find(key) else {
-            self.ignore(spelling, "Omni does not use this field");
+            self.ignore(spelling, unsupported::why_ignored(key));
             return Ok(());
         };
         match unsupported::plain_text(value) {

@@ -312,6 +312,15 @@ fn another_programs_name_for_a_sampler_must_agree_with_the_one_that_draws() {
 }
 
 #[test]
+fn a_schedulers_switch_for_a_spacing_points_to_the_field_that_sets_it() {
+    for name in ["use_karras_sigmas", "useExponentialSigmas", "use_beta_sigmas"] {
+        let request = validate(json!({name: true})).unwrap();
+        assert_eq!(request.warning_texts(), [format!("`{name}` is ignored: the spacing is set by `sigma_spacing`")]);
+        assert_eq!(request.sampling.1, SigmaSpacing::Shifted);
+    }
+}
+
+#[test]
 fn a_key_that_is_repeated_must_agree_with_itself() {
     assert!(RequestFields::from_json(br#"{"seed": 1, "seed": "1"}"#).is_ok());
     assert_eq!(RequestFields::from_json(br#"{"seed": 1, "seed": 2}"#).unwrap_err().field(), Some("seed"));

@@ -114,6 +114,15 @@ pub fn find(key: &str) -> Option<&'static Unsupported> {
     whole.get(key).copied().or_else(by_prefix)
 }
 
+/// The reason in the warning for a field that has no entry, given its [`lookup_key`].
+pub fn why_ignored(key: &str) -> &'static str {
+    match key {
+        // These switches of diffusers' schedulers are not refused, since released clients may rely on their being served.
+        "usekarrassigmas" | "useexponentialsigmas" | "usebetasigmas" => "the spacing is set by `sigma_spacing`",
+        _ => "Omni does not use this field",
+    }
+}
+
 impl Unsupported {
     const fn unless(self, agrees: Agrees) -> Self {
         Self { agrees: Some(agrees), ..self }
