@@ -4,9 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ModelInfo, Size, Workload};
 
-/// The bytes of a gibibyte, the unit in which users give and are told amounts of memory.
-pub const GIB: f64 = (1u64 << 30) as f64;
-
 /// The user's settings for each rank's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemorySettings {

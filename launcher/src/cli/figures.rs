@@ -2,11 +2,9 @@
 
 use clap::Args;
 use clap::builder::{BoolishValueParser, TypedValueParser};
+use omni_core::{GB, MICROSECOND, TFLOP};
 use omni_parallel::{Hardware, Link};
-
-const GB: f64 = 1e9;
-const MICROSECOND: f64 = 1e-6;
-const TFLOP: f64 = 1e12;
+use serde::Serialize;
 
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Speeds, as `doctor --links` reports them")]
@@ -28,18 +26,32 @@ pub struct Figures {
     pub matrix_rate: Option<f64>,
 }
 
-impl Figures {
-    /// The flags that state the speeds of one host of `hardware`.
+/// The speeds of one host, in the units of their flags.
+#[derive(Clone, Copy, Serialize)]
+pub struct HostSpeeds {
+    pub link_speed: f64,
+    pub link_latency: f64,
+    pub matrix_rate: f64,
+}
+
+impl HostSpeeds {
     pub fn of(&Hardware { link, gemm_flops_per_second, .. }: &Hardware) -> Self {
         Self {
-            link_speed: Some(link.bytes_per_second / GB),
-            link_latency: Some(link.seconds_per_exchange / MICROSECOND),
-            network_speed: None,
-            network_latency: None,
-            matrix_rate: Some(gemm_flops_per_second / TFLOP),
+            link_speed: link.bytes_per_second / GB,
+            link_latency: link.seconds_per_exchange / MICROSECOND,
+            matrix_rate: gemm_flops_per_second / TFLOP,
         }
     }
+}
 
+impl From<HostSpeeds> for Figures {
+    fn from(HostSpeeds { link_speed, link_latency, matrix_rate }: HostSpeeds) -> Self {
+        let [link_speed, link_latency, matrix_rate] = [link_speed, link_latency, matrix_rate].map(Some);
+        Self { link_speed, link_latency, network_speed: None, network_latency: None, matrix_rate }
+    }
+}
+
+impl Figures {
     /// `hardware`, with the figures that are given in place of its own.
     pub fn over(&self, hardware: Hardware) -> Hardware {
         let link = |speed: Option<f64>, latency: Option<f64>, own: Link| Link {

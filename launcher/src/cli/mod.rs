@@ -34,7 +34,7 @@ pub use self::adapters::AdapterFlags;
 pub use self::args::*;
 pub use self::cluster::{MAX_DEGREE, Nodes, Parallel};
 pub use self::doctor::{Doctor, Measuring};
-pub use self::figures::Figures;
+pub use self::figures::HostSpeeds;
 pub use self::scaling::Scaling;
 
 /// The commands that take settings from the environment and a file.

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use omni_core::{
+    GB,
     Device, DiffusionParallelConfig, Footprint, Guidance, Job, LoadFormat, ModelInfo, ScaledAdapter, Size,
 };
 use omni_gateway::{Adapters, Offer};
@@ -153,7 +154,7 @@ impl Launch {
             tracing::warn!("--chunk-tokens has no effect on {parallel}: it needs --usp 2 to 4, or -tp");
         }
         if let Some(speed) = emulated_links {
-            tracing::warn!("--emulate-links: the links run at {} GB/s, and the pictures are meaningless", speed / 1e9);
+            tracing::warn!("--emulate-links: the links run at {} GB/s, and the pictures are meaningless", speed / GB);
         }
         let (adapters, fixed_adapters) = located.offer(&checkpoint.model, parallel, device, adapter_room)?;
         let Needs { footprint, solo_footprint, .. } = checkpoint.model.needs(parallel, device)?;
@@ -167,7 +168,7 @@ impl Launch {
             memory,
             adapters: located.places,
             adapter_room,
-            emulated_host_link: args.emulate_host_link.map(|speed| speed * 1e9),
+            emulated_host_link: args.emulate_host_link.map(|speed| speed * GB),
             ..ModelSpec::new(checkpoint.folder, args.load_format, quantization, device, device::host_weights_file()?)
         };
         Ok(Self { args, host, info, footprint, solo_footprint, model, adapters, fixed_adapters, terms })

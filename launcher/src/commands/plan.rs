@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use omni_core::{Device, DiffusionParallelConfig, Fit, GIB, LoadFormat, MemorySettings, Size};
+use omni_core::{Device, DiffusionParallelConfig, Fit, GB, GIB, LoadFormat, MemorySettings, Size, TFLOP};
 use omni_models::{Model, Needs};
 use omni_parallel::{Estimate, Hardware, three_digits};
 
@@ -11,8 +11,6 @@ use crate::adapters::Located;
 use crate::cli::{Parallel, PlanArgs};
 use crate::cluster::layout;
 use crate::model::{Checkpoint, Wanted};
-
-const GB: f64 = 1e9;
 
 pub fn run(args: &PlanArgs) -> Result<()> {
     if omni_cuda::gpu_present() {
@@ -115,7 +113,7 @@ fn heading(family: &str, size: Size, ranks: usize, hardware: &Hardware) -> Strin
     format!(
         "{family} at {size} on {ranks} x {} GiB of {} TFLOP/s{links}. These are predictions, not measurements.",
         (hardware.memory_bytes as f64 / GIB * 10.0).round() / 10.0,
-        three_digits(hardware.gemm_flops_per_second / 1e12)
+        three_digits(hardware.gemm_flops_per_second / TFLOP)
     )
 }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use omni_core::GB;
+
 /// The GPUs to plan for. The default is one host of H100s with NVLink, at the rates measured on an H200.
 #[derive(Clone, Copy, Debug)]
 pub struct Hardware {
@@ -78,7 +80,7 @@ impl Link {
 /// The rate, in the unit of the flags.
 impl fmt::Display for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} GB/s", three_digits(self.bytes_per_second / 1e9))
+        write!(f, "{} GB/s", three_digits(self.bytes_per_second / GB))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use omni_core::{GB, MICROSECOND, TFLOP};
 use omni_parallel::{Cluster, Hardware, Link, Route, three_digits};
 
 pub struct Measurements {
@@ -27,7 +28,7 @@ impl Measurements {
         let mut flags = Vec::new();
         for (name, link) in [("link", self.inside()), ("network", self.between())] {
             flags.extend(link.map(|link| {
-                let speed = three_digits(link.bytes_per_second / 1e9);
+                let speed = three_digits(link.bytes_per_second / GB);
                 format!("--{name}-speed {speed} --{name}-latency {}", microseconds(link))
             }));
         }
@@ -62,7 +63,7 @@ impl fmt::Display for Measurements {
         if let Some(width) = self.links.iter().map(|(route, _)| route.to_string().len()).max() {
             writeln!(f, "\n{:width$}  GB/s each way  Latency, µs", "Link")?;
             for (route, link) in &self.links {
-                let speed = three_digits(link.bytes_per_second / 1e9);
+                let speed = three_digits(link.bytes_per_second / GB);
                 writeln!(f, "{:width$}  {speed:13}  {:11}", route.to_string(), microseconds(*link))?;
             }
             writeln!(f, "\nEvery message arrived unchanged.")?;
@@ -76,9 +77,9 @@ impl fmt::Display for Measurements {
 }
 
 fn microseconds(link: Link) -> f64 {
-    three_digits(link.seconds_per_exchange * 1e6)
+    three_digits(link.seconds_per_exchange / MICROSECOND)
 }
 
 fn teraflops(flops_per_second: f64) -> f64 {
-    three_digits(flops_per_second / 1e12)
+    three_digits(flops_per_second / TFLOP)
 }

@@ -17,7 +17,7 @@ use self::plan::Devices;
 use self::report::{Report, Row};
 use self::trial::{Interrupted, Trial};
 use super::report_file::ReportFile;
-use crate::cli::{Engine, Figures, Parallel, Scaling};
+use crate::cli::{Engine, HostSpeeds, Parallel, Scaling};
 use crate::signals::Signals;
 
 pub async fn run(args: Scaling) -> Result<()> {
@@ -32,7 +32,7 @@ pub async fn run(args: Scaling) -> Result<()> {
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let plan = trial::unless_interrupted(devices.plan(&engine, &job), signals).await?;
     // With these, no launch measures again, and each chooses the chunks that were predicted.
-    engine.figures = Figures::of(&plan.hardware);
+    engine.figures = HostSpeeds::of(&plan.hardware).into();
     // Two images for each rank keep every layout busy.
     let crowd = 2 * plan.ranks;
     let reference = baseline.run(crowd, signals).await.context("one rank")?;

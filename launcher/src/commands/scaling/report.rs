@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::plan::Plan;
 use super::trial::Drawn;
+use crate::cli::HostSpeeds;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -16,10 +17,8 @@ pub struct Report {
     size: String,
     steps: u32,
     ranks: usize,
-    /// These three are in the units of the flags.
-    link_speed: f64,
-    link_latency: f64,
-    matrix_rate: f64,
+    #[serde(flatten)]
+    speeds: HostSpeeds,
     min_psnr: f64,
     /// One rank comes first.
     layouts: Vec<Row>,
@@ -96,18 +95,8 @@ impl Row {
 impl Report {
     pub fn new(model: &str, device: Device, job: &Job, plan: &Plan, min_psnr: f64) -> Self {
         let (model, device, size) = (model.into(), device.to_string(), job.size.to_string());
-        Self {
-            model,
-            device,
-            size,
-            steps: job.steps,
-            ranks: plan.ranks,
-            link_speed: plan.hardware.link.bytes_per_second / 1e9,
-            link_latency: plan.hardware.link.seconds_per_exchange * 1e6,
-            matrix_rate: plan.hardware.gemm_flops_per_second / 1e12,
-            min_psnr,
-            layouts: Vec::new(),
-        }
+        let speeds = HostSpeeds::of(&plan.hardware);
+        Self { model, device, size, steps: job.steps, ranks: plan.ranks, speeds, min_psnr, layouts: Vec::new() }
     }
 
     pub fn add(&mut self, row: Row) {
@@ -122,9 +111,9 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { model, device, size, steps, ranks, link_speed, link_latency, matrix_rate, min_psnr, layouts } = self;
+        let Self { model, device, size, steps, ranks, speeds, min_psnr, layouts } = self;
         writeln!(f, "{model} at {size} with {steps} steps, on {ranks} {device} ranks.")?;
-        let [speed, latency, rate] = [link_speed, link_latency, matrix_rate].map(|figure| three_digits(*figure));
+        let [speed, latency, rate] = [speeds.link_speed, speeds.link_latency, speeds.matrix_rate].map(three_digits);
         writeln!(f, "Predictions are `plan`'s, for GPUs of {rate} TFLOP/s, linked at {speed} GB/s and {latency} µs.")?;
         writeln!(f, "Pictures match if each has a PSNR of {min_psnr:.1} dB or more against one rank's.\n")?;
 
