@@ -50,7 +50,8 @@ pub struct AttentionInput<'a, T> {
     pub wanted: Precision,
     /// The rotations of this rank's tokens.
     pub rotations: &'a T,
-    /// From [`gather_rotations`](crate::gather_rotations). It may be empty if no members are [gathered](Tokens::gathered_members).
+    /// From [`gather_rotations`](crate::gather_rotations). It is read only of the first input, and only if members are
+    /// [gathered](Tokens::gathered_members).
     pub group_rotations: &'a [T],
     /// Which rank holds which tokens.
     pub tokens: &'a Tokens,

@@ -188,11 +188,13 @@ fn attention(rank: &Rank<Cpu>, seed: u64, heads: usize, streams: &[Vec<usize>]) 
         (x, rotations, tokens, projection, layout, out)
     };
     let held: Vec<_> = streams.iter().enumerate().map(&mut stream).collect();
-    let table = |tokens: &Tokens, own| {
-        if tokens.are_common { Vec::new() } else { gather_rotations(rank, tokens, own).unwrap() }
+    let is_chunked = held.iter().any(|(_, _, tokens, ..)| tokens.are_chunked());
+    let table = |index: usize, tokens: &Tokens, own| {
+        if index == 0 || is_chunked { gather_rotations(rank, tokens, own).unwrap() } else { Vec::new() }
     };
-    let tables: Vec<_> = held.iter().map(|(_, own, tokens, ..)| table(tokens, own)).collect();
-    let attended: Vec<Vec<_>> = if held.iter().any(|(_, _, tokens, ..)| tokens.are_chunked()) {
+    let tables: Vec<_> =
+        held.iter().enumerate().map(|(index, (_, own, tokens, ..))| table(index, tokens, own)).collect();
+    let attended: Vec<Vec<_>> = if is_chunked {
         let inputs = held.iter().zip(&tables).map(|((x, _, tokens, projection, layout, _), rotations)| {
             let send = |(chunk, rows)| SharedChunk::send(rank, tokens, chunk, x.slice_rows(rows)).unwrap();
             GatheredInput {

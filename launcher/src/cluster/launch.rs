@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use omni_core::{
-    GB,
-    Device, DiffusionParallelConfig, Footprint, Guidance, Job, LoadFormat, ModelInfo, ScaledAdapter, Size,
+    Device, DiffusionParallelConfig, Footprint, GB, Guidance, Job, LoadFormat, ModelInfo, ScaledAdapter, Size,
 };
 use omni_gateway::{Adapters, Offer};
 use omni_models::{Model, Needs};

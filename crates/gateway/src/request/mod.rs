@@ -33,11 +33,11 @@ pub use self::delivery::Delivery;
 use self::delivery::DeliveryFields;
 use self::fields::Feedback;
 pub use self::fields::RequestFields;
-pub use self::warnings::Warning;
 pub(crate) use self::fields::{CONTAINERS, is_container, lookup_key};
 use self::guidance::GuidanceFields;
 use self::inputs::Inputs;
 use self::size::SizeFields;
+pub use self::warnings::Warning;
 use crate::parameters::Parameters;
 use crate::{Adapters, Error, Format};
 

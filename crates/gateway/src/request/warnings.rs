@@ -40,7 +40,8 @@ pub struct Warnings {
 impl Warnings {
     pub fn ignore(&mut self, field: &str, reason: &str) {
         if self.listed.len() < MAX_LISTED {
-            self.listed.push(Warning { field: Some(field.into()), sentence: format!("`{field}` is ignored: {reason}") });
+            self.listed
+                .push(Warning { field: Some(field.into()), sentence: format!("`{field}` is ignored: {reason}") });
         } else {
             self.unlisted += 1;
         }

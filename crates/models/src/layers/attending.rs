@@ -103,18 +103,25 @@ impl<'s, 'a, B: Backend> Read<'s, 'a, B> {
     }
 
     /// The stream as it enters attention in one chunk, with this rank's `share` of its layers.
-    fn entering<'i>(&'i self, Share { qkv, layout, out }: &'i Share<B>) -> Result<AttentionInput<'i, B::Tensor>> {
+    fn entering<'i>(&'i self, Share { qkv, layout, out }: &'i Share<B>) -> AttentionInput<'i, B::Tensor> {
         let stream = self.stream;
-        Ok(AttentionInput {
+        AttentionInput {
             x: &self.inputs[0],
             layer: Box::new(Qkv { projection: qkv, stream }),
             may_overlap: qkv.is_resident(),
             wanted: out.as_ref().map_or(Precision::Model, |out| out.input_precision(stream.context())),
             rotations: &stream.rotations,
-            group_rotations: if stream.tokens.gathered_members > 0 { stream.group_rotations()? } else { &[] },
+            group_rotations: &[],
             tokens: &stream.tokens,
             layout,
-        })
+        }
+    }
+
+    /// The same for attention's first stream, whose tokens other members may gather.
+    fn entering_first<'i>(&'i self, share: &'i Share<B>) -> Result<AttentionInput<'i, B::Tensor>> {
+        let group_rotations =
+            if self.stream.tokens.gathered_members > 0 { self.stream.group_rotations()? } else { &[] };
+        Ok(AttentionInput { group_rotations, ..self.entering(share) })
     }
 }
 
@@ -145,7 +152,8 @@ impl<B: Backend> QkvLayer<B::Tensor> for Qkv<'_, '_, B> {
 }
 
 fn whole<B: Backend>(shares: &[&Share<B>], read: &[Read<'_, '_, B>]) -> Result<Vec<Arriving<B::Tensor>>> {
-    let inputs = shares.iter().zip(read).map(|(share, read)| read.entering(share)).collect::<Result<Vec<_>>>()?;
+    let mut inputs = vec![read[0].entering_first(shares[0])?];
+    inputs.extend(read.get(1).map(|text| text.entering(shares[1])));
     let (rank, causal) = (read[0].stream.context().rank, read[0].stream.causal);
     group_qkv_weights(shares, rank.topology);
     Ok(omni_parallel::attend(rank, &inputs, causal)?)
@@ -175,10 +183,10 @@ fn with_common_text<'s, 'a, B: Backend>(
     group_qkv_weights(shares, rank.topology);
 
     let enter = |fill: FillText<'_, B::Tensor>| {
-        Result::Ok(fill(&read_text.insert(Read::new(text, false)?).entering(shares[1])?)?)
+        Result::Ok(fill(&read_text.insert(Read::new(text, false)?).entering(shares[1]))?)
     };
     let text = CommonText { tokens: &tokens, may_overlap: shares[1].qkv.is_resident(), enter };
-    let heads = attend_with_common_text(rank, &read[0].entering(shares[0])?, text)?;
+    let heads = attend_with_common_text(rank, &read[0].entering_first(shares[0])?, text)?;
     read.extend(read_text);
     Ok(paired(read, heads))
 }

@@ -136,9 +136,11 @@ impl<B: Backend> StreamLayers<B> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
     use std::collections::HashSet;
+    use std::rc::Rc;
 
-    use omni_backend::{Cost, DryRun, Operation, Precision};
+    use omni_backend::{Cost, DryRun, DryTensor, Message, Operation, Precision, Tensor, Transport};
     use omni_core::{DiffusionParallelConfig as Config, Quantization};
     use omni_parallel::{Rank, Tokens};
 
@@ -151,11 +153,31 @@ mod tests {
     const HEADS: usize = 4;
     const WIDTH: usize = 32 * HEADS;
 
-    /// What a block costs a member of a Ulysses group of so many `members`, with a text of so many tokens.
-    fn cost_of_a_block(dry: DryRun, members: usize, text_tokens: usize, is_streamed: bool) -> Cost {
-        let source = Dummy::new();
-        let rank =
-            Rank::new(dry.clone(), Box::new(dry.clone()), Config { ulysses_degree: members, ..Config::SINGLE }, 0);
+    /// Links that note the rows of each rotary table that is sent. No other message is in f32 and as wide as a head.
+    struct Links(DryRun, Rc<RefCell<Vec<usize>>>);
+
+    impl Transport<DryTensor> for Links {
+        fn exchange(
+            &self,
+            sends: Vec<Message<DryTensor>>,
+            receives: Vec<Message<DryTensor>>,
+        ) -> omni_backend::Result<()> {
+            let tables = sends.iter().filter(|(_, x)| (x.precision(), x.cols()) == (Precision::Full, WIDTH / HEADS));
+            self.1.borrow_mut().extend(tables.map(|(_, x)| x.rows()));
+            self.0.exchange(sends, receives)
+        }
+
+        fn wait_for_all_but(&self, latest: usize) -> omni_backend::Result<()> {
+            self.0.wait_for_all_but(latest)
+        }
+    }
+
+    /// What a block costs a member of a Ulysses group of so many `members`, with a text of so many tokens. Also returns the
+    /// rows of each rotary table that the member sends.
+    fn run_a_block(dry: DryRun, members: usize, text_tokens: usize, is_streamed: bool) -> (Cost, Vec<usize>) {
+        let (source, tables) = (Dummy::new(), Rc::<RefCell<_>>::default());
+        let links = Box::new(Links(dry.clone(), tables.clone()));
+        let rank = Rank::new(dry.clone(), links, Config { ulysses_degree: members, ..Config::SINGLE }, 0);
         let weights = Weights::loose(&source, Policy::new(rank.topology, &Quantization::default()).unwrap(), &dry);
         let weights = if is_streamed { weights.streamed() } else { weights }.block(0);
         let six = ModulationSpec { vectors: 6, used: 6, silu: true };
@@ -179,7 +201,7 @@ mod tests {
             ResidualStream::packed(cx, x, tokens, dry.tensor(rows, WIDTH / HEADS, Precision::Full), modulation)
         });
         let run = || block.forward([&mut image, &mut text]).and_then(|()| image.catch_up_with(&mut text));
-        dry.measure(run).unwrap().1
+        (dry.measure(run).unwrap().1, tables.take())
     }
 
     /// A GPU has other kernels for minor work and beside an exchange, which round differently.
@@ -193,7 +215,7 @@ mod tests {
         {
             let dry = || if staggers { DryRun::staggering() } else { DryRun::new(true) };
             let [resident, streamed]: [HashSet<_>; 2] = [false, true].map(|is_streamed| {
-                cost_of_a_block(dry(), members, text_tokens, is_streamed).operations.into_iter().collect()
+                run_a_block(dry(), members, text_tokens, is_streamed).0.operations.into_iter().collect()
             });
             let is_minor = |own: &&Operation| matches!(own, Operation::Linear { is_minor: true, .. });
             assert_eq!(resident.iter().filter(is_minor).count(), minor_layers, "{members} {text_tokens}");
@@ -203,9 +225,14 @@ mod tests {
 
     #[test]
     fn of_a_common_texts_weights_a_rank_reads_the_output_layer_and_its_share_of_the_rest() {
-        let squares = |text_tokens| {
-            cost_of_a_block(DryRun::new(true), 4, text_tokens, false).weights_read / (WIDTH * WIDTH) as f64
-        };
+        let squares =
+            |text_tokens| run_a_block(DryRun::new(true), 4, text_tokens, false).0.weights_read / (WIDTH * WIDTH) as f64;
         assert_eq!([squares(400), squares(8)], [20.0 + 20.0, 20.0 + 1.0 + 19.0 / 4.0]);
+    }
+
+    #[test]
+    fn a_rotary_table_is_sent_only_if_its_tokens_are() {
+        let tables = |members, text_tokens| run_a_block(DryRun::new(true), members, text_tokens, false).1;
+        assert_eq!([tables(4, 400), tables(4, 8), tables(2, 400)], [vec![16; 3], vec![16; 3], vec![]]);
     }
 }
