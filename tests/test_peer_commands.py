@@ -41,6 +41,7 @@ LINES = [
     (EDIT, "--cfg-parallel-size 2", "--cfg-parallel-size 2"),
     (Z_IMAGE, "--quantization fp8 --use-hsdp --hsdp-shard-size 2", "-tp 2"),
     (QWEN, "--use-hsdp --usp 4", "--usp 4"),
+    (QWEN, "--use-hsdp -tp 2", "-tp 2"),
     # Step caches, alone and with parallelism
     (QWEN, "--cache-backend cache_dit", ONE),
     (

@@ -76,6 +76,11 @@ impl Translation<'_> {
             }
             return Ok(());
         }
+        if self.degree("tensor_parallel_size") > 1 {
+            self.notices
+                .push("--use-hsdp: the other degrees are kept, and -tp divides the weights in its place".into());
+            return Ok(());
+        }
         if replica_ranks > 1 {
             self.notices.push(
                 "--use-hsdp: the other degrees are kept, and it shards no weights over their ranks; what does not fit \

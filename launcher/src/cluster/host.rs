@@ -4,13 +4,14 @@ use std::env;
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::ops::Range;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
 use omni_core::Device;
 use omni_cuda::GpuInfo;
+use rustix::process::Signal;
 use serde::Serialize;
 
 use crate::cli::{Engine, LogFormat, Nodes};
@@ -124,4 +125,14 @@ impl Host {
         }
         Ok(command)
     }
+}
+
+/// How a rank's process died, and what to do about it. Lowering `memory_flag` makes it need less memory.
+pub(super) fn death(status: ExitStatus, memory_flag: &str) -> String {
+    let advice = if status.signal() == Some(Signal::KILL.as_raw()) {
+        &format!("unless someone killed it, the system ran out of memory: add some, or lower {memory_flag}")
+    } else {
+        "see its log, and `omni-launch doctor`"
+    };
+    format!("died with {status}; {advice}")
 }

@@ -4,19 +4,18 @@
 //! spawned once, and only after those before them have been reaped, so that their memory is free.
 
 use std::collections::HashMap;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, ExitStatus};
+use std::process::Child;
 use std::time::Duration;
 
 use anyhow::Result;
 use omni_core::RankId;
-use rustix::process::Signal;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 
+use super::host::death;
 use super::spawner::Spawner;
 
 /// How long to wait at the end for killed processes, which a stuck driver can keep alive.
@@ -87,7 +86,7 @@ impl Processes {
             let Ok(Some(status)) = child.try_wait() else { return true };
             // A worker exits cleanly only when the orchestrator has hung up on it.
             if is_wanted && !status.success() {
-                (self.failed)(*id, format!("the worker of {id} died with {status}; {}", advice(status)));
+                (self.failed)(*id, format!("the worker of {id} {}", death(status, "--max-generated-image-size")));
             }
             false
         });
@@ -107,13 +106,5 @@ impl Processes {
                 }
             }
         }
-    }
-}
-
-fn advice(status: ExitStatus) -> &'static str {
-    if status.signal() == Some(Signal::KILL.as_raw()) {
-        "unless someone killed it, the system ran out of memory: add some, or lower --max-generated-image-size"
-    } else {
-        "see its log, and `omni-launch doctor`"
     }
 }

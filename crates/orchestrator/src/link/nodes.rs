@@ -69,11 +69,16 @@ impl Roster {
     }
 
     fn admit(&self, node: usize, settings: &HashMap<String, String>) -> Result<()> {
-        let differences = self.settings.iter().filter_map(|(name, ours)| {
-            let theirs = settings.get(name).map_or("unknown", String::as_str);
-            (theirs != ours).then(|| format!("its {name} is `{theirs}`, and node 0's is `{ours}`"))
-        });
-        let differences = differences.collect::<Vec<_>>().join("; ");
+        let differences = |assumed: Option<&str>| {
+            let differences = self.settings.iter().filter_map(|(name, ours)| {
+                let theirs = settings.get(name).map(String::as_str).or(assumed)?;
+                (theirs != ours).then(|| format!("its {name} is `{theirs}`, and node 0's is `{ours}`"))
+            });
+            differences.collect::<Vec<_>>().join("; ")
+        };
+        // Another command or version has other settings, which are not worth listing beside that difference.
+        let differences =
+            Some(differences(None)).filter(|stated| !stated.is_empty()).unwrap_or_else(|| differences(Some("unknown")));
         if !differences.is_empty() {
             return Err(tonic::Status::failed_precondition(format!("{differences}; start all nodes alike")));
         }

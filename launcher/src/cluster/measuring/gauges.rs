@@ -9,7 +9,7 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 use crate::cluster::Host;
-use crate::cluster::host::Process;
+use crate::cluster::host::{Process, death};
 
 const EXIT_POLL: Duration = Duration::from_millis(100);
 /// How long to wait for killed processes, which a stuck driver can keep alive.
@@ -41,7 +41,7 @@ impl Gauges {
             sleep(EXIT_POLL).await;
             for (rank, child) in &mut self.0 {
                 if let Ok(Some(status)) = child.try_wait() {
-                    return format!("the process of rank {rank} died with {status}; see its log");
+                    return format!("the process of rank {rank} {}", death(status, "--num-gpus"));
                 }
             }
         }

@@ -65,6 +65,10 @@ impl Cluster for Service {
 
     async fn join(&self, request: Request<Streaming<FromNode>>) -> Result<Response<Self::JoinStream>> {
         let (mut messages, (outbox, orders)) = (request.into_inner(), unbounded_channel());
+        // A node rejoins as soon as the measurement is over, and the roster may still hold its last connection.
+        if self.events.is_closed() {
+            return Err(over());
+        }
         let node = self.roster.welcome(&mut messages).await?;
         self.tell(Event::Joined(node, outbox)).inspect_err(|_| self.roster.release(node))?;
         tokio::spawn(self.clone().relay(node, messages));
@@ -88,5 +92,33 @@ impl Gauges for Service {
             self.tell(Event::Read(kind)).ok();
         }
         Ok(Response::new(Noted {}))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use omni_proto::connection;
+    use omni_proto::worker::JoinRequest;
+    use omni_proto::worker::cluster_client::ClusterClient;
+    use tokio_stream::StreamExt;
+    use tonic::Code;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_node_that_rejoins_at_once_is_not_taken_for_a_second_one() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, (events, mut inbox)) = (listener.local_addr().unwrap(), unbounded_channel());
+        let service = Service { roster: Roster::new(2, Default::default()), events };
+        tokio::spawn(connection::serve(listener, "ours".into(), service.routes()));
+        let join = async || {
+            let kind = Some(from_node::Kind::Join(JoinRequest { node_rank: 1, ..Default::default() }));
+            let messages = tokio_stream::once(FromNode { kind }).chain(tokio_stream::pending());
+            ClusterClient::new(connection::dial(address, "ours").await.unwrap()).join(messages).await
+        };
+        let _first = join().await.unwrap();
+        assert_eq!(join().await.unwrap_err().code(), Code::AlreadyExists);
+        inbox.close();
+        assert_eq!(join().await.unwrap_err().code(), Code::Unavailable);
     }
 }
