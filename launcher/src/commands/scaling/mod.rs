@@ -42,7 +42,7 @@ pub async fn run(args: Scaling) -> Result<()> {
     let mut report = Report::new(&engine.model, devices.kind, &job, &plan, min_psnr);
     report.add(Row::new(&plan.alone).measured(&reference));
 
-    let (mut interruption, count) = (Ok(()), plan.layouts.len());
+    let count = plan.layouts.len();
     for (number, estimate) in (1..).zip(&plan.layouts) {
         let (layout, row) = (estimate.config, Row::new(estimate));
         tracing::info!("layout {number} of {count}: {layout}");
@@ -53,7 +53,7 @@ pub async fn run(args: Scaling) -> Result<()> {
                 report.add(row.measured(&drawn).compared(psnr, min_psnr));
             }
             Err(error) if error.is::<Interrupted>() => {
-                interruption = Err(error);
+                report.interrupted = true;
                 break;
             }
             Err(error) => {
@@ -65,7 +65,7 @@ pub async fn run(args: Scaling) -> Result<()> {
 
     writeln!(io::stdout(), "{report}").ok();
     file.map(|file| file.write(&report)).transpose()?;
-    interruption?;
+    ensure!(!report.interrupted, Interrupted);
     match report.faults() {
         0 => Ok(()),
         faults => bail!("{faults} of {count} layouts failed or drew another picture; the report says which"),

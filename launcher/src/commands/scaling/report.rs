@@ -20,6 +20,8 @@ pub struct Report {
     #[serde(flatten)]
     speeds: HostSpeeds,
     min_psnr: f64,
+    /// Whether a signal came before every layout had its row.
+    pub interrupted: bool,
     /// One rank comes first.
     layouts: Vec<Row>,
 }
@@ -96,7 +98,17 @@ impl Report {
     pub fn new(model: &str, device: Device, job: &Job, plan: &Plan, min_psnr: f64) -> Self {
         let (model, device, size) = (model.into(), device.to_string(), job.size.to_string());
         let speeds = HostSpeeds::of(&plan.hardware);
-        Self { model, device, size, steps: job.steps, ranks: plan.ranks, speeds, min_psnr, layouts: Vec::new() }
+        Self {
+            model,
+            device,
+            size,
+            steps: job.steps,
+            ranks: plan.ranks,
+            speeds,
+            min_psnr,
+            interrupted: false,
+            layouts: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, row: Row) {
@@ -111,7 +123,7 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { model, device, size, steps, ranks, speeds, min_psnr, layouts } = self;
+        let Self { model, device, size, steps, ranks, speeds, min_psnr, layouts, .. } = self;
         writeln!(f, "{model} at {size} with {steps} steps, on {ranks} {device} ranks.")?;
         let [speed, latency, rate] = [speeds.link_speed, speeds.link_latency, speeds.matrix_rate].map(three_digits);
         writeln!(f, "Predictions are `plan`'s, for GPUs of {rate} TFLOP/s, linked at {speed} GB/s and {latency} µs.")?;
