@@ -99,7 +99,8 @@ def test_dummy_weights_need_only_the_configs_and_are_the_same_on_every_rank(conf
 
 def test_plan_explains_what_num_gpus_chooses(turbo_folder, tmp_path):
     flags = ["--num-gpus", 4, "--link-speed", 100, "--matrix-rate", 0.1]
-    with launch("plan", turbo_folder, *flags, CUDA_VISIBLE_DEVICES="") as plan:
+    request = ["--default-sampling-params", json.dumps(BASE)]
+    with launch("plan", turbo_folder, *flags, *request, CUDA_VISIBLE_DEVICES="") as plan:
         plan.succeeds()
         assert all(text in plan.stdout for text in ("predictions", "\n--usp 4 ", "\n-tp 4 ", "\n-dp 4 "))
         best = re.search(r"Best is (.+?): ", plan.stdout)[1]

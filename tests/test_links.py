@@ -92,6 +92,49 @@ def test_the_automatic_layout_keeps_heavy_traffic_inside_each_host_and_says_why(
         assert all(check.passed for check in pixel_checks(picture, draw(alone.port, size="256x256").pixels()))
 
 
+def test_a_layout_that_the_flags_rule_out_is_no_reason_for_another(turbo_folder):
+    with reserved_port() as port:
+        flags = ["--num-gpus", 4, "-dp", 2, *QUICK_HOSTS, *place(0, "127.0.0.1", port)]
+        with launch(turbo_folder, *flags, OMNI_CLUSTER_TOKEN="x") as master:
+            why = eventually(lambda: re.search("chose -dp 2 .*\n", master.stderr))[0]
+    assert "hosts" not in why
+
+
+@pytest.mark.parametrize("command", ["serve", "generate"])
+def test_the_automatic_layout_suits_the_requests_guidance(turbo_folder, tmp_path, command):
+    def choice(scale, *more):
+        words = [turbo_folder, "--default-sampling-params", f'{{"guidance_scale": {scale}, "size": "512x512"}}']
+        if command == "generate":
+            words = [
+                "a kettle",
+                "--model",
+                turbo_folder,
+                "--guidance-scale",
+                scale,
+                "--size",
+                "512x512",
+                "-o",
+                tmp_path / "out.png",
+            ]
+        slow_link = ["--link-speed", 0.05, "--link-latency", 15, "--matrix-rate", 0.01]
+        with launch(command, *words, "--num-gpus", 2, *slow_link, *more) as process:
+            return eventually(lambda: re.search("chose (.+?): ", process.stderr))[1]
+
+    assert choice(4) == "--cfg-parallel-size 2 --adaptive"
+    assert choice(4, "--adaptive=false") == "--cfg-parallel-size 2"
+    assert "--cfg-parallel-size" not in choice(0)
+
+
+def test_a_node_with_another_command_is_told_only_that(turbo_folder):
+    with reserved_port() as port:
+        flags = [["--num-gpus", 2, "--device", "cpu", *place(rank, "127.0.0.1", port)] for rank in (0, 1)]
+        with (
+            launch(turbo_folder, *flags[0], OMNI_CLUSTER_TOKEN="x"),
+            launch("doctor", "--links", *flags[1], OMNI_CLUSTER_TOKEN="x") as doctor,
+        ):
+            assert "turned away: its command is `doctor --links`, and node 0's is `serve`; start" in doctor.error()
+
+
 def test_a_stated_layout_that_is_slower_than_fewer_gpus_runs_with_a_warning(slow_hosts, turbo_folder):
     with on_both(slow_hosts, turbo_folder, "--usp", 2, "--matrix-rate", 1) as (master, _):
         assert draw(master.port).status == 200
@@ -145,6 +188,7 @@ def test_a_node_that_comes_back_is_told_the_layout_without_measuring_again(turbo
         ("doctor --links --nnodes 2 --num-gpus 3 --cluster-token x", "3 ranks cannot be dealt evenly to 2 nodes"),
         ("doctor --links --library-path", "--library-path"),
         ("plan --nnodes 2 --num-gpus 3", "3 ranks cannot be dealt evenly to 2 nodes"),
+        ("plan --nnodes 2 --num-gpus 1", "one rank cannot be dealt evenly to 2 nodes"),
         ("plan --network-speed 10Gbit", "with no unit"),
         ("plan --matrix-rate 0", "--matrix-rate"),
         ("--usp 2 --emulate-links 0.5", "1 or more"),

@@ -109,5 +109,37 @@ def test_exempt_layers_cost_their_memory_and_time(plan):
 
 
 def test_batch_invariance_leaves_out_adaptive_layouts_unless_they_are_asked_for(plan):
-    flags = ["", "--batch-invariant", "--batch-invariant --adaptive"]
-    assert ["--adaptive" in plan("z-image-turbo", f"--num-gpus 4 {more}") for more in flags] == [True, False, True]
+    flags = ["", "--batch-invariant", "--batch-invariant --adaptive", "--adaptive=false"]
+    listed = ["--adaptive" in plan("z-image-turbo", f"--num-gpus 4 {more}") for more in flags]
+    assert listed == [True, False, True, False]
+
+
+@pytest.mark.parametrize(("gib", "has_the_rate_of"), [(80, "-dp 4"), (24, "--usp 4")])
+def test_an_adaptive_layout_gains_images_only_if_one_rank_can_draw_them(plan, gib, has_the_rate_of):
+    printed = plan("z-image-turbo", f"--num-gpus 4 --size 2048x2048 --gpu-memory {gib} --offload none")
+    rows = {layout: cells for layout, *cells in (re.split("  +", line) for line in printed.splitlines())}
+    _, _, rate, *notes = rows["--usp 4 --adaptive"]
+    assert rows["-dp 4"][2] != rows["--usp 4"][2]
+    assert rate == rows[has_the_rate_of][2]
+    assert notes == ([] if gib == 80 else ["too large to run solo"])
+    assert ("the most images a second" in printed) == (gib == 80)
+
+
+def test_the_plan_is_for_the_servers_default_request(plan):
+    def with_defaults(defaults):
+        return plan("qwen-image", f"--num-gpus 2 --default-sampling-params {defaults}")
+
+    assert "Best is --cfg-parallel-size 2" in with_defaults("{}")
+    lightning = with_defaults('{"lora":"lightning","num_inference_steps":4,"true_cfg_scale":1}')
+    assert "Best is --usp 2" in lightning
+    assert "guidance is off, and the steps are 4" in lightning
+    assert with_defaults('{"size":"2048x2048"}') == plan("qwen-image", "--num-gpus 2 --size 2048x2048")
+
+
+def test_defaults_that_do_not_suit_the_model_leave_its_own(plan):
+    assert plan("z-image-turbo", '--default-sampling-params {"size":"99999x16"}') == plan("z-image-turbo", "")
+
+
+def test_a_networks_speed_on_one_host_is_said_to_be_unused(plan):
+    printed = [plan("z-image-turbo", f"--num-gpus 2 --network-speed 1 --nnodes {hosts}") for hosts in (1, 2)]
+    assert ["not used" in text for text in printed] == [True, False]

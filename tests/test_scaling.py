@@ -43,15 +43,16 @@ def report(tmp_path):
 
 
 def test_every_row_of_plan_is_checked_and_timed(model, report):
-    with launch("plan", model, "--num-gpus", 2, "--size", "32x32", *LINKS) as plan:
+    guided = ["--default-sampling-params", '{"guidance_scale": 3}']
+    with launch("plan", model, "--num-gpus", 2, "--size", "32x32", *LINKS, *guided) as plan:
         plan.succeeds()
         planned = [row[0] for row in rows(plan.stdout)]
-    guided = ["--default-sampling-params", '{"guidance_scale": 3}']
     with scaling(model, report, "--num-gpus", 2, *guided) as process:
         process.succeeds()
         table, log = rows(process.stdout), process.stderr
     alone, *layouts = json.loads(report.read_text())["layouts"]
     assert alone["outcome"] == "reference"
+    assert not json.loads(report.read_text())["interrupted"]
     assert set(planned) >= TWO_RANKS
     assert sorted(row["layout"] for row in layouts) == sorted(planned)
     for row, cells in zip(layouts, table[1:], strict=True):
@@ -70,6 +71,23 @@ def test_the_links_are_measured_once_for_the_predictions(model, report):
     for name in ("link_speed", "link_latency", "matrix_rate"):
         [figure] = re.findall(rf"measured .*--{name.replace('_', '-')} ([\d.]+)", log)
         assert json.loads(report.read_text())[name] == pytest.approx(float(figure), rel=0.01)
+
+
+def test_the_jobs_and_their_predictions_follow_a_servers_flags(model, report):
+    def flags(scale):
+        defaults = json.dumps({"guidance_scale": scale, "num_inference_steps": 2})
+        return ["--usp", 2, "--matrix-rate", 0.0001, "--default-sampling-params", defaults]
+
+    def planned(scale):
+        with launch("plan", model, "--size", "32x32", *LINKS, *flags(scale)) as plan:
+            plan.succeeds()
+            return {layout: seconds for layout, _, seconds, *_ in rows(plan.stdout)}["--usp 2"]
+
+    with scaling(model, report, *flags(3), "--cache-backend", "cache_dit") as process:
+        process.succeeds()
+    written = json.loads(report.read_text())
+    assert f"{written['layouts'][1]['predicted_seconds']:.3f}" == planned(3) != planned(0)
+    assert written["min_psnr"] != 60  # which is the limit without a step cache
 
 
 def test_another_picture_is_reported(model, report):
@@ -113,12 +131,14 @@ def test_ctrl_c_leaves_the_rows_so_far_and_no_process(model, report):
         assert all(is_gone(worker) for worker in workers.values())
         assert rows(process.stdout)[0][0] == "one rank"
     assert outcomes(report)["one rank"] == "reference"
+    assert json.loads(report.read_text())["interrupted"]
 
 
 def test_an_editing_model_is_checked_on_its_image(edit_folder, report, tmp_path):
     (tmp_path / "in.png").write_bytes(photo(48, 32))
     with scaling(edit_folder, report, "--ring", 2) as process:
         assert "--image" in process.error()
+    assert not report.exists()
     with scaling(edit_folder, report, "--ring", 2, "--steps", 1, "--image", tmp_path / "in.png") as process:
         process.succeeds()
     assert outcomes(report)["--ring 2"] in SAME

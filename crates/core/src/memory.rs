@@ -46,6 +46,8 @@ impl MemorySettings {
 pub struct Fit {
     /// Whether it fits.
     pub fits: bool,
+    /// Whether the layout is adaptive, and the rank can draw the largest job that it keeps room for by itself.
+    pub fits_solo: bool,
     /// The rank's peak memory. If the model does not fit, this is the least that would do.
     pub bytes: u64,
     /// The weights that are not resident.

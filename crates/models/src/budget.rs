@@ -30,8 +30,8 @@ impl Model {
         let job = self.reserved_job(settings);
         // In the adaptive layout, a rank must manage the default size by itself. Larger images can always be spread.
         let usual = self.reserved_job(&MemorySettings { reserve: None, ..*settings });
-        let solo = needs.solo_footprint.map_or(0, |footprint| footprint.bytes(&[usual], &[]));
-        let resident = needs.footprint.bytes(&[job], &[]).max(solo);
+        let solo = |job| needs.solo_footprint.map(|footprint| footprint.bytes(&[job], &[]));
+        let resident = needs.footprint.bytes(&[job], &[]).max(solo(usual).unwrap_or(0));
         let mut streamed = Order::default();
         if settings.offload && resident > limit {
             let larger = needs.footprint.bytes(&[Workload { image_tokens: SPARE_AREA * job.image_tokens, ..job }], &[]);
@@ -40,7 +40,8 @@ impl Model {
             streamed = needs.order.choose(resident + spare - limit);
         }
         let bytes = resident - streamed.saved_bytes();
-        (Fit { fits: bytes <= limit, bytes, streamed: streamed.streamed() }, streamed)
+        let fits_solo = solo(job).is_some_and(|resident| resident - streamed.saved_bytes() <= limit);
+        (Fit { fits: bytes <= limit, fits_solo, bytes, streamed: streamed.streamed() }, streamed)
     }
 
     /// The weights that a rank must stream on `backend`, or the reason that it cannot run there at all.

@@ -87,12 +87,6 @@ impl Model {
         Self { adapter_room, ..self }
     }
 
-    /// The same model, with `steps` as the default that times are predicted for.
-    pub fn with_default_steps(mut self, steps: u32) -> Self {
-        self.info.defaults.steps = steps;
-        self
-    }
-
     /// A reader that [inspects](AdapterReader::inspect) adapters for all the ranks of `layout`.
     pub fn adapter_reader(&self, layout: DiffusionParallelConfig, device: Device) -> Result<AdapterReader> {
         if layout == DiffusionParallelConfig::SINGLE {

@@ -33,7 +33,7 @@ pub use common_text::{CommonText, FillText, attend_with_common_text};
 pub use gathered::{GatheredInput, SharedChunk, attend_gathered, gather_rotations};
 pub use gauge::{Cluster, Gauge, LinkFault, Route, matrix_rate};
 pub use heads::Heads;
-pub use planner::{Estimate, Hardware, Link, check, plan, three_digits};
+pub use planner::{Estimate, Hardware, Link, PlannedJob, check, plan, three_digits, why_best};
 pub use qkv::QkvLayer;
 pub use rank::{ExchangeId, Rank, Share};
 pub use strip::Strip;

@@ -8,12 +8,13 @@ mod hardware;
 mod time;
 mod traffic;
 
-use omni_core::{DiffusionParallelConfig as Config, Fit, ModelInfo, Size, Streamed};
+use omni_core::{DiffusionParallelConfig as Config, Fit, ModelInfo, Streamed};
 
 pub use self::allowed::check;
 use self::allowed::{layouts, problem};
 use self::block::best_chunk_tokens;
 pub use self::hardware::{Hardware, Link, three_digits};
+pub use self::time::PlannedJob;
 use self::time::seconds;
 use self::traffic::Traffic;
 
@@ -33,14 +34,14 @@ pub struct Estimate {
     pub tuned: Config,
     /// The busiest rank's memory.
     pub fit: Fit,
-    /// The time for one image with the model's default steps and guidance, and one reference if it is an editing model.
+    /// The time for one [`PlannedJob`].
     pub seconds: f64,
     /// What all the GPUs draw while the queue is long.
     pub images_per_second: f64,
     /// The quickest layout that fits and gives an image fewer GPUs, with its seconds.
     fewer: Option<(Config, f64)>,
     /// The reason for its place in the ranking, for the user.
-    pub why: String,
+    why: String,
 }
 
 impl Estimate {
@@ -60,7 +61,7 @@ pub fn plan<E>(
     model: &ModelInfo,
     gpus: usize,
     hardware: &Hardware,
-    size: Size,
+    job: PlannedJob,
     with_flags: impl Fn(Config) -> Config,
     fit: impl Fn(Config) -> Result<Fit, E>,
 ) -> Result<Vec<Estimate>, E> {
@@ -70,8 +71,8 @@ pub fn plan<E>(
         // Each chunk would need the streamed weights to be copied again.
         let best = || if fit.streamed.per_pass > 0 { 0 } else { best_chunk_tokens(&model.shape, &linked, hardware) };
         let tuned = Config { chunk_tokens: Some(config.chunk_tokens.unwrap_or_else(best)), ..linked };
-        let time = |config| seconds(model, &config, hardware, size, fit.streamed);
-        let (copies, each) = if config.adaptive { (gpus, config.solo()) } else { (config.data_parallel_size, tuned) };
+        let time = |config| seconds(model, &config, hardware, job, fit.streamed);
+        let (copies, each) = if fit.fits_solo { (gpus, config.solo()) } else { (config.data_parallel_size, tuned) };
         let (seconds, images_per_second) = (time(tuned), copies as f64 / time(each));
         Ok(Estimate { config, tuned, fit, seconds, images_per_second, fewer, why: String::new() })
     };
@@ -93,35 +94,40 @@ pub fn plan<E>(
 
     let Fit { fits, streamed, .. } = estimates[0].fit;
     let one_gpu = OneGpu {
-        seconds: seconds(model, &Config::SINGLE, hardware, size, Streamed::default()),
+        seconds: seconds(model, &Config::SINGLE, hardware, job, Streamed::default()),
         name: if fits && streamed.total() == 0 { "one GPU" } else { "one GPU with room for the model" },
     };
     // A layout with fewer ranks than the flags give the VAE is only there to be compared with.
     estimates.retain(|estimate| problem(&model.shape, &with_flags(estimate.config)).is_none());
-    let judge = |estimate: &Estimate| judge(estimate, one_gpu, gpus / hardware.hosts);
-    let crosses = |estimate: &Estimate| Traffic::new(&estimate.config, hardware).is_heavy_between_hosts();
-    let quickest_crossing = quickest(estimates.iter().filter(|estimate| crosses(estimate))).cloned();
     let mut ranked = Vec::new();
     for estimate in estimates {
-        let (place, mut why) = judge(&estimate);
-        if crosses(&estimate) {
-            why += &format!(", with heavy traffic between hosts that are linked at {}", hardware.network);
-        } else if let Some(crossing @ Estimate { config, seconds, .. }) = &quickest_crossing {
-            why += &format!(
-                ". Heavy traffic stays inside each host, as the hosts are linked at {}: the quickest layout that sends \
-                 it between them, `{config}`, is predicted to take {} s an image, against {} s",
-                hardware.network,
-                three_digits(*seconds),
-                three_digits(estimate.seconds)
-            );
-            if *seconds < estimate.seconds {
-                why += &format!(", and is {}", judge(crossing).1);
-            }
-        }
+        let (place, why) = judge(&estimate, one_gpu, gpus / hardware.hosts);
         ranked.push(((place, !estimate.config.adaptive), Estimate { why, ..estimate }));
     }
     ranked.sort_by(|(a, _), (b, _)| a.partial_cmp(b).expect("predictions are numbers"));
     Ok(ranked.into_iter().map(|(_, estimate)| estimate).collect())
+}
+
+/// Why the first of these `ranked` layouts is the best of them, for the user.
+pub fn why_best(ranked: &[Estimate], hardware: &Hardware) -> String {
+    let (best, network) = (&ranked[0], hardware.network);
+    let crosses = |estimate: &&Estimate| Traffic::new(&estimate.config, hardware).is_heavy_between_hosts();
+    let mut why = best.why.clone();
+    if crosses(&best) {
+        why += &format!(", with heavy traffic between hosts that are linked at {network}");
+    } else if let Some(crossing) = quickest(ranked.iter().filter(crosses)) {
+        why += &format!(
+            ". Heavy traffic stays inside each host, as the hosts are linked at {network}: the quickest layout that sends \
+             it between them, `{}`, is predicted to take {} s an image, against {} s",
+            crossing.config,
+            three_digits(crossing.seconds),
+            three_digits(best.seconds)
+        );
+        if crossing.seconds < best.seconds {
+            why += &format!(", and is {}", crossing.why);
+        }
+    }
+    why
 }
 
 fn quickest<'a>(estimates: impl Iterator<Item = &'a Estimate>) -> Option<&'a Estimate> {
@@ -145,11 +151,11 @@ fn judge(estimate: &Estimate, OneGpu { seconds: alone, name }: OneGpu, gpus_each
     }
     let (ranks, speed_up) = (config.replica_ranks(), alone / seconds);
     let gains = fewer.is_none_or(|(_, theirs)| theirs / seconds >= LEAST_ADAPTIVE_GAIN);
-    let costs_nothing = config.adaptive && gains && gpus_each.is_multiple_of(ranks);
+    let costs_nothing = fit.fits_solo && gains && gpus_each.is_multiple_of(ranks);
     let wasteful = !costs_nothing && speed_up / (ranks as f64) < LEAST_EFFICIENCY;
     let why = match (ranks, wasteful) {
         (1, _) => "no traffic, so every GPU draws at its full rate, but no image is quicker".into(),
-        (_, false) if config.adaptive => format!(
+        (_, false) if fit.fits_solo => format!(
             "{speed_up:.1}x as quick as {name} while the queue is short, on {ranks}, and the most images a second while \
              it is long"
         ),

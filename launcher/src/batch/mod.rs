@@ -41,7 +41,7 @@ pub async fn run(args: &Generate, file: &Path) -> Result<()> {
     let output = args.output.as_deref().context("--prompts needs a folder for the pictures; name one with -o")?;
     let flags = Flags::read(args)?;
     let folder = Folder::open(output).with_context(|| format!("--output {}", output.display()))?;
-    let launch = Launch::prepare(&args.engine, &Nodes::ALONE).await?;
+    let launch = Launch::prepare(&args.engine, &Nodes::ALONE, &flags.complete(Default::default())).await?;
     let keyer = Keyer::new(&launch, &args.engine.model, flags)?;
     let mut batch = Batch { file, folder, keyer, failed: BTreeSet::new(), warned: HashSet::new(), saved: 0, wanted: 0 };
 

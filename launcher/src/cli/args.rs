@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
-use omni_core::request::{CacheBackend, CacheConfig, FlowShift, ImageRequest, Loras};
+use omni_core::request::{ImageRequest, Loras};
 use omni_core::{LoadFormat, Size};
+use omni_gateway::Collector;
 use omni_gateway::http::Origins;
-use omni_gateway::{Collector, RequestFields};
 
 use super::adapters::AdapterFlags;
 use super::cluster::{Nodes, Parallel, degree};
+use super::defaults::{RequestDefaults, ServerDefaults};
 use super::doctor::Doctor;
 use super::figures::{Emulation, Figures};
 use super::images::ImageFlags;
@@ -204,28 +205,11 @@ pub struct Serve {
     #[arg(long, value_name = "PID")]
     pub parent_pid: Option<u32>,
     #[command(flatten)]
-    pub defaults: RequestDefaults,
-    /// The default for a request's `flow_shift`, over that of --default-sampling-params
-    #[arg(long, value_name = "K")]
-    pub flow_shift: Option<FlowShift>,
-    /// The step cache of a request that names none: cache_dit, tea_cache or none. A cache changes the picture
-    #[arg(long, value_name = "NAME")]
-    pub cache_backend: Option<CacheBackend>,
-    /// The default for a request's `cache_config`, such as '{"residual_diff_threshold": 0.12}'
-    #[arg(long, value_name = "JSON")]
-    pub cache_config: Option<CacheConfig>,
+    pub defaults: ServerDefaults,
     #[command(flatten)]
     pub engine: Engine,
     #[command(flatten)]
     pub nodes: Nodes,
-}
-
-#[derive(Debug, Args)]
-pub struct RequestDefaults {
-    /// Defaults for any of a request's fields, such as '{"num_inference_steps": 4, "true_cfg_scale": 1}'
-    #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true)]
-    #[arg(value_parser = RequestFields::from_defaults)]
-    pub default_sampling_params: RequestFields,
 }
 
 #[derive(Debug, Args)]
@@ -276,9 +260,11 @@ pub struct PlanArgs {
     pub replacing: Replacing,
     #[command(flatten)]
     pub quantizing: Quantizing,
-    /// WIDTHxHEIGHT [default: the model's]
+    /// WIDTHxHEIGHT [default: that of a request with only a prompt]
     #[arg(long, value_parser = size)]
     pub size: Option<Size>,
+    #[command(flatten)]
+    pub defaults: RequestDefaults,
     /// The memory of each GPU [default: that of the GPUs here, or else assumed]
     #[arg(long, value_name = "GiB", value_parser = positive)]
     pub gpu_memory: Option<f64>,

@@ -1,7 +1,7 @@
 //! The settings that say how many ranks there are, and where.
 
 use anyhow::{Result, ensure};
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::{Args, value_parser};
 use omni_core::DiffusionParallelConfig;
 use uuid::Uuid;
@@ -34,9 +34,11 @@ pub struct Parallel {
     /// Replicas, each of which serves requests of its own; also -dp
     #[arg(long, aliases = ["dp", "dp-size"], value_name = "N", value_parser = degree())]
     pub data_parallel_size: Option<usize>,
-    /// Spread an image over a replica's ranks while the queue is short, and give each rank its own while it is long
-    #[arg(long)]
-    pub adaptive: bool,
+    /// Spread an image over a replica's ranks while the queue is short, and give each rank its own while it is long.
+    /// With `=false`, --num-gpus never picks that
+    #[arg(long, value_name = "BOOL", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub adaptive: Option<bool>,
     /// With --usp 2 to 4, or -tp, make a chunk of every N tokens, and send one while computing the next; 0 for no
     /// chunks [default: what suits the links]
     #[arg(long, value_name = "N")]
@@ -64,10 +66,17 @@ impl Parallel {
         self.num_gpus.is_some_and(|gpus| gpus > 1) && !self.shapes_replica()
     }
 
-    /// Whether the planner may pick `layout`.
-    pub fn allows(&self, layout: DiffusionParallelConfig) -> bool {
+    pub fn asks_for_adaptive(&self) -> bool {
+        self.adaptive == Some(true)
+    }
+
+    /// Whether these flags allow `layout`, given the `widest` that they do.
+    pub fn allows(&self, layout: DiffusionParallelConfig, widest: DiffusionParallelConfig) -> bool {
+        if !self.is_automatic() {
+            return layout == widest;
+        }
         self.data_parallel_size.is_none_or(|replicas| replicas == layout.data_parallel_size)
-            && (layout.adaptive || !self.adaptive)
+            && self.adaptive.is_none_or(|adaptive| adaptive == layout.adaptive)
     }
 
     /// What these flags ask for, given the `widest` layout that they allow.
@@ -79,7 +88,7 @@ impl Parallel {
             Some(format!("--num-gpus {}", widest.ranks())),
             self.data_parallel_size.map(|replicas| format!("-dp {replicas}")),
             self.vae_patch_parallel_size.map(|ranks| format!("--vae-patch-parallel-size {ranks}")),
-            self.adaptive.then(|| "--adaptive".into()),
+            self.adaptive.map(|is_on| if is_on { "--adaptive" } else { "--adaptive=false" }.into()),
             self.vae_use_tiling.then(|| "--vae-use-tiling".into()),
         ];
         flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
@@ -101,7 +110,7 @@ impl Parallel {
             cfg_parallel_size: Some(layout.cfg_parallel_size),
             tensor_parallel_size: Some(layout.tensor_parallel_size),
             data_parallel_size: Some(layout.data_parallel_size),
-            adaptive: layout.adaptive,
+            adaptive: Some(layout.adaptive),
             chunk_tokens: layout.chunk_tokens,
             vae_patch_parallel_size: Some(layout.vae_patch_parallel_size),
             vae_use_tiling: layout.vae_use_tiling,

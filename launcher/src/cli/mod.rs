@@ -7,6 +7,7 @@
 mod adapters;
 mod args;
 mod cluster;
+mod defaults;
 mod doctor;
 mod figures;
 mod file;

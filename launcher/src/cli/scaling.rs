@@ -8,7 +8,8 @@ use clap::{Args, value_parser};
 use omni_core::Size;
 use omni_core::request::MAX_STEPS;
 
-use super::args::{Engine, RequestDefaults, positive, size};
+use super::args::{Engine, positive, size};
+use super::defaults::ServerDefaults;
 use super::images::ImageFlags;
 
 pub const COMMAND: &str = "bench --scaling";
@@ -30,7 +31,7 @@ pub struct Scaling {
     #[command(flatten)]
     pub images: ImageFlags,
     #[command(flatten)]
-    pub defaults: RequestDefaults,
+    pub defaults: ServerDefaults,
     /// How many images each layout draws one at a time. Their median time is reported
     #[arg(long, value_name = "COUNT", default_value_t = 3, value_parser = value_parser!(u16).range(1..=100))]
     pub runs: u16,

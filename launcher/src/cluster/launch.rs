@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use omni_core::{
     Device, DiffusionParallelConfig, Footprint, GB, Guidance, Job, LoadFormat, ModelInfo, ScaledAdapter, Size,
 };
-use omni_gateway::{Adapters, Offer};
+use omni_gateway::{Adapters, Offer, RequestFields};
 use omni_models::{Model, Needs};
 use omni_parallel::Link;
 use omni_worker::ModelSpec;
@@ -40,17 +40,18 @@ pub struct Launch {
 
 impl Launch {
     /// Takes as long as any download does. Node 0 may also wait for the other nodes, to measure the links to them.
-    pub async fn prepare(args: &Engine, nodes: &Nodes) -> Result<Self> {
+    /// The layout is chosen for `request`, which has the fields that the launch's requests are expected to share.
+    pub async fn prepare(args: &Engine, nodes: &Nodes, request: &RequestFields) -> Result<Self> {
         nodes.check()?;
         if nodes.node_rank == 0 {
             // The port is only tested here. Held through a download, it would accept the other nodes' calls and not answer.
             master::bind(nodes).await?;
         }
-        let (args, nodes) = (args.clone(), nodes.clone());
-        tokio::task::spawn_blocking(|| Self::settle(args, nodes)).await?
+        let (args, nodes, request) = (args.clone(), nodes.clone(), request.clone());
+        tokio::task::spawn_blocking(move || Self::settle(args, nodes, &request)).await?
     }
 
-    fn settle(mut args: Engine, nodes: Nodes) -> Result<Self> {
+    fn settle(mut args: Engine, nodes: Nodes, request: &RequestFields) -> Result<Self> {
         let (device, quantization) = (args.device.resolve(), args.quantizing.resolve()?);
         let (routes, memory) = (args.quantizing.routes(), args.memory.settings());
         ensure!(
@@ -111,7 +112,7 @@ impl Launch {
             tracing::warn!("--max-gpu-memory: the CPU only imitates a GPU with that much, which saves nothing");
         }
         let batch_invariant = args.quantizing.batch_invariant;
-        if batch_invariant && args.parallel.adaptive {
+        if batch_invariant && args.parallel.asks_for_adaptive() {
             tracing::warn!(
                 "--adaptive undoes --batch-invariant: the load decides whether an image is drawn by one rank or by all, \
                  which round differently. Remove --adaptive to get the same bits every time"
@@ -145,7 +146,8 @@ impl Launch {
         // The other nodes are told the layout as they join.
         let mut parallel = widest;
         if host.nodes.node_rank == 0 && widest.ranks() > 1 {
-            let choice = Choice { args: &args, host: &host, gpus: &gpus, model: &checkpoint.model, terms: &terms };
+            let choice =
+                Choice { args: &args, host: &host, gpus: &gpus, model: &checkpoint.model, request, terms: &terms };
             parallel = Handle::current().block_on(choice.make(widest))?;
             tracing::info!("layout {parallel}: {} ranks", parallel.ranks());
         }
@@ -253,7 +255,7 @@ impl Launch {
 /// Where the flags leave the whole layout to Omni and NCCL is missing, picks the only layout that does without it.
 fn keep_to_replicas_without_nccl(flags: &mut Parallel) {
     if let (true, false, None, Some(gpus)) =
-        (flags.is_automatic(), flags.adaptive, flags.data_parallel_size, flags.num_gpus)
+        (flags.is_automatic(), flags.asks_for_adaptive(), flags.data_parallel_size, flags.num_gpus)
         && let Err(missing) = omni_cuda::Libraries::locate().require_nccl()
     {
         tracing::warn!("--num-gpus {gpus} runs as -dp {gpus}, since every other layout needs NCCL: {missing}");

@@ -1,10 +1,10 @@
 //! From the parallel flags to a layout that the model allows.
 
 use anyhow::{Result, anyhow, ensure};
-use omni_core::{Device, DiffusionParallelConfig, MemorySettings};
+use omni_core::{Device, DiffusionParallelConfig, Job, MemorySettings};
 use omni_cuda::{Generation, GpuInfo};
 use omni_models::{Model, Needs};
-use omni_parallel::{Estimate, Hardware, Link};
+use omni_parallel::{Estimate, Hardware, Link, PlannedJob};
 
 use crate::cli::{MAX_DEGREE, Parallel};
 
@@ -47,7 +47,7 @@ pub fn widest(flags: &Parallel, model: &Model) -> Result<DiffusionParallelConfig
         }
         _ => stated(flags)?,
     };
-    let layout = DiffusionParallelConfig { adaptive: flags.adaptive, ..flags.complete(layout) };
+    let layout = DiffusionParallelConfig { adaptive: flags.asks_for_adaptive(), ..flags.complete(layout) };
     ensure!(
         !layout.adaptive || layout.replica_ranks() > 1,
         "--adaptive has nothing to choose when a replica is one rank; add --num-gpus or a degree such as --usp 4, lower \
@@ -59,9 +59,10 @@ pub fn widest(flags: &Parallel, model: &Model) -> Result<DiffusionParallelConfig
 
 /// Refuses `ranks` that so many `nodes` cannot share equally.
 pub fn check_nodes(ranks: usize, nodes: usize) -> Result<()> {
+    let ranks_in_words = if ranks == 1 { "one rank".into() } else { format!("{ranks} ranks") };
     ensure!(
         ranks.is_multiple_of(nodes),
-        "{ranks} ranks cannot be dealt evenly to {nodes} nodes; make the product of the degrees, or --num-gpus, a \
+        "{ranks_in_words} cannot be dealt evenly to {nodes} nodes; make the product of the degrees, or --num-gpus, a \
          multiple of --nnodes"
     );
     Ok(())
@@ -93,24 +94,32 @@ fn stated(flags: &Parallel) -> Result<DiffusionParallelConfig> {
     Ok(layout)
 }
 
-/// The layouts of `gpus`, best first. The [`widest`] is among them. An adaptive layout lets the load change a picture's last
-/// bits, so if the launch is `batch_invariant` there is none unless the flags ask for it.
+/// The layouts of `gpus`, best first for `job`. The [`widest`] is among them. An adaptive layout lets the load change a
+/// picture's last bits, so if the launch is `batch_invariant` there is none unless the flags ask for it.
 pub fn estimates(
     flags: &Parallel,
     model: &Model,
     hardware: &Hardware,
     gpus: usize,
+    job: PlannedJob,
     settings: &MemorySettings,
     batch_invariant: bool,
 ) -> Result<Vec<Estimate>> {
     let with_flags = |layout: DiffusionParallelConfig| {
-        let adaptive = flags.adaptive && layout.replica_ranks() > 1 && layout.tensor_parallel_size == 1;
+        let adaptive = flags.asks_for_adaptive() && layout.replica_ranks() > 1 && layout.tensor_parallel_size == 1;
         DiffusionParallelConfig { adaptive, ..flags.complete(layout) }
     };
+    let is_larger = job.size.pixels() > model.info().defaults.size.pixels();
+    let settings = &MemorySettings { reserve: settings.reserve.or(is_larger.then_some(job.size)), ..*settings };
     let fit =
         |layout| model.needs(layout, Device::Cuda).map(|needs| model.fit(&needs, hardware.memory_bytes, settings));
-    let size = settings.reserve.unwrap_or(model.info().defaults.size);
-    let mut estimates = omni_parallel::plan(model.info(), gpus, hardware, size, with_flags, fit)?;
-    estimates.retain(|estimate| !(batch_invariant && estimate.config.adaptive) || flags.adaptive);
+    let mut estimates = omni_parallel::plan(model.info(), gpus, hardware, job, with_flags, fit)?;
+    estimates.retain(|estimate| !estimate.config.adaptive || flags.adaptive.unwrap_or(!batch_invariant));
     Ok(estimates)
+}
+
+/// The job to plan for: the one that is `foreseen`, or else the model's default. A size that `settings` reserve replaces its own.
+pub fn planned_job(foreseen: Option<Job>, model: &Model, settings: &MemorySettings) -> PlannedJob {
+    let job = foreseen.map_or_else(|| PlannedJob::default_of(model.info()), |job| PlannedJob::from(&job));
+    PlannedJob { size: settings.reserve.unwrap_or(job.size), ..job }
 }

@@ -35,7 +35,7 @@ async fn draw_one(args: &Generate) -> Result<()> {
     let mut fields = flags.complete(RequestFields::default());
     fields.set("output_format", extension);
 
-    let launch = Launch::prepare(&args.engine, &Nodes::ALONE).await?;
+    let launch = Launch::prepare(&args.engine, &Nodes::ALONE, &fields).await?;
     let settled = flags.settle(&launch.offer(Vec::new()), fields).await;
     let (mut request, adapters) = settled.map_err(|error| args.images.name_files(error))?;
     request.prepare_images().map_err(|error| args.images.name_files(error))?;

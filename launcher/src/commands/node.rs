@@ -30,8 +30,9 @@ pub async fn run(args: Serve) -> Result<()> {
     let probes = Router::new().route("/live", get(())).route("/health", get(health)).with_state(ready.subscribe());
     tokio::spawn(omni_gateway::http::serve_routes(probes, listener, tls, std::future::pending()));
 
+    let defaults = args.defaults.fields();
     let launch = tokio::select! {
-        launch = Launch::prepare(&args.engine, &args.nodes) => launch?.serving(),
+        launch = Launch::prepare(&args.engine, &args.nodes, &defaults) => launch?.serving(),
         () = signals.next() => return Ok(()),
     };
     let (_, sample) = super::serve::request_defaults(&args, &launch.offer(Vec::new()))?;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use omni_core::{Device, DiffusionParallelConfig, Fit, GB, GIB, LoadFormat, MemorySettings, Size, TFLOP};
 use omni_models::{Model, Needs};
-use omni_parallel::{Estimate, Hardware, three_digits};
+use omni_parallel::{Estimate, Hardware, PlannedJob, three_digits, why_best};
 
 use crate::adapters::Located;
 use crate::cli::{Parallel, PlanArgs};
@@ -24,7 +24,10 @@ pub fn run(args: &PlanArgs) -> Result<()> {
     let model = model.reserving_for_adapters(adapter_room);
     let settings = args.memory.settings();
     let settings = &MemorySettings { reserve: args.size.or(settings.reserve), ..settings };
-    let size = settings.reserve.unwrap_or(model.info().defaults.size);
+    // A settings file's defaults may be meant for another model than the one that is planned.
+    let foreseen = args.defaults.default_sampling_params.foreseen_job(model.info(), u64::MAX);
+    let foreseen = foreseen.inspect_err(|error| tracing::warn!("ignoring --default-sampling-params: {error}"));
+    let job = layout::planned_job(foreseen.ok(), &model, settings);
     // Unlike a server, this process may load the driver itself.
     let gpus = if omni_cuda::gpu_present() { omni_cuda::inventory(args.gpu_memory.is_none())? } else { Vec::new() };
     let found = layout::hardware(&gpus, settings);
@@ -41,11 +44,9 @@ pub fn run(args: &PlanArgs) -> Result<()> {
     let widest = layout::widest(flags, &model)?;
     let ranks = widest.ranks();
     layout::check_nodes(ranks, args.nnodes)?;
-    let estimates = layout::estimates(flags, &model, &hardware, ranks, settings, args.quantizing.batch_invariant)?;
-    let is_yours = |estimate: &&Estimate| {
-        if flags.is_automatic() { flags.allows(estimate.config) } else { estimate.config == widest }
-    };
-    let stated = estimates.iter().find(is_yours).filter(|_| is_stated || flags.adaptive).map(|yours| yours.config);
+    let estimates = layout::estimates(flags, &model, &hardware, ranks, job, settings, args.quantizing.batch_invariant)?;
+    let yours = estimates.iter().map(|estimate| estimate.config).find(|&layout| flags.allows(layout, widest));
+    let stated = yours.filter(|_| is_stated || flags.asks_for_adaptive());
     // With --gpu-memory, the plan is for other GPUs than these.
     let own_gpus = if args.gpu_memory.is_none() { &gpus[..] } else { &[] };
     let check_routes = |needs: &Needs| layout::check_routes(own_gpus, args.quantizing.routes(), needs);
@@ -53,10 +54,10 @@ pub fn run(args: &PlanArgs) -> Result<()> {
     check_routes(&model.needs(best.config, Device::Cuda)?)?;
 
     let mut out = io::stdout();
-    writeln!(out, "{}\n", heading(model.info().family, size, ranks, &hardware))?;
+    writeln!(out, "{}\n", heading(model.info().family, job.size, ranks, &hardware))?;
     write_table(&mut out, &estimates, stated)?;
     if best.fit.fits {
-        let why = if ranks == 1 { "one GPU has no other layout" } else { &best.why };
+        let why = if ranks == 1 { "one GPU has no other layout" } else { &why_best(&estimates, &hardware) };
         writeln!(out, "\nBest is {}: {why}.", best.config)?;
         if best.fit.streamed.total() > 0 {
             let speed = args.host_link_speed;
@@ -71,6 +72,17 @@ pub fn run(args: &PlanArgs) -> Result<()> {
             [] => writeln!(out, "\nNo layout fits, and no setting would help: it takes GPUs with more memory.")?,
             remedies => writeln!(out, "\nNo layout fits: try `{}`.", remedies.join("`, or `"))?,
         }
+    }
+    if job != (PlannedJob { size: job.size, ..PlannedJob::default_of(model.info()) }) {
+        let guidance = if job.is_guided { "on" } else { "off" };
+        writeln!(
+            out,
+            "The times follow --default-sampling-params: guidance is {guidance}, and the steps are {}.",
+            job.steps
+        )?;
+    }
+    if args.nnodes == 1 && args.figures.network_speed.or(args.figures.network_latency).is_some() {
+        writeln!(out, "The network's figures are not used: --nnodes says how many hosts share the GPUs.")?;
     }
     if quantization.attention {
         writeln!(out, "The times take attention to be in bf16, and so are too long.")?;
@@ -121,7 +133,8 @@ fn write_table(out: &mut impl Write, estimates: &[Estimate], stated: Option<Diff
     let width = estimates.iter().map(|estimate| estimate.config.to_string().len()).fold("Layout".len(), usize::max);
     writeln!(out, "{:width$}  GiB a rank  Seconds an image  Images a minute", "Layout")?;
     for estimate in estimates {
-        let Estimate { config, fit: Fit { fits, bytes, streamed }, seconds, images_per_second, .. } = estimate;
+        let Estimate { config, fit: Fit { fits, fits_solo, bytes, streamed }, seconds, images_per_second, .. } =
+            estimate;
         let (gib, rate) = (*bytes as f64 / GIB, 60.0 * images_per_second);
         let note = match (fits, streamed.total()) {
             (false, _) => "  does not fit".into(),
@@ -129,8 +142,13 @@ fn write_table(out: &mut impl Write, estimates: &[Estimate], stated: Option<Diff
             (true, bytes) => format!("  streams {:.1} GiB", bytes as f64 / GIB),
         };
         let slower = if *fits && estimate.beaten_by().is_some() { "  slower than fewer GPUs" } else { "" };
+        let spread = if *fits && config.adaptive && !fits_solo { "  too large to run solo" } else { "" };
         let mark = if stated == Some(*config) { "  <- yours" } else { "" };
-        writeln!(out, "{:width$}  {gib:10.1}  {seconds:16.3}  {rate:15.0}{note}{slower}{mark}", config.to_string())?;
+        writeln!(
+            out,
+            "{:width$}  {gib:10.1}  {seconds:16.3}  {rate:15.0}{note}{spread}{slower}{mark}",
+            config.to_string()
+        )?;
     }
     Ok(())
 }

@@ -29,7 +29,7 @@ pub async fn run(args: Serve) -> Result<()> {
 
     // When this is dropped, so is `publisher`, which releases any requests that are still waiting for a service.
     let start = async {
-        let launch = Launch::prepare(&args.engine, &args.nodes).await?.serving();
+        let launch = Launch::prepare(&args.engine, &args.nodes, &args.defaults.fields()).await?.serving();
         let offer = launch.offer(names);
         let (defaults, mut sample) = request_defaults(&args, &offer)?;
         offer.find_adapters(&mut sample).await.context("--default-sampling-params")?;
@@ -58,21 +58,7 @@ pub async fn run(args: Serve) -> Result<()> {
 
 /// The server's defaults for requests, once they are known to suit the model, and the request that has only a prompt.
 pub(super) fn request_defaults(args: &Serve, offer: &Offer) -> Result<(RequestFields, ValidRequest)> {
-    let mut defaults = args.defaults.default_sampling_params.clone();
-    if let Some(shift) = args.flow_shift {
-        defaults.set("flow_shift", shift.0);
-    }
-    if let Some(backend) = args.cache_backend {
-        defaults.set("cache_backend", serde_json::to_value(backend)?);
-    }
-    if let Some(config) = &args.cache_config {
-        defaults.set("cache_config", serde_json::to_value(config)?);
-    }
-    let flag_of = |field: &str| match field {
-        "cache_backend" if args.cache_backend.is_some() => "--cache-backend",
-        "cache_config" if args.cache_config.is_some() => "--cache-config",
-        _ => "--default-sampling-params",
-    };
+    let (defaults, flag_of) = (args.defaults.fields(), |field: &str| args.defaults.flag_of(field));
     let request = offer.validate_defaults(&defaults).map_err(|error| {
         let flag = flag_of(error.field().unwrap_or_default());
         anyhow::Error::from(error).context(flag)
@@ -81,7 +67,7 @@ pub(super) fn request_defaults(args: &Serve, offer: &Offer) -> Result<(RequestFi
         let field = warning.field().and_then(|path| path.split('.').next()).unwrap_or_default();
         tracing::warn!("{}: in a request with only a prompt, {warning}", flag_of(field));
     }
-    if args.cache_config.is_some() && request.job().options.cache_rule().is_none() {
+    if args.defaults.cache_config.is_some() && request.job().options.cache_rule().is_none() {
         tracing::warn!("--cache-config has no effect unless a request sets `cache_backend`; add --cache-backend");
     }
     Ok((defaults, request))

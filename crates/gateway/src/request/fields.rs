@@ -236,6 +236,12 @@ impl RequestFields {
         fields
     }
 
+    /// The same, without the fields that can name an adapter.
+    pub(super) fn without_adapters(mut self) -> Self {
+        self.values.retain(|name, _| name != "model" && name != "lora");
+        self
+    }
+
     /// Lets a field give way where one of the server's defaults would.
     pub(super) fn mark_as_default(&mut self, name: &str) {
         self.defaulted.insert(name.into());

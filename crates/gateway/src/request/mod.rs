@@ -97,6 +97,23 @@ impl ValidRequest {
     }
 }
 
+impl RequestFields {
+    /// The job that these fields ask of `model`, apart from its prompt, pictures and adapters. A layout can be chosen for it
+    /// before there is an [`Offer`].
+    pub fn foreseen_job(&self, model: &ModelInfo, max_pixels: u64) -> Result<Job, Error> {
+        let offer = Offer {
+            names: Vec::new(),
+            model: model.clone(),
+            device: Device::Cuda,
+            parallel: DiffusionParallelConfig::SINGLE,
+            max_pixels,
+            adapters: None,
+            launch_settings: Vec::new(),
+        };
+        Ok(offer.validate_defaults(&self.clone().without_adapters())?.jobs.remove(0).0)
+    }
+}
+
 impl Offer {
     /// Checks a request and settles all that it left open.
     pub fn validate(&self, id: Uuid, fields: RequestFields) -> Result<ValidRequest, Error> {

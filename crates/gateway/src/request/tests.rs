@@ -345,6 +345,13 @@ fn a_field_without_effect_is_named_as_it_was_spelt() {
 }
 
 #[test]
+fn a_job_is_foreseen_without_the_adapters_that_it_names() {
+    let fields = json!({"model": "ink", "lora": "lightning", "size": "500x300", "steps": 4, "true_cfg_scale": 1});
+    let job = read(fields).unwrap().foreseen_job(&qwen_image().model, u64::MAX).unwrap();
+    assert_eq!((job.size, job.steps, job.guidance), (size(512, 304), 4, None));
+}
+
+#[test]
 fn warnings_are_bounded() {
     let fields = (0..5000).map(|index| (format!("{index}{}", "x".repeat(index % 300)), json!(0))).collect();
     let warnings = validate(fields).unwrap().warning_texts();

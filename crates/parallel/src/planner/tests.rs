@@ -1,5 +1,5 @@
 use omni_core::request::{Sampler, SigmaSpacing};
-use omni_core::{Defaults, GuidanceKind, ImageUse, ModelShape};
+use omni_core::{Defaults, GuidanceKind, ImageUse, ModelShape, Size};
 
 use super::*;
 
@@ -39,9 +39,9 @@ fn estimates(model: &ModelInfo, gpus: usize, hardware: &Hardware, streams: bool)
         let bytes: u64 = (20 << 30) / layout.tensor_parallel_size as u64;
         let per_pass = if streams { bytes.saturating_sub(hardware.memory_bytes) } else { 0 };
         let streamed = Streamed { per_pass, ..Streamed::default() };
-        Ok(Fit { fits: bytes - per_pass <= hardware.memory_bytes, bytes, streamed })
+        Ok(Fit { fits: bytes - per_pass <= hardware.memory_bytes, fits_solo: layout.adaptive, bytes, streamed })
     };
-    plan(model, gpus, hardware, model.defaults.size, |layout| layout, fit).unwrap()
+    plan(model, gpus, hardware, PlannedJob::default_of(model), |layout| layout, fit).unwrap()
 }
 
 fn ranked(model: &ModelInfo, gpus: usize, hardware: &Hardware) -> Vec<String> {
@@ -55,9 +55,12 @@ fn link(bytes_per_second: f64) -> Link {
 #[test]
 fn heavy_traffic_crosses_hosts_only_on_a_quick_network() {
     let best = |guidance, network| {
-        let Estimate { config, why, .. } =
-            estimates(&z_image(guidance), 4, &Hardware { hosts: 2, network, ..Hardware::default() }, false).remove(0);
-        (config.to_string(), why.contains("stays inside each host, as the hosts are linked at 2 GB/s"))
+        let hardware = &Hardware { hosts: 2, network, ..Hardware::default() };
+        let all = estimates(&z_image(guidance), 4, hardware, false);
+        (
+            all[0].config.to_string(),
+            why_best(&all, hardware).contains("stays inside each host, as the hosts are linked at 2 GB/s"),
+        )
     };
     assert_eq!(best(0.0, Link::TCP), ("-dp 2 --usp 2 --adaptive".into(), true));
     assert_eq!(best(4.0, Link::TCP), ("--cfg-parallel-size 2 --usp 2 --adaptive".into(), true));
@@ -99,8 +102,8 @@ fn the_best_layout_is_never_slower_than_fewer_gpus() {
 fn a_layout_is_compared_with_fewer_gpus_than_the_flags_give_the_vae() {
     let (model, hardware) = (z_image(0.0), Hardware { link: link(1e9), ..Hardware::default() });
     let with_flags = |layout| Config { vae_patch_parallel_size: 2, ..layout };
-    let fit = |_| Ok::<_, ()>(Fit { fits: true, bytes: 1, streamed: Streamed::default() });
-    let all = plan(&model, 2, &hardware, model.defaults.size, with_flags, fit).unwrap();
+    let fit = |_| Ok::<_, ()>(Fit { fits: true, ..Fit::default() });
+    let all = plan(&model, 2, &hardware, PlannedJob::default_of(&model), with_flags, fit).unwrap();
     assert!(all.iter().all(|own| own.config.replica_ranks() == 2));
     let usp = all.iter().find(|own| own.config.ulysses_degree == 2).unwrap();
     assert_eq!(usp.beaten_by().unwrap().0.to_string(), "-dp 2");
@@ -108,7 +111,7 @@ fn a_layout_is_compared_with_fewer_gpus_than_the_flags_give_the_vae() {
 
 #[test]
 fn a_reason_says_what_its_figures_leave_out() {
-    let best = |hardware| estimates(&z_image(0.0), 4, &hardware, true).remove(0).why;
+    let best = |hardware| why_best(&estimates(&z_image(0.0), 4, &hardware, true), &hardware);
     let network = Link { bytes_per_second: 80e9, ..Link::TCP };
     let quicker_layout_rejected = best(Hardware { hosts: 2, network, ..Hardware::default() });
     assert!(quicker_layout_rejected.contains(", and is only 2."), "{quicker_layout_rejected}");
@@ -234,7 +237,7 @@ fn chunks_are_chosen_for_slow_links_unless_weights_are_streamed() {
     assert_eq!(usp(&Hardware { memory_bytes: 16 << 30, ..pcie }, true).tuned.chunk_tokens, Some(0));
 
     let (chosen, model) = (usp(&pcie, false), z_image(0.0));
-    let whole = seconds(&model, &chosen.config, &pcie, model.defaults.size, Streamed::default());
+    let whole = seconds(&model, &chosen.config, &pcie, PlannedJob::default_of(&model), Streamed::default());
     assert!(chosen.tuned.chunk_tokens > Some(0) && whole / chosen.seconds > 1.3, "{chosen:?} against {whole}");
 }
 

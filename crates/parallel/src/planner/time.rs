@@ -1,6 +1,6 @@
 //! The predicted time of one image, from the busiest rank's arithmetic and traffic.
 
-use omni_core::{DiffusionParallelConfig as Config, ModelInfo, Size, Streamed, Workload};
+use omni_core::{DiffusionParallelConfig as Config, Job, ModelInfo, Size, Streamed, Workload};
 
 use super::Hardware;
 use super::block::{Block, VALUE_BYTES, prompt_tokens};
@@ -13,8 +13,38 @@ const LATENT_BYTES_PER_PIXEL: f64 = 1.0;
 /// The keys and values of a VAE's attention, which are most of what its strips exchange: 512 of each for every 8x8.
 const VAE_BYTES_PER_PIXEL: f64 = 2.0 * 512.0 * VALUE_BYTES / 64.0;
 
-/// The seconds of an image with the model's default steps and guidance, and one reference if it is an editing model.
-pub(super) fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, size: Size, streamed: Streamed) -> f64 {
+/// The job that times are predicted for. An editing model's also has one reference.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PlannedJob {
+    /// The image's size.
+    pub size: Size,
+    /// Denoising steps.
+    pub steps: u32,
+    /// Whether a step has both branches of guidance.
+    pub is_guided: bool,
+}
+
+impl PlannedJob {
+    /// The job of a request that has only a prompt, if the server has no defaults of its own.
+    pub fn default_of(model: &ModelInfo) -> Self {
+        Self { size: model.defaults.size, steps: model.defaults.steps, is_guided: model.guided_by_default() }
+    }
+}
+
+impl From<&Job> for PlannedJob {
+    fn from(job: &Job) -> Self {
+        Self { size: job.size, steps: job.steps, is_guided: job.guidance.is_some() }
+    }
+}
+
+pub(super) fn seconds(
+    model: &ModelInfo,
+    config: &Config,
+    hardware: &Hardware,
+    job: PlannedJob,
+    streamed: Streamed,
+) -> f64 {
+    let PlannedJob { size, steps, is_guided } = job;
     let (shape, rate) = (&model.shape, hardware.attention_rate());
     let Workload { reference_tokens, vision_tokens, .. } =
         Workload::required(model, size, model.images.is_required().into());
@@ -22,7 +52,7 @@ pub(super) fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, s
     let padded_text = if shape.pads_text { shape.max_text_tokens } else { 0 };
     let tokens = pixels / shape.pixels_per_token as f64 + (reference_tokens + vision_tokens + padded_text) as f64;
     let traffic = Traffic::new(config, hardware);
-    let sequences = if model.guided_by_default() { 2.0 / config.cfg_parallel_size as f64 } else { 1.0 };
+    let sequences = if is_guided { 2.0 / config.cfg_parallel_size as f64 } else { 1.0 };
     let text_tokens = vision_tokens + prompt_tokens(shape);
     let block = Block { shape, config, hardware, traffic: &traffic, sequences, tokens, text_tokens }.seconds();
 
@@ -34,5 +64,5 @@ pub(super) fn seconds(model: &ModelInfo, config: &Config, hardware: &Hardware, s
     // A step's copies overlap its arithmetic, and a prompt has too little to hide any.
     let copying = |bytes: u64| bytes as f64 / hardware.host_link_bytes_per_second;
     let step = (shape.blocks as f64 * block + outputs).max(copying(streamed.per_pass));
-    f64::from(model.defaults.steps) * step + copying(streamed.per_prompt) + decode + FIXED_SECONDS
+    f64::from(steps) * step + copying(streamed.per_prompt) + decode + FIXED_SECONDS
 }

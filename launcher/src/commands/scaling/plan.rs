@@ -55,7 +55,7 @@ impl Devices {
     pub async fn plan(&self, engine: &Engine, job: &Job) -> Result<Plan> {
         let (model, revision, parts) = (&engine.model, &engine.revision, engine.replacing.parts());
         let wanted = Wanted { model, revision, parts, format: LoadFormat::Dummy };
-        let model = Checkpoint::find(&wanted, &engine.quantizing.resolve()?)?.model.with_default_steps(job.steps);
+        let model = Checkpoint::find(&wanted, &engine.quantizing.resolve()?)?.model;
         let (flags, widest) = (&self.flags, layout::widest(&self.flags, &model)?);
         let ranks = widest.ranks();
         ensure!(
@@ -75,10 +75,10 @@ impl Devices {
         }
         let hardware = engine.figures.over(hardware);
         let estimates = |flags: &Parallel, ranks| {
-            layout::estimates(flags, &model, &hardware, ranks, settings, engine.quantizing.batch_invariant)
+            layout::estimates(flags, &model, &hardware, ranks, job.into(), settings, engine.quantizing.batch_invariant)
         };
         let (one_rank, mut layouts) = (Parallel::stating(self.one_rank()), estimates(flags, ranks)?);
-        layouts.retain(|row| if flags.is_automatic() { flags.allows(row.config) } else { row.config == widest });
+        layouts.retain(|row| flags.allows(row.config, widest));
         let alone = estimates(&one_rank, 1)?.remove(0);
         Ok(Plan { alone, layouts, ranks, hardware })
     }

@@ -58,7 +58,8 @@ pub struct Trial<'a> {
 impl<'a> Trial<'a> {
     /// `engine` states the layout.
     pub async fn prepare(args: &'a Scaling, flags: &'a Flags, engine: &Engine, signals: &mut Signals) -> Result<Self> {
-        let launch = unless_interrupted(Launch::prepare(engine, &Nodes::ALONE), signals).await?;
+        let request = &flags.complete(RequestFields::default());
+        let launch = unless_interrupted(Launch::prepare(engine, &Nodes::ALONE, request), signals).await?;
         Ok(Self { args, replicas: engine.parallel.data_parallel_size.unwrap_or(1), launch, flags })
     }
 
@@ -154,7 +155,7 @@ pub fn request_flags(args: &Scaling) -> Result<Flags> {
     // These overrule a settings file that is shared with `serve`.
     fields.set("n", 1);
     fields.set("output_format", "png");
-    Ok(Flags::new(fields, &args.defaults.default_sampling_params, args.images.read()?))
+    Ok(Flags::new(fields, &args.defaults.fields(), args.images.read()?))
 }
 
 async fn until(orchestrator: &Orchestrator, condition: impl Fn(&Stats) -> bool) {
