@@ -132,12 +132,33 @@ def test_the_plan_is_for_the_servers_default_request(plan):
     assert "Best is --cfg-parallel-size 2" in with_defaults("{}")
     lightning = with_defaults('{"lora":"lightning","num_inference_steps":4,"true_cfg_scale":1}')
     assert "Best is --usp 2" in lightning
-    assert "guidance is off, and the steps are 4" in lightning
+    assert "0 of 4 steps have guidance" in lightning
     assert with_defaults('{"size":"2048x2048"}') == plan("qwen-image", "--num-gpus 2 --size 2048x2048")
 
 
-def test_defaults_that_do_not_suit_the_model_leave_its_own(plan):
-    assert plan("z-image-turbo", '--default-sampling-params {"size":"99999x16"}') == plan("z-image-turbo", "")
+@pytest.mark.parametrize(("truncation", "guided", "best"), [(0, 1, "--usp 2"), (1, 8, "--cfg-parallel-size 2")])
+def test_only_the_steps_before_a_truncation_count_as_guided(plan, truncation, guided, best):
+    defaults = f'{{"steps":8,"guidance_scale":4,"cfg_truncation":{truncation}}}'
+    printed = plan("z-image-turbo", f"--num-gpus 2 --default-sampling-params {defaults}")
+    assert f"Best is {best}" in printed
+    assert f"{guided} of 8 steps have guidance" in printed
+
+
+def test_a_reserved_size_costs_memory_and_leaves_the_usual_images_solo(plan):
+    def row(more):
+        printed = plan("z-image-turbo", f"--num-gpus 4 --gpu-memory 24 {more}")
+        return re.search(r"^-dp 2 --usp 2 --adaptive +([\d.]+)(.*)", printed, re.MULTILINE).groups()
+
+    (usual_gib, usual_times), (gib, times) = row(""), row("--reserve-size 2048x2048")
+    assert float(gib) > float(usual_gib)
+    assert times == usual_times
+
+
+def test_defaults_that_do_not_suit_the_model_leave_its_own(turbo_folder):
+    with launch("plan", turbo_folder, "--default-sampling-params", '{"size": "99999x16"}') as process:
+        process.succeeds()
+        assert "at 64x64" in process.stdout
+        assert "ignoring --default-sampling-params: `size`" in process.stderr
 
 
 def test_a_networks_speed_on_one_host_is_said_to_be_unused(plan):

@@ -70,6 +70,16 @@ def test_replicas_share_one_copy_which_outlives_a_rank(turbo_folder):
         assert host_copy(server).stat().st_size == one_copy > 0
 
 
+def test_a_server_keeps_room_for_its_default_size_if_it_can(turbo_folder):
+    large = ["--default-sampling-params", '{"size": "512x512", "num_inference_steps": 1}']
+    with start(turbo_folder, *large, *least_cap(turbo_folder, "--reserve-size", "512x512")) as server:
+        assert draw(server.port, size="512x512").status == 200
+        assert "no room" not in server.stderr
+    with start(turbo_folder, *large, *least_cap(turbo_folder)) as server:
+        assert [draw(server.port, size=size).status for size in ("32x32", "512x512")] == [200, 400]
+        assert "there is no room for the default size, 512x512" in server.stderr
+
+
 def test_an_image_too_large_for_the_cap_is_refused_with_a_flag_that_makes_room(turbo_folder):
     large = {"size": "512x512", "num_inference_steps": 1}
     cap = least_cap(turbo_folder, "--reserve-size", large["size"])

@@ -13,8 +13,11 @@ pub struct MemorySettings {
     pub utilization: Option<f64>,
     /// Whether weights that do not fit are streamed from host memory. Otherwise the model is refused.
     pub offload: bool,
-    /// The largest image to keep room for, if the model's default size is not enough.
+    /// The largest image to keep room for, if the default size is not enough.
     pub reserve: Option<Size>,
+    /// The size of a request that gives none, if it is larger than the model's. A rank that cannot keep room for it starts
+    /// all the same, since other requests can be served.
+    pub larger_default: Option<Size>,
     /// The references to keep room for beside it, if the model takes any.
     pub references: usize,
     /// The [matrices of a step cache](crate::Workload::cache_matrices) to keep room for.
@@ -23,7 +26,15 @@ pub struct MemorySettings {
 
 impl Default for MemorySettings {
     fn default() -> Self {
-        Self { cap_bytes: None, utilization: None, offload: true, reserve: None, references: 1, cache_matrices: 0 }
+        Self {
+            cap_bytes: None,
+            utilization: None,
+            offload: true,
+            reserve: None,
+            larger_default: None,
+            references: 1,
+            cache_matrices: 0,
+        }
     }
 }
 
@@ -34,9 +45,15 @@ impl MemorySettings {
         self.cap_bytes.into_iter().chain(share).min().unwrap_or(u64::MAX)
     }
 
+    /// The same settings, for requests that have this `size` unless they give another.
+    pub fn with_default_size(self, size: Size, model: &ModelInfo) -> Self {
+        Self { larger_default: (size.pixels() > model.defaults.size.pixels()).then_some(size), ..self }
+    }
+
     /// The largest job that a rank keeps room for, apart from its adapters.
     pub fn reserved_job(&self, model: &ModelInfo) -> Workload {
-        let uncached = Workload::required(model, self.reserve.unwrap_or(model.defaults.size), self.references);
+        let size = self.reserve.or(self.larger_default).unwrap_or(model.defaults.size);
+        let uncached = Workload::required(model, size, self.references);
         Workload { cache_matrices: self.cache_matrices, ..uncached }
     }
 }
@@ -46,7 +63,7 @@ impl MemorySettings {
 pub struct Fit {
     /// Whether it fits.
     pub fits: bool,
-    /// Whether the layout is adaptive, and the rank can draw the largest job that it keeps room for by itself.
+    /// Whether the layout is adaptive, and the rank can draw an image of the default size by itself.
     pub fits_solo: bool,
     /// The rank's peak memory. If the model does not fit, this is the least that would do.
     pub bytes: u64,

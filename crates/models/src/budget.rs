@@ -28,10 +28,12 @@ impl Model {
     /// The [fit](Self::fit), and the weights that it streams.
     fn place(&self, needs: &Needs, limit: u64, settings: &MemorySettings) -> (Fit, Order) {
         let job = self.reserved_job(settings);
-        // In the adaptive layout, a rank must manage the default size by itself. Larger images can always be spread.
-        let usual = self.reserved_job(&MemorySettings { reserve: None, ..*settings });
-        let solo = |job| needs.solo_footprint.map(|footprint| footprint.bytes(&[job], &[]));
-        let resident = needs.footprint.bytes(&[job], &[]).max(solo(usual).unwrap_or(0));
+        let solo = |larger_default| {
+            let job = self.reserved_job(&MemorySettings { reserve: None, larger_default, ..*settings });
+            needs.solo_footprint.map(|footprint| footprint.bytes(&[job], &[]))
+        };
+        // In the adaptive layout, a rank must manage the model's default size by itself. Larger images can always be spread.
+        let resident = needs.footprint.bytes(&[job], &[]).max(solo(None).unwrap_or(0));
         let mut streamed = Order::default();
         if settings.offload && resident > limit {
             let larger = needs.footprint.bytes(&[Workload { image_tokens: SPARE_AREA * job.image_tokens, ..job }], &[]);
@@ -40,7 +42,8 @@ impl Model {
             streamed = needs.order.choose(resident + spare - limit);
         }
         let bytes = resident - streamed.saved_bytes();
-        let fits_solo = solo(job).is_some_and(|resident| resident - streamed.saved_bytes() <= limit);
+        let fits_solo =
+            solo(settings.larger_default).is_some_and(|resident| resident - streamed.saved_bytes() <= limit);
         (Fit { fits: bytes <= limit, fits_solo, bytes, streamed: streamed.streamed() }, streamed)
     }
 
@@ -63,6 +66,14 @@ impl Model {
         let (fit, streamed) = self.place(needs, limit, settings);
         if fit.fits {
             return Ok((fit, streamed));
+        }
+        if let (None, Some(size)) = (settings.reserve, settings.larger_default) {
+            let placed =
+                self.place_on(backend, device, layout, needs, &MemorySettings { larger_default: None, ..*settings })?;
+            tracing::warn!(
+                "there is no room for the default size, {size}; `--reserve-size {size}` says what would make some"
+            );
+            return Ok(placed);
         }
 
         // Whichever rank is refused first, its remedies must also do for the busiest.

@@ -1,6 +1,7 @@
 //! The flags that give a request the fields that it omits.
 
 use clap::Args;
+use omni_core::Job;
 use omni_core::request::{CacheBackend, CacheConfig, FlowShift};
 use omni_gateway::RequestFields;
 use serde_json::json;
@@ -23,10 +24,10 @@ pub struct ServerDefaults {
     flow_shift: Option<FlowShift>,
     /// The step cache of a request that names none: cache_dit, tea_cache or none. A cache changes the picture
     #[arg(long, value_name = "NAME")]
-    pub cache_backend: Option<CacheBackend>,
+    cache_backend: Option<CacheBackend>,
     /// The default for a request's `cache_config`, such as '{"residual_diff_threshold": 0.12}'
     #[arg(long, value_name = "JSON")]
-    pub cache_config: Option<CacheConfig>,
+    cache_config: Option<CacheConfig>,
 }
 
 impl ServerDefaults {
@@ -42,6 +43,13 @@ impl ServerDefaults {
             fields.set("cache_config", json!(config));
         }
         fields
+    }
+
+    /// Warns of a flag that does nothing for `job`, which has these defaults.
+    pub fn warn_if_unused(&self, job: &Job) {
+        if self.cache_config.is_some() && job.options.cache_rule().is_none() {
+            tracing::warn!("--cache-config has no effect unless a request sets `cache_backend`; add --cache-backend");
+        }
     }
 
     /// The flag that a default for `field` comes from.

@@ -3,9 +3,8 @@
 use anyhow::Result;
 use omni_core::{Device, DiffusionParallelConfig};
 use omni_cuda::GpuInfo;
-use omni_gateway::RequestFields;
 use omni_models::Model;
-use omni_parallel::{Cluster, Hardware, Link, three_digits, why_best};
+use omni_parallel::{Cluster, Hardware, Link, PlannedJob, three_digits, why_best};
 
 use super::session::Terms;
 use super::{Host, layout, measuring};
@@ -16,8 +15,7 @@ pub(super) struct Choice<'a> {
     pub host: &'a Host,
     pub gpus: &'a [GpuInfo],
     pub model: &'a Model,
-    /// What the launch's requests have in common.
-    pub request: &'a RequestFields,
+    pub job: PlannedJob,
     /// What the other nodes must agree on in order to be measured.
     pub terms: &'a Terms,
 }
@@ -31,11 +29,8 @@ impl Choice<'_> {
         }
         let Some(hardware) = self.hardware(widest).await? else { return Ok(widest) };
         let batch_invariant = self.args.quantizing.batch_invariant;
-        // A request that is invalid is refused later, by the command that knows which flag is at fault.
-        let foreseen = self.request.foreseen_job(self.model.info(), self.args.max_generated_image_size).ok();
-        let job = layout::planned_job(foreseen, self.model, &settings);
         let mut allowed =
-            layout::estimates(flags, self.model, &hardware, widest.ranks(), job, &settings, batch_invariant)?;
+            layout::estimates(flags, self.model, &hardware, widest.ranks(), self.job, &settings, batch_invariant)?;
         allowed.retain(|estimate| flags.allows(estimate.config, widest));
         let chosen = allowed.first().expect("the widest layout has an estimate");
         if flags.is_automatic() {

@@ -127,10 +127,10 @@ impl Host {
     }
 }
 
-/// How a rank's process died, and what to do about it. Lowering `memory_flag` makes it need less memory.
-pub(super) fn death(status: ExitStatus, memory_flag: &str) -> String {
+/// How a rank's process died, and what to do about it. `for_memory` is how to make the ranks need less memory.
+pub(super) fn death(status: ExitStatus, for_memory: &str) -> String {
     let advice = if status.signal() == Some(Signal::KILL.as_raw()) {
-        &format!("unless someone killed it, the system ran out of memory: add some, or lower {memory_flag}")
+        &format!("unless someone killed it, the system ran out of memory: add some, or {for_memory}")
     } else {
         "see its log, and `omni-launch doctor`"
     };

@@ -40,7 +40,7 @@ pub struct Launch {
 
 impl Launch {
     /// Takes as long as any download does. Node 0 may also wait for the other nodes, to measure the links to them.
-    /// The layout is chosen for `request`, which has the fields that the launch's requests are expected to share.
+    /// The layout and the memory are chosen for `request`, which has the fields that the launch's requests are expected to share.
     pub async fn prepare(args: &Engine, nodes: &Nodes, request: &RequestFields) -> Result<Self> {
         nodes.check()?;
         if nodes.node_rank == 0 {
@@ -53,7 +53,7 @@ impl Launch {
 
     fn settle(mut args: Engine, nodes: Nodes, request: &RequestFields) -> Result<Self> {
         let (device, quantization) = (args.device.resolve(), args.quantizing.resolve()?);
-        let (routes, memory) = (args.quantizing.routes(), args.memory.settings());
+        let routes = args.quantizing.routes();
         ensure!(
             routes.is_none() || device == Device::Cuda,
             "--gpu-routes needs a GPU; remove it, or pass --device cuda"
@@ -108,6 +108,10 @@ impl Launch {
                 tracing::warn!("{flag}: the CPU only imitates it, which shows its pictures and saves nothing");
             }
         }
+        // A request that is invalid is refused later, by the command that knows which flag is at fault.
+        let job =
+            layout::planned_job(request.foreseen_job(&info, args.max_generated_image_size).ok(), &checkpoint.model);
+        let memory = args.memory.settings().with_default_size(job.size, &info);
         if device == Device::Cpu && memory.cap_bytes.is_some() {
             tracing::warn!("--max-gpu-memory: the CPU only imitates a GPU with that much, which saves nothing");
         }
@@ -146,8 +150,7 @@ impl Launch {
         // The other nodes are told the layout as they join.
         let mut parallel = widest;
         if host.nodes.node_rank == 0 && widest.ranks() > 1 {
-            let choice =
-                Choice { args: &args, host: &host, gpus: &gpus, model: &checkpoint.model, request, terms: &terms };
+            let choice = Choice { args: &args, host: &host, gpus: &gpus, model: &checkpoint.model, job, terms: &terms };
             parallel = Handle::current().block_on(choice.make(widest))?;
             tracing::info!("layout {parallel}: {} ranks", parallel.ranks());
         }

@@ -109,8 +109,7 @@ pub fn estimates(
         let adaptive = flags.asks_for_adaptive() && layout.replica_ranks() > 1 && layout.tensor_parallel_size == 1;
         DiffusionParallelConfig { adaptive, ..flags.complete(layout) }
     };
-    let is_larger = job.size.pixels() > model.info().defaults.size.pixels();
-    let settings = &MemorySettings { reserve: settings.reserve.or(is_larger.then_some(job.size)), ..*settings };
+    let settings = &settings.with_default_size(job.size, model.info());
     let fit =
         |layout| model.needs(layout, Device::Cuda).map(|needs| model.fit(&needs, hardware.memory_bytes, settings));
     let mut estimates = omni_parallel::plan(model.info(), gpus, hardware, job, with_flags, fit)?;
@@ -118,8 +117,7 @@ pub fn estimates(
     Ok(estimates)
 }
 
-/// The job to plan for: the one that is `foreseen`, or else the model's default. A size that `settings` reserve replaces its own.
-pub fn planned_job(foreseen: Option<Job>, model: &Model, settings: &MemorySettings) -> PlannedJob {
-    let job = foreseen.map_or_else(|| PlannedJob::default_of(model.info()), |job| PlannedJob::from(&job));
-    PlannedJob { size: settings.reserve.unwrap_or(job.size), ..job }
+/// The job to plan for: the one that is `foreseen`, or else the model's default.
+pub fn planned_job(foreseen: Option<Job>, model: &Model) -> PlannedJob {
+    foreseen.map_or_else(|| PlannedJob::default_of(model.info()), |job| PlannedJob::from(&job))
 }

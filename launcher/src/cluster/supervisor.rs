@@ -86,7 +86,7 @@ impl Processes {
             let Ok(Some(status)) = child.try_wait() else { return true };
             // A worker exits cleanly only when the orchestrator has hung up on it.
             if is_wanted && !status.success() {
-                (self.failed)(*id, format!("the worker of {id} {}", death(status, "--max-generated-image-size")));
+                (self.failed)(*id, format!("the worker of {id} {}", death(status, "lower --max-generated-image-size")));
             }
             false
         });

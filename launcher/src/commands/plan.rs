@@ -22,12 +22,13 @@ pub fn run(args: &PlanArgs) -> Result<()> {
     let model = Checkpoint::find(&Wanted { model, revision, parts, format: LoadFormat::Dummy }, &quantization)?.model;
     let adapter_room = adapters.room(&model, Device::Cuda)?;
     let model = model.reserving_for_adapters(adapter_room);
-    let settings = args.memory.settings();
-    let settings = &MemorySettings { reserve: args.size.or(settings.reserve), ..settings };
     // A settings file's defaults may be meant for another model than the one that is planned.
     let foreseen = args.defaults.default_sampling_params.foreseen_job(model.info(), u64::MAX);
     let foreseen = foreseen.inspect_err(|error| tracing::warn!("ignoring --default-sampling-params: {error}"));
-    let job = layout::planned_job(foreseen.ok(), &model, settings);
+    let job = layout::planned_job(foreseen.ok(), &model);
+    let job = PlannedJob { size: args.size.unwrap_or(job.size), ..job };
+    let settings = args.memory.settings().with_default_size(job.size, model.info());
+    let settings = &MemorySettings { reserve: args.size.or(settings.reserve), ..settings };
     // Unlike a server, this process may load the driver itself.
     let gpus = if omni_cuda::gpu_present() { omni_cuda::inventory(args.gpu_memory.is_none())? } else { Vec::new() };
     let found = layout::hardware(&gpus, settings);
@@ -74,12 +75,11 @@ pub fn run(args: &PlanArgs) -> Result<()> {
         }
     }
     if job != (PlannedJob { size: job.size, ..PlannedJob::default_of(model.info()) }) {
-        let guidance = if job.is_guided { "on" } else { "off" };
-        writeln!(
-            out,
-            "The times follow --default-sampling-params: guidance is {guidance}, and the steps are {}.",
-            job.steps
-        )?;
+        let PlannedJob { steps, guided_steps, .. } = job;
+        writeln!(out, "The times follow --default-sampling-params: {guided_steps} of {steps} steps have guidance.")?;
+    }
+    if let Some(size) = settings.reserve.filter(|&size| size != job.size) {
+        writeln!(out, "The memory has room for {size}.")?;
     }
     if args.nnodes == 1 && args.figures.network_speed.or(args.figures.network_latency).is_some() {
         writeln!(out, "The network's figures are not used: --nnodes says how many hosts share the GPUs.")?;

@@ -67,9 +67,7 @@ pub(super) fn request_defaults(args: &Serve, offer: &Offer) -> Result<(RequestFi
         let field = warning.field().and_then(|path| path.split('.').next()).unwrap_or_default();
         tracing::warn!("{}: in a request with only a prompt, {warning}", flag_of(field));
     }
-    if args.defaults.cache_config.is_some() && request.job().options.cache_rule().is_none() {
-        tracing::warn!("--cache-config has no effect unless a request sets `cache_backend`; add --cache-backend");
-    }
+    args.defaults.warn_if_unused(request.job());
     Ok((defaults, request))
 }
 

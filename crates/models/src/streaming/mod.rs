@@ -103,7 +103,7 @@ fn describe(streamed: Streamed, bytes_per_second: Option<f64>) -> String {
     let costs = costs.iter().filter(|(bytes, ..)| *bytes > 0);
     let costs: Vec<_> =
         costs.map(|(bytes, what, how)| format!("{what} {:.2} s {how}", *bytes as f64 / speed)).collect();
-    format!("{amount} at {:.0} GB/s; predicted: {}", speed / 1e9, costs.join(", "))
+    format!("{amount} at {:.0} GB/s; predicted: {}", speed / omni_core::GB, costs.join(", "))
 }
 
 #[cfg(test)]

@@ -69,16 +69,17 @@ impl Roster {
     }
 
     fn admit(&self, node: usize, settings: &HashMap<String, String>) -> Result<()> {
-        let differences = |assumed: Option<&str>| {
-            let differences = self.settings.iter().filter_map(|(name, ours)| {
-                let theirs = settings.get(name).map(String::as_str).or(assumed)?;
-                (theirs != ours).then(|| format!("its {name} is `{theirs}`, and node 0's is `{ours}`"))
-            });
-            differences.collect::<Vec<_>>().join("; ")
-        };
-        // Another command or version has other settings, which are not worth listing beside that difference.
-        let differences =
-            Some(differences(None)).filter(|stated| !stated.is_empty()).unwrap_or_else(|| differences(Some("unknown")));
+        let mut differing: Vec<_> =
+            self.settings.iter().filter(|&(name, ours)| settings.get(name) != Some(ours)).collect();
+        // A node with another command or version lacks many settings. Those are listed only if nothing else differs.
+        if differing.iter().any(|&(name, _)| settings.contains_key(name)) {
+            differing.retain(|&(name, _)| settings.contains_key(name));
+        }
+        let differences = differing.into_iter().map(|(name, ours)| {
+            let theirs = settings.get(name).map_or("unknown", String::as_str);
+            format!("its {name} is `{theirs}`, and node 0's is `{ours}`")
+        });
+        let differences = differences.collect::<Vec<_>>().join("; ");
         if !differences.is_empty() {
             return Err(tonic::Status::failed_precondition(format!("{differences}; start all nodes alike")));
         }

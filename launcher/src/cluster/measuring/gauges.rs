@@ -41,7 +41,7 @@ impl Gauges {
             sleep(EXIT_POLL).await;
             for (rank, child) in &mut self.0 {
                 if let Ok(Some(status)) = child.try_wait() {
-                    return format!("the process of rank {rank} {}", death(status, "--num-gpus"));
+                    return format!("the process of rank {rank} {}", death(status, "ask for fewer ranks"));
                 }
             }
         }

@@ -30,6 +30,7 @@ pub async fn run(args: Scaling) -> Result<()> {
     let baseline = Trial::prepare(&args, &flags, &engine, signals).await?;
     let (job, warnings) = baseline.sample().await?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    args.defaults.warn_if_unused(&job);
     let plan = trial::unless_interrupted(devices.plan(&engine, &job), signals).await?;
     // With these, no launch measures again, and each chooses the chunks that were predicted.
     engine.figures = HostSpeeds::of(&plan.hardware).into();
