@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use omni_core::Size;
 
+pub(crate) const LARGER_RESERVE: &str = "a larger `--reserve-size`";
+
 /// Why a job has no image.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
@@ -16,10 +18,7 @@ pub enum Error {
         retry_after: Duration,
     },
     /// The image does not fit the device.
-    #[error(
-        "{size} needs more memory than this server has; ask for at most {max_pixels} pixels, or start \
-         the server with `--reserve-size {size}`"
-    )]
+    #[error("{}", lacks_memory(*size, None, *max_pixels, &format!("`--reserve-size {size}`")))]
     TooLarge {
         /// The job's size.
         size: Size,
@@ -39,8 +38,8 @@ pub enum Error {
     },
     /// The job would fit in a rank's memory without its step cache.
     #[error(
-        "with this step cache, {size} needs more memory than this server has; set `cache_backend` to `none`, ask for \
-         at most {max_pixels} pixels, or start the server with a larger `--reserve-size`"
+        "with this step cache, {}",
+        lacks_memory(*size, Some("set `cache_backend` to `none`"), *max_pixels, LARGER_RESERVE)
     )]
     CacheTooLarge {
         /// The job's size.
@@ -74,6 +73,16 @@ pub enum Error {
     Stopped(#[from] Stop),
 }
 
+/// The refusal of an image of this `size`, with its remedies: any `own_remedy`, a smaller image if one fits, and the `flag`
+/// that the server lacks.
+pub(crate) fn lacks_memory(size: Size, own_remedy: Option<&str>, max_pixels: u64, flag: &str) -> String {
+    let smaller = (max_pixels > 0).then(|| format!("ask for at most {max_pixels} pixels"));
+    let for_client: String =
+        own_remedy.into_iter().chain(smaller.as_deref()).flat_map(|remedy| [remedy, ", "]).collect();
+    let or = if for_client.is_empty() { "" } else { "or " };
+    format!("{size} needs more memory than this server has; {for_client}{or}start the server with {flag}")
+}
+
 /// Why an orchestrator stopped.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Stop {
@@ -83,4 +92,26 @@ pub enum Stop {
     /// A replica could not be started, or kept failing.
     #[error("{0}")]
     Fault(String),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_smaller_image_is_suggested_only_if_one_fits() {
+        let size = Size { width: 64, height: 32 };
+        let remedies = |error: Error| error.to_string().split_once("; ").unwrap().1.to_owned();
+        assert_eq!(
+            [256, 0].map(|max_pixels| remedies(Error::TooLarge { size, max_pixels })),
+            [
+                "ask for at most 256 pixels, or start the server with `--reserve-size 64x32`",
+                "start the server with `--reserve-size 64x32`"
+            ]
+        );
+        assert_eq!(
+            remedies(Error::CacheTooLarge { size, max_pixels: 0 }),
+            "set `cache_backend` to `none`, or start the server with a larger `--reserve-size`"
+        );
+    }
 }

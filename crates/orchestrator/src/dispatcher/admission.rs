@@ -8,6 +8,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::Dispatcher;
 use crate::client::{Client, Previews};
 use crate::cost::JobSize;
+use crate::error::{LARGER_RESERVE, lacks_memory};
 use crate::scheduler::Outlook;
 use crate::{Budget, Error, Event, Hints, Seconds, duration};
 
@@ -50,11 +51,8 @@ impl Dispatcher {
         if !fits(workload) {
             let max_pixels = footprint.max_image_tokens(workload, memory) * model.pixels_per_token;
             if fits(Workload { adapter_token_bytes: 0, ..workload }) {
-                return Err(Error::Adapter(format!(
-                    "with these adapters, {} needs more memory than this server has; use fewer, ask for at most \
-                     {max_pixels} pixels, or start the server with a larger `--reserve-size`",
-                    job.size
-                )));
+                let refusal = lacks_memory(job.size, Some("use fewer"), max_pixels, LARGER_RESERVE);
+                return Err(Error::Adapter(format!("with these adapters, {refusal}")));
             }
             if fits(Workload { cache_matrices: 0, ..workload }) {
                 return Err(Error::CacheTooLarge { size: job.size, max_pixels });
