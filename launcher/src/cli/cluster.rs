@@ -1,7 +1,7 @@
 //! The settings that say how many ranks there are, and where.
 
 use anyhow::{Result, ensure};
-use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, value_parser};
 use omni_core::DiffusionParallelConfig;
 use uuid::Uuid;
@@ -36,8 +36,7 @@ pub struct Parallel {
     pub data_parallel_size: Option<usize>,
     /// Spread an image over a replica's ranks while the queue is short, and give each rank its own while it is long.
     /// With `=false`, --num-gpus never picks that
-    #[arg(long, value_name = "BOOL", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long)]
     pub adaptive: Option<bool>,
     /// With --usp 2 to 4, or -tp, make a chunk of every N tokens, and send one while computing the next; 0 for no
     /// chunks [default: what suits the links]

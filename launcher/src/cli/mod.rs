@@ -24,6 +24,7 @@ mod secret;
 mod tls;
 mod translation;
 
+use std::any::TypeId;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -101,13 +102,15 @@ fn grammar() -> clap::Command {
     CONFIGURABLE.iter().fold(ours, |grammar, name| grammar.mut_subcommand(name, configurable))
 }
 
-/// Lets a switch be given `=true` or `=false`, which is how a file or a variable sets it.
+/// Lets a switch be given `=true` or `=false`, which is how a file or a variable sets it. One that is not given is off, or
+/// `None` if its field is an `Option`.
 fn settable(arg: Arg) -> Arg {
-    if !matches!(arg.get_action(), ArgAction::SetTrue) {
+    if arg.get_value_parser().type_id() != TypeId::of::<bool>() {
         return arg;
     }
+    let arg = if matches!(arg.get_action(), ArgAction::SetTrue) { arg.default_value("false") } else { arg };
     let arg = arg.action(ArgAction::Set).value_parser(BoolishValueParser::new()).value_name("BOOL");
-    let arg = arg.num_args(0..=1).require_equals(true).default_missing_value("true").default_value("false");
+    let arg = arg.num_args(0..=1).require_equals(true).default_missing_value("true");
     arg.hide_default_value(true).hide_possible_values(true)
 }
 
