@@ -1,7 +1,7 @@
 //! Node 0's choice of the layout to run, from the figures that it is given, measures or assumes.
 
 use anyhow::Result;
-use omni_core::{Device, DiffusionParallelConfig};
+use omni_core::{Device, DiffusionParallelConfig, MemorySettings};
 use omni_cuda::GpuInfo;
 use omni_models::Model;
 use omni_parallel::{Cluster, Hardware, Link, PlannedJob, three_digits, why_best};
@@ -16,6 +16,8 @@ pub(super) struct Choice<'a> {
     pub gpus: &'a [GpuInfo],
     pub model: &'a Model,
     pub job: PlannedJob,
+    /// The settings that the workers will get.
+    pub memory: &'a MemorySettings,
     /// What the other nodes must agree on in order to be measured.
     pub terms: &'a Terms,
 }
@@ -23,14 +25,14 @@ pub(super) struct Choice<'a> {
 impl Choice<'_> {
     /// Picks the layout if it is automatic, and warns if it is slower than fewer GPUs. `widest` is [`layout::widest`].
     pub async fn make(&self, widest: DiffusionParallelConfig) -> Result<DiffusionParallelConfig> {
-        let (flags, settings) = (&self.args.parallel, self.args.memory.settings());
+        let flags = &self.args.parallel;
         if widest.replica_ranks() == 1 {
             return Ok(widest);
         }
         let Some(hardware) = self.hardware(widest).await? else { return Ok(widest) };
         let batch_invariant = self.args.quantizing.batch_invariant;
         let mut allowed =
-            layout::estimates(flags, self.model, &hardware, widest.ranks(), self.job, &settings, batch_invariant)?;
+            layout::estimates(flags, self.model, &hardware, widest.ranks(), self.job, self.memory, batch_invariant)?;
         allowed.retain(|estimate| flags.allows(estimate.config, widest));
         let chosen = allowed.first().expect("the widest layout has an estimate");
         if flags.is_automatic() {
@@ -54,8 +56,8 @@ impl Choice<'_> {
 
     /// The figures to predict with, unless the layout is stated and they would say nothing about it.
     async fn hardware(&self, widest: DiffusionParallelConfig) -> Result<Option<Hardware>> {
-        let Self { args: Engine { figures, parallel, memory, emulate_links, .. }, host, .. } = *self;
-        let assumed = Hardware { hosts: host.nodes.nnodes, ..layout::hardware(self.gpus, &memory.settings()) };
+        let Self { args: Engine { figures, parallel, emulate_links, .. }, host, memory, .. } = *self;
+        let assumed = Hardware { hosts: host.nodes.nnodes, ..layout::hardware(self.gpus, memory) };
         if let Some(bytes_per_second) = emulate_links.0 {
             return Ok(Some(figures.over(Hardware { link: Link { bytes_per_second, ..Link::NVLINK }, ..assumed })));
         }

@@ -150,7 +150,15 @@ impl Launch {
         // The other nodes are told the layout as they join.
         let mut parallel = widest;
         if host.nodes.node_rank == 0 && widest.ranks() > 1 {
-            let choice = Choice { args: &args, host: &host, gpus: &gpus, model: &checkpoint.model, job, terms: &terms };
+            let choice = Choice {
+                args: &args,
+                host: &host,
+                gpus: &gpus,
+                model: &checkpoint.model,
+                job,
+                memory: &memory,
+                terms: &terms,
+            };
             parallel = Handle::current().block_on(choice.make(widest))?;
             tracing::info!("layout {parallel}: {} ranks", parallel.ranks());
         }

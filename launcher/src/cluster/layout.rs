@@ -109,7 +109,6 @@ pub fn estimates(
         let adaptive = flags.asks_for_adaptive() && layout.replica_ranks() > 1 && layout.tensor_parallel_size == 1;
         DiffusionParallelConfig { adaptive, ..flags.complete(layout) }
     };
-    let settings = &settings.with_default_size(job.size, model.info());
     let fit =
         |layout| model.needs(layout, Device::Cuda).map(|needs| model.fit(&needs, hardware.memory_bytes, settings));
     let mut estimates = omni_parallel::plan(model.info(), gpus, hardware, job, with_flags, fit)?;

@@ -58,14 +58,14 @@ pub async fn run(args: Serve) -> Result<()> {
 
 /// The server's defaults for requests, once they are known to suit the model, and the request that has only a prompt.
 pub(super) fn request_defaults(args: &Serve, offer: &Offer) -> Result<(RequestFields, ValidRequest)> {
-    let (defaults, flag_of) = (args.defaults.fields(), |field: &str| args.defaults.flag_of(field));
+    let defaults = args.defaults.fields();
     let request = offer.validate_defaults(&defaults).map_err(|error| {
-        let flag = flag_of(error.field().unwrap_or_default());
+        let flag = args.defaults.flag_of(error.field().unwrap_or_default());
         anyhow::Error::from(error).context(flag)
     })?;
     for warning in &request.warnings {
         let field = warning.field().and_then(|path| path.split('.').next()).unwrap_or_default();
-        tracing::warn!("{}: in a request with only a prompt, {warning}", flag_of(field));
+        tracing::warn!("{}: in a request with only a prompt, {warning}", args.defaults.flag_of(field));
     }
     args.defaults.warn_if_unused(request.job());
     Ok((defaults, request))

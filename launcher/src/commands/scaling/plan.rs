@@ -64,7 +64,8 @@ impl Devices {
             self.gpus.len()
         );
 
-        let settings = &MemorySettings { reserve: Some(job.size), ..engine.memory.settings() };
+        let settings = engine.memory.settings().with_default_size(job.size, model.info());
+        let settings = &MemorySettings { reserve: Some(job.size), ..settings };
         let mut hardware = layout::hardware(&self.gpus, settings);
         if engine.figures.link_speed.is_none() && widest.replica_ranks() > 1 {
             match self.measure(engine, ranks, hardware).await {
