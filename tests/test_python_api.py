@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -170,6 +171,18 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(flags, message):
     with pytest.raises(OmniError, match=re.escape(message)):
         Omni(**flags)
     assert descendants() == before
+
+
+def test_a_server_that_exits_without_answering_ends_the_start(tmp_path, monkeypatch):
+    """The port stays open and silent. Left to itself, gRPC would wait 20 s for a greeting."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address, script = f"127.0.0.1:{silent.getsockname()[1]}", tmp_path / "omni-launch"
+        ports = "".join(f"echo Listening on {scheme}://{address}\n" for scheme in ("http", "grpc"))
+        script.write_text(f"#!/bin/sh\n{ports}echo error: no such model >&2\nexit 1\n")
+        script.chmod(0o755)
+        monkeypatch.setenv("OMNI_LAUNCH", str(script))
+        with ThreadPoolExecutor() as pool, pytest.raises(OmniError, match="no such model"):
+            pool.submit(Omni).result(15)
 
 
 def test_a_short_queue_loses_no_prompt_and_an_error_keeps_what_was_finished(speck_folder, caplog, capsys):

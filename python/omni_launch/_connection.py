@@ -17,6 +17,8 @@ from omni_launch._launcher import Launcher
 from omni_launch._results import OmniError
 
 OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+SERVING = b"\x08\x01"
+"""An encoded `HealthCheckResponse` whose status is `SERVING`."""
 EXIT_SECONDS = 5
 """How long a launcher whose port has closed may take to exit."""
 
@@ -48,12 +50,16 @@ class Connection:
             return GetMessageClass(pool.FindMessageTypeByName(name))
 
         try:
-            self.request_class: type = message_class("omni.v1.GenerateRequest")
-            event, health = message_class("omni.v1.GenerateEvent"), message_class("grpc.health.v1.HealthCheckResponse")
-            self._generate = channel.unary_stream("/omni.v1.ImageService/GenerateStream", None, event.FromString)
-            watch = channel.unary_stream("/grpc.health.v1.Health/Watch", None, health.FromString)(b"")
-            is_ready = any(reply.status == health.SERVING for reply in watch)
+            # If a failing start ends the server while gRPC connects, the first call may never finish. So that call is
+            # this one, which can be cancelled, and reflection's come later.
+            watch = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+            self._launcher.ended.add_done_callback(lambda _: watch.cancel())
+            is_ready = SERVING in watch
             watch.cancel()
+            if is_ready:
+                self.request_class: type = message_class("omni.v1.GenerateRequest")
+                event = message_class("omni.v1.GenerateEvent")
+                self._generate = channel.unary_stream("/omni.v1.ImageService/GenerateStream", None, event.FromString)
         except (grpc.RpcError, KeyError) as error:
             raise OmniError(self._launcher.cause_of_exit(EXIT_SECONDS) or f"cannot reach the server: {error}") from None
         if not is_ready:

@@ -30,6 +30,7 @@ class Launcher:
 
     Attributes:
         key: What a call must send as its bearer token.
+        ended: Done once a process that was started has ended.
     """
 
     def __init__(self, flags: Mapping[str, object], *, is_shown: bool) -> None:
@@ -50,6 +51,7 @@ class Launcher:
         self._line = [str(_executable()), "serve", *(f"--{name}={value}" for name, value in settings.items())]
         self._variables = variables
         self._process: Future[subprocess.Popen[str]] = Future()
+        self.ended: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="omni-launch", daemon=True)
 
     def start(self) -> str:
@@ -124,6 +126,7 @@ class Launcher:
                 with self._showing, suppress(OSError, ValueError):
                     self._relay(_parse(line.rstrip()))
         self.hide()
+        self.ended.set_result(None)
 
     def _relay(self, entry: dict[str, str]) -> None:
         if "stage" in entry and "done" in entry and "total" in entry:
