@@ -11,43 +11,63 @@
 // `hopper/lots.rs` in the cuda crate mirrors this.
 constexpr int MOST_LOTS = 144;
 
-// One warp's `Mixture` on its way to another thread block, as the lanes hold it.
+// One warp's `Mixture` on its way to another thread block, as the lanes hold it. Each word tells by itself whether it has
+// arrived, so neither side needs a fence, and taking it is one trip to L2.
 struct alignas(128) Handover {
-    float4 mixed[SIZE / 8][32], peaks_and_totals[32];
-    // Zero before and after a launch.
-    u32 is_full;
+    // What every word holds before and after a launch. It is a NaN, so `give` may send another NaN in its place.
+    static constexpr u32 EMPTY = ~0u;
+    static constexpr int EIGHTS = SIZE / 16;
+
+    // `mixed` in bf16, and then the peaks and totals in f32.
+    uint4 vectors[EIGHTS + 1][32];
+
+    INLINE void put(int index, uint4 x) {
+        asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                     ::"l"(&vectors[index][threadIdx.x % 32]), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+    }
+
+    INLINE uint4 get(int index) const {
+        uint4 x;
+        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(&vectors[index][threadIdx.x % 32]));
+        return x;
+    }
 
     INLINE void give(const Mixture& from) {
-        const int lane = threadIdx.x % 32;
-        UNROLLED(i, SIZE / 8) mixed[i][lane] = {from.mixed[4 * i], from.mixed[4 * i + 1], from.mixed[4 * i + 2], from.mixed[4 * i + 3]};
-        peaks_and_totals[lane] = {from.peak[0], from.peak[1], from.total[0], from.total[1]};
-        __syncwarp();
-        if (lane == 0) asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(&is_full) : "memory");
+        const auto full = [](u32 word) { return min(word, EMPTY - 1); };
+        const auto pair = [&](int i) { return full(pack(from.mixed[i], from.mixed[i + 1])); };
+        const auto whole = [&](float x) { return full(__float_as_uint(x)); };
+        UNROLLED(i, EIGHTS) put(i, {pair(8 * i), pair(8 * i + 2), pair(8 * i + 4), pair(8 * i + 6)});
+        put(EIGHTS, {whole(from.peak[0]), whole(from.peak[1]), whole(from.total[0]), whole(from.total[1])});
     }
 
     INLINE void add_to(Mixture& to) {
-        const int lane = threadIdx.x % 32;
-        asm volatile("{ .reg .pred empty; .reg .u32 flag; again: ld.acquire.gpu.global.u32 flag, [%0]; setp.eq.u32 empty, flag, 0;"
-                     " @empty bra again; }" ::"l"(&is_full) : "memory");
-        const float4 row = __ldcg(&peaks_and_totals[lane]);
-        const float peaks[2] = {row.x, row.y}, totals[2] = {row.z, row.w};
+        uint4 taken[EIGHTS + 1];
+        u32 highest;
+        do {
+            highest = 0;
+            UNROLLED(i, EIGHTS + 1) taken[i] = get(i);
+            for (const uint4& x : taken) highest = max(max(max(highest, x.x), x.y), max(x.z, x.w));
+        } while (__any_sync(ALL_LANES, highest == EMPTY));
+        UNROLLED(i, EIGHTS + 1) put(i, {EMPTY, EMPTY, EMPTY, EMPTY});
+
+        const auto [peak_0, peak_1, total_0, total_1] = taken[EIGHTS];
+        const float peaks[2] = {__uint_as_float(peak_0), __uint_as_float(peak_1)};
+        const float totals[2] = {__uint_as_float(total_0), __uint_as_float(total_1)};
         float kept[2], added[2];
         UNROLLED(half, 2) {
             const float raised = fmaxf(to.peak[half], peaks[half]);
             kept[half] = exp2_fast(to.peak[half] - raised), added[half] = exp2_fast(peaks[half] - raised);
             to.peak[half] = raised, to.total[half] = to.total[half] * kept[half] + totals[half] * added[half];
         }
-        UNROLLED(i, SIZE / 8) {
-            const float4 four = __ldcg(&mixed[i][lane]);
-            const float values[4] = {four.x, four.y, four.z, four.w};
-            UNROLLED(j, 4) to.mixed[4 * i + j] = to.mixed[4 * i + j] * kept[to.half(j)] + values[j] * added[to.half(j)];
+        UNROLLED(i, EIGHTS) {
+            const Eight values = unpack(taken[i]);
+            EACH(j) to.mixed[8 * i + j] = to.mixed[8 * i + j] * kept[to.half(j)] + values[j] * added[to.half(j)];
         }
-        __syncwarp();
-        if (lane == 0) is_full = 0;
     }
 };
 // The cuda crate allocates this much for each warp of each lot.
-static_assert(sizeof(Handover) == 8832);
+static_assert(sizeof(Handover) == 4608);
 
 // Mirrors `Lots` in the cuda crate.
 struct Lots {
@@ -65,8 +85,11 @@ struct Lots {
         const auto of = [&](int lot) -> Handover& { return handovers[lot * 4 * GROUPS + warp]; };
         if (piece.handover > 0 && piece.has_work(warp / 4)) of(piece.handover).give(sums);
         if (piece.handover < 0 && piece.has_work(warp / 4)) {
+            // The tile's last piece goes first, since it may be the short start of a lot, and ready long before the others.
+            int end = -piece.handover;
+            while (cuts[end].tile == cuts[-piece.handover].tile) ++end;
 #pragma unroll 1
-            for (int lot = -piece.handover; cuts[lot].tile == cuts[-piece.handover].tile; ++lot) of(lot).add_to(sums);
+            while (end > -piece.handover) of(--end).add_to(sums);
         }
         return piece.handover <= 0;
     }

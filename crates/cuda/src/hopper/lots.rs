@@ -10,7 +10,7 @@ use super::tiles::{GROUPS, QUERIES, TILE_TIMES};
 pub(super) const KEYS: usize = 64;
 const MOST_LOTS: usize = 144;
 /// The room for every lot's `Handover`s, of which each warp that computes has one.
-pub(super) const HANDOVER_BYTES: usize = MOST_LOTS * 4 * GROUPS * 8832;
+pub(super) const HANDOVER_BYTES: usize = MOST_LOTS * 4 * GROUPS * 4608;
 /// With fewer key blocks in a tile, handing its sums over takes longer than evening out the work gains.
 const LEAST_TILE_BLOCKS: usize = 16;
 /// A shorter piece at a tile's edge goes to the lot that has the rest of the tile.
@@ -106,7 +106,7 @@ impl Division {
         self.whole_tiles + self.cuts.len() - 1
     }
 
-    /// The kernel's operand. `handovers` is the address of [`HANDOVER_BYTES`] that were zeros at first.
+    /// The kernel's operand. `handovers` is the address of [`HANDOVER_BYTES`] that had every bit set at first.
     pub fn lots(&self, handovers: u64) -> Lots {
         let cuts = array::from_fn(|index| self.cuts.get(index).copied().unwrap_or_default());
         Lots { handovers, first_tile: self.whole_tiles as i32, count: self.cuts.len() as i32 - 1, cuts }

@@ -50,13 +50,13 @@ pub(crate) struct Hopper {
 
 impl Hopper {
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let zeros = |bytes: usize| -> Result<_> {
+        let filled = |bytes: usize, byte: u8| -> Result<_> {
             let room = Allocation::separate(gpu, bytes)?;
             // SAFETY: the allocation has that many bytes.
-            unsafe { result::memset_d8_async(room.address, 0, room.bytes, gpu.raw_stream()) }.or_fail("starting")?;
+            unsafe { result::memset_d8_async(room.address, byte, room.bytes, gpu.raw_stream()) }.or_fail("starting")?;
             Ok(room)
         };
-        let (counter, handovers) = (zeros(size_of::<u32>())?, zeros(lots::HANDOVER_BYTES)?);
+        let (counter, handovers) = (filled(size_of::<u32>(), 0)?, filled(lots::HANDOVER_BYTES, !0)?);
         Ok(Self { multiprocessors: gpu.multiprocessors, counter, handovers })
     }
 }
