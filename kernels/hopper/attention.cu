@@ -38,26 +38,39 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// Fetches one head's values for the key block [key, end) of a `tile`.
+INLINE void fetch_values(const Operands& op, Shared& shared, const Tile& tile, int head, int key, int end, u32 item) {
+    Panel<KEYS>(&v)[2] = shared.v[item % STAGES];
+    Barrier& landed = shared.v_ring.produce(item, sizeof(v));
+    if (key + KEYS <= tile.key_end) {
+        for (int p = 0; p < 2; ++p) op.v.load(&v[p], key, (2 * head + p) * PANEL_BYTES, landed);
+        return;
+    }
+    // The sequence is shorter than one block, and the next sequence's values could be NaN, which a weight of
+    // zero would not hide. So V is copied row by row, and padded with row -1, which reads as zeros.
+#pragma unroll 1
+    for (int row = 0; row < KEYS; ++row) {
+        for (int p = 0; p < 2; ++p) op.v_row.load(v[p].bytes[row], key + row < end ? key + row : -1, (2 * head + p) * PANEL_BYTES, landed);
+    }
+}
+
+// A pair's two heads take turns in the rings.
 INLINE void fetch_keys_and_values(const Operands& op, Shared& shared) {
     u32 item = 0;
     shared.dealer.deal(Pieces<KEYS>{op.work, op.lots}, [&](const Tile& tile) {
-        const auto byte = [&](int panel) { return (2 * tile.head + panel) * PANEL_BYTES; };
+        const int heads = 1 + tile.is_pair;
 #pragma unroll 1
-        for (int key = tile.first_key, end = key + first_keys(tile); key < tile.key_end; key = end, end += KEYS, ++item) {
-            Panel<KEYS>(&k)[2] = shared.k[item % STAGES], (&v)[2] = shared.v[item % STAGES];
-            Barrier& k_landed = shared.k_ring.produce(item, sizeof(k));
-            for (int p = 0; p < 2; ++p) op.k.load(&k[p], key, byte(p), k_landed);
-            Barrier& v_landed = shared.v_ring.produce(item, sizeof(v));
-            if (key + KEYS <= tile.key_end) {
-                for (int p = 0; p < 2; ++p) op.v.load(&v[p], key, byte(p), v_landed);
-                continue;
-            }
-            // The sequence is shorter than one block, and the next sequence's values could be NaN, which a weight of
-            // zero would not hide. So V is copied row by row, and padded with row -1, which reads as zeros.
+        for (int key = tile.first_key, end = key + first_keys(tile); key < tile.key_end; key = end, end += KEYS, item += heads) {
 #pragma unroll 1
-            for (int row = 0; row < KEYS; ++row) {
-                for (int p = 0; p < 2; ++p) op.v_row.load(v[p].bytes[row], key + row < end ? key + row : -1, byte(p), v_landed);
+            for (int turn = 0; turn < heads; ++turn) {
+                Panel<KEYS>(&k)[2] = shared.k[(item + turn) % STAGES];
+                Barrier& landed = shared.k_ring.produce(item + turn, sizeof(k));
+                for (int p = 0; p < 2; ++p) op.k.load(&k[p], key, (2 * (tile.head + turn) + p) * PANEL_BYTES, landed);
             }
+            // The first queries would otherwise land behind the copies that fill the rings.
+            if (item == 0) shared.q_rings[0].acquire(0);
+#pragma unroll 1
+            for (int turn = 0; turn < heads; ++turn) fetch_values(op, shared, tile, tile.head + turn, key, end, item + turn);
         }
     });
 }
@@ -112,27 +125,33 @@ struct Softmax : Mixture {
         for (int i = 0; i < KEYS / 4; ++i) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
     }
 
-    // Attends to all of the tile's key blocks. `item` is the first one's number in the rings.
+    // Attends to all the key blocks of a tile that has so many HEADS. `item` is the first one's number in the rings.
+    template <int HEADS>
     INLINE void attend(Shared& shared, int group, const Tile& tile, u32 item) {
+        if (HEADS == 2) item += group;
         const Operand q(shared.q[group]);
+        const auto release = [&](Ring<STAGES>& ring, u32 item) {
+            ring.release(item);
+            if (HEADS == 2) ring.skip(group == 0 ? item + 1 : item - 1);
+        };
         const auto score = [&](u32 item) { shared.k_ring.acquire(item), start_scores(q, shared.k[item % STAGES]); };
         const auto mix = [&](u32 item) { shared.v_ring.acquire(item), start_mixing({shared.v[item % STAGES], sizeof(Panel<KEYS>)}); };
 
         score(item);
         finish_mmas(scores);
-        shared.k_ring.release(item);
+        release(shared.k_ring, item);
 #pragma unroll
         for (int i = 0; i < KEYS / 2; ++i) scores[i] = column_of(i) < first_keys(tile) ? scores[i] : negative_infinity();
         exponentiate();
         pack_weights();
-        for (int left = tile.blocks(KEYS) - 1; left > 0; --left, ++item) {
-            score(item + 1);
+        for (int left = tile.blocks(KEYS) - 1; left > 0; --left, item += HEADS) {
+            score(item + HEADS);
             mix(item);
             finish_mmas<1>(scores);
-            shared.k_ring.release(item + 1);
+            release(shared.k_ring, item + HEADS);
             const bool rose = exponentiate();
             finish_mmas(mixed);
-            shared.v_ring.release(item);
+            release(shared.v_ring, item);
             if (rose) {
 #pragma unroll
                 for (int i = 0; i < SIZE / 2; ++i) mixed[i] *= shrink[half(i)];
@@ -142,7 +161,7 @@ struct Softmax : Mixture {
         shared.q_rings[group].release(0);
         mix(item);
         finish_mmas(mixed);
-        shared.v_ring.release(item);
+        release(shared.v_ring, item);
 #pragma unroll
         for (float& sum : total) sum = reduce_lanes(sum, Sum{}, 4);
     }
@@ -151,16 +170,17 @@ struct Softmax : Mixture {
 INLINE void compute(const Operands& op, Shared& shared, int warp) {
     const int group = warp / 4;
     u32 item = 0, query_item = 0;
-    shared.dealer.follow([&](const Tile& tile) {
+    shared.dealer.follow(group, [&](const Tile& tile) {
         Softmax softmax;
+        const int items = tile.blocks(KEYS) * (1 + tile.is_pair);
         if (tile.has_work(group)) {
             shared.q_rings[group].acquire(query_item++);
-            softmax.attend(shared, group, tile, item);
+            tile.is_pair ? softmax.attend<2>(shared, group, tile, item) : softmax.attend<1>(shared, group, tile, item);
         } else {
 #pragma unroll 1
-            for (int block = 0; block < tile.blocks(KEYS); ++block) shared.k_ring.skip(item + block), shared.v_ring.skip(item + block);
+            for (int own = 0; own < items; ++own) shared.k_ring.skip(item + own), shared.v_ring.skip(item + own);
         }
-        item += tile.blocks(KEYS);
+        item += items;
         if (op.lots.join(softmax, tile, warp)) softmax.write(op.work, shared.outlets[warp], tile, warp);
     });
 }

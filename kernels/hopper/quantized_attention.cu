@@ -192,7 +192,7 @@ struct Softmax : Mixture {
 INLINE void compute(const Operands& op, Shared& shared, int warp) {
     const int group = warp / 4;
     u32 item = 0, query_item = 0;
-    shared.dealer.follow([&](const Tile& tile) {
+    shared.dealer.follow(group, [&](const Tile& tile) {
         const u32 end = item + tile.blocks(KEYS);
         const auto own_query = [&](int row) {
             return tile.head * op.work.out.rows + min(tile.first + 16 * warp + row_of(2 * row), tile.end - 1);

@@ -17,8 +17,18 @@ struct Tile {
     // For the pieces of `lots.cuh`. 0: a whole tile. n > 0: gives its sums to lot n's `Handover`s, and lot 0 never has any to give.
     // -n: adds up those of the lots from n on, and writes the output.
     int handover;
+    // Whether it is a *pair*: at most QUERIES rows of two heads, each with a warpgroup of its own. Only `attention.cu` has pairs.
+    int is_pair;
 
     INLINE int blocks(int keys_each) const { return (key_end - first_key + keys_each - 1) / keys_each; }
+
+    // The tile as one warpgroup works on it. A pair's second warpgroup has the first one's rows, of the next head.
+    INLINE Tile seen_by(int group) const {
+        Tile own = *this;
+        if (is_pair && group == 1) own.head += 1, own.first -= QUERIES;
+        return own;
+    }
+
     INLINE bool has_work(int group) const { return first + group * QUERIES < end && key_end > first_key; }
 };
 
@@ -81,15 +91,17 @@ struct Dealer {
         }
     }
 
+    // Visits each tile that is dealt, as warpgroup `group` sees it.
     template <typename Visit>
-    INLINE void follow(Visit visit) {
+    INLINE void follow(int group, Visit visit) {
         for (u32 item = 0;; ++item) {
             ring.acquire(item);
             const Tile& own = tiles[item % 2];
-            const Tile tile{uniform(own.head), uniform(own.first), uniform(own.end), uniform(own.first_key), uniform(own.key_end), uniform(own.handover)};
+            const Tile tile{uniform(own.head), uniform(own.first), uniform(own.end), uniform(own.first_key), uniform(own.key_end),
+                            uniform(own.handover), uniform(own.is_pair)};
             ring.release_lane(item);
             if (tile.first == tile.end) return;
-            visit(tile);
+            visit(tile.seen_by(group));
         }
     }
 };
@@ -99,7 +111,7 @@ struct Dealer {
 template <int PANELS>
 INLINE void fetch_queries(const TensorMap<QUERIES>& q, Panel<QUERIES> (&to)[PANELS], Ring<1>& ring, Dealer& dealer, int group) {
     u32 item = 0;
-    dealer.follow([&](const Tile& tile) {
+    dealer.follow(group, [&](const Tile& tile) {
         if (!tile.has_work(group)) return;
         if (is_lead_lane()) {
             Barrier& landed = ring.produce(item, sizeof(to));

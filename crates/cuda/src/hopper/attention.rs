@@ -4,12 +4,12 @@ use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Attention, Packing, Result, Tensor};
 
 use super::lots::{Division, KEYS, Lots};
-use super::tiles::{QUERIES, Results, SIZE, Tiling, Work};
+use super::tiles::{GROUPS, QUERIES, Results, SIZE, TILE_TIMES, Tiling, Work};
 use super::{Hopper, tensor_map};
 use crate::kernels::Argument;
 use crate::{Cuda, GpuTensor};
 
-/// Tiles are divided into lots only if that is predicted to save more than so many percent of the time.
+/// Pairs and lots are used only if that is predicted to save more than so many percent of the time.
 const LEAST_SAVING: usize = 2;
 
 /// Mirrors `Operands` in the kernel.
@@ -29,9 +29,11 @@ impl Hopper {
     /// For checked operands with heads of 128, no mask, a key head for each query head, and some queries and keys.
     pub fn attend(&self, cuda: &Cuda, op: &Attention<'_, GpuTensor>, results: Results<'_>) -> Result<()> {
         let gpu = &cuda.gpu;
-        let (tiling, division) =
+        let (tiling, division, queries) =
             quickest(op.queries, op.keys, op.q.cols() / SIZE, gpu.free_multiprocessors(), gpu.routes.divides_keys());
-        let (work, grid) = self.schedule(gpu, op, results, &tiling, division.claims())?;
+        let [q, k, v] = [op.q.slice_rows(0..queries.rows()), op.k.clone(), op.v.clone()];
+        let tiled = Attention { q, k, v, queries: &queries, ..*op };
+        let (work, grid) = self.schedule(gpu, &tiled, results, &tiling, division.claims())?;
         let operands = AttentionOperands {
             q: tensor_map(&op.q, QUERIES)?,
             k: tensor_map(&op.k, KEYS)?,
@@ -45,23 +47,26 @@ impl Hopper {
     }
 }
 
-/// Whole tiles of both sizes, or large tiles of which the last are in lots, if the kernel `may_divide` keys and that is quicker.
+/// The quickest of whole tiles of both sizes, large tiles with pairs, and large tiles of which the last are in lots. Lots need a
+/// kernel that `may_divide` keys. Also returns the queries that are not in pairs.
 fn quickest(
     queries: &Packing,
     keys: &Packing,
     heads: usize,
     multiprocessors: usize,
     may_divide: bool,
-) -> (Tiling, Division) {
+) -> (Tiling, Division, Packing) {
     let whole = Tiling::best(queries, heads, multiprocessors);
+    let (whole_time, undivided) = (whole.time(multiprocessors), Division::none(whole.tiles()));
+    let paired = Division::with_pairs(queries, heads).map(|(division, rest)| {
+        let time = division.claims().div_ceil(multiprocessors) * TILE_TIMES[GROUPS];
+        (time, (Tiling::large(&rest, heads), division, rest))
+    });
     let divided = may_divide.then(|| Division::new(queries, keys, heads, multiprocessors)).flatten();
-    match divided.filter(|(_, time)| 100 * time < (100 - LEAST_SAVING) * whole.time(multiprocessors)) {
-        Some((division, _)) => (Tiling::large(queries, heads), division),
-        None => {
-            let division = Division::none(whole.tiles());
-            (whole, division)
-        }
-    }
+    let divided = divided.map(|(division, time)| (time, (Tiling::large(queries, heads), division, queries.clone())));
+    let best = paired.into_iter().chain(divided).min_by_key(|&(time, _)| time);
+    let best = best.filter(|&(time, _)| 100 * time < (100 - LEAST_SAVING) * whole_time);
+    best.map_or_else(|| (whole, undivided, queries.clone()), |(_, choice)| choice)
 }
 
 #[cfg(test)]
@@ -70,8 +75,8 @@ mod tests {
 
     fn has_lots(queries: &[usize], keys: &[usize], heads: usize, may_divide: bool) -> bool {
         let [queries, keys] = [queries, keys].map(|lengths| Packing::new(lengths.iter().copied()));
-        let (tiling, division) = quickest(&queries, &keys, heads, 132, may_divide);
-        division != Division::none(tiling.tiles())
+        let (tiling, division, _) = quickest(&queries, &keys, heads, 132, may_divide);
+        division.pairs == 0 && division != Division::none(tiling.tiles())
     }
 
     #[test]
@@ -80,7 +85,7 @@ mod tests {
         let uneven: [(&[usize], &[usize], usize); 5] = [
             (&[200, 0, 7], &[1100, 9, 1025], 2),
             (&[1032], &[4128], 8),
-            (&[3096], &[2049], 8),
+            (&[3140], &[2049], 8),
             (&[1500], &[1500], 36),
             (&[384], &[2100], 21),
         ];
@@ -88,5 +93,23 @@ mod tests {
             assert_eq!([true, false].map(|may| has_lots(queries, keys, heads, may)), [true, false], "{queries:?}");
         }
         assert!(!has_lots(&[4128], &[4128], 30, true) && !has_lots(&[4120, 4102], &[4120, 4102], 24, true));
+    }
+
+    #[test]
+    fn last_rows_are_paired_where_that_saves_a_wave() {
+        let pairs = |queries: &[usize], keys, heads| {
+            let keys = Packing::new(queries.iter().map(|_| keys));
+            let (_, division, rest) = quickest(&Packing::new(queries.iter().copied()), &keys, heads, 132, true);
+            (division.pairs, rest.rows())
+        };
+        // The first three are the cases of `the_last_rows_of_two_heads_share_a_tile`, which runs them on a GPU.
+        assert_eq!(
+            [pairs(&[3096], 4128, 8), pairs(&[3136], 40, 8), pairs(&[769], 200, 58)],
+            [(4, 3072), (4, 3072), (29, 768)]
+        );
+        assert_eq!(
+            [pairs(&[3137], 4128, 8), pairs(&[3096], 4128, 7), pairs(&[3096, 0], 4128, 8)],
+            [(0, 3137), (0, 3096), (0, 3096)]
+        );
     }
 }

@@ -4,7 +4,7 @@ use std::{array, iter};
 
 use omni_backend::Packing;
 
-use super::tiles::{GROUPS, QUERIES, TILE_TIMES};
+use super::tiles::{GROUPS, QUERIES, TILE_QUERIES, TILE_TIMES};
 
 /// The keys of a key block.
 pub(super) const KEYS: usize = 64;
@@ -36,6 +36,7 @@ struct Cut {
 #[repr(C)]
 pub(super) struct Lots {
     handovers: u64,
+    pairs: i32,
     first_tile: i32,
     count: i32,
     cuts: [Cut; MOST_LOTS + 1],
@@ -44,6 +45,8 @@ pub(super) struct Lots {
 /// Which of attention's tiles are claimed whole, and the lots of the others.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Division {
+    /// The [pairs](Self::with_pairs), which are claimed before the rest.
+    pub pairs: usize,
     whole_tiles: usize,
     /// Where each lot starts, and then where the last one ends.
     cuts: Vec<Cut>,
@@ -60,7 +63,17 @@ struct Tile {
 impl Division {
     /// So many `tiles`, all claimed whole.
     pub fn none(tiles: usize) -> Self {
-        Self { whole_tiles: tiles, cuts: vec![Cut::default()] }
+        Self { pairs: 0, whole_tiles: tiles, cuts: vec![Cut::default()] }
+    }
+
+    /// One sequence whose last few rows are in *pairs*: tiles of two heads, each with a warpgroup. That halves the count of those
+    /// short tiles, and so may save a wave. Also returns the rows before them, which are in whole large tiles.
+    ///
+    /// `None` if one warpgroup cannot take those last rows, or the `heads` do not pair off.
+    pub fn with_pairs(queries: &Packing, heads: usize) -> Option<(Self, Packing)> {
+        let (tiles, left) = (queries.rows() / TILE_QUERIES, queries.rows() % TILE_QUERIES);
+        let suits = queries.sequences().len() == 1 && (1..=QUERIES).contains(&left) && heads.is_multiple_of(2);
+        suits.then(|| (Self { pairs: heads / 2, ..Self::none(heads * tiles) }, Packing::new([tiles * TILE_QUERIES])))
     }
 
     /// The large tiles of so many `heads`, with the last wave and perhaps the whole one before it in lots. Also returns when the last
@@ -95,21 +108,21 @@ impl Division {
         let work: usize = tiles.iter().map(Tile::work).sum();
         let handing_over = (HANDOVER_BLOCKS + lots.div_ceil(tiles.len())) * TILE_TIMES[GROUPS];
         let time = waves * TILE_TIMES[GROUPS] + (work / lots + handing_over) / most;
-        Some((
-            Self { whole_tiles: all.len() - tiles.len(), cuts: cuts(tiles, (0..=lots).map(|lot| work * lot / lots)) },
-            time,
-        ))
+        let cuts = cuts(tiles, (0..=lots).map(|lot| work * lot / lots));
+        Some((Self { pairs: 0, whole_tiles: all.len() - tiles.len(), cuts }, time))
     }
 
-    /// The whole tiles and the lots.
+    /// The pairs, the whole tiles and the lots.
     pub fn claims(&self) -> usize {
-        self.whole_tiles + self.cuts.len() - 1
+        self.pairs + self.whole_tiles + self.cuts.len() - 1
     }
 
     /// The kernel's operand. `handovers` is the address of [`HANDOVER_BYTES`] that had every bit set at first.
     pub fn lots(&self, handovers: u64) -> Lots {
         let cuts = array::from_fn(|index| self.cuts.get(index).copied().unwrap_or_default());
-        Lots { handovers, first_tile: self.whole_tiles as i32, count: self.cuts.len() as i32 - 1, cuts }
+        let [pairs, first_tile, count] =
+            [self.pairs, self.whole_tiles, self.cuts.len() - 1].map(|number| number as i32);
+        Lots { handovers, pairs, first_tile, count, cuts }
     }
 }
 
@@ -150,7 +163,7 @@ mod tests {
     fn lots_follow_each_other_from_the_last_whole_tile_to_the_end() {
         for (rows, keys) in (1..9000).step_by(317).flat_map(|rows| [961, 4128, 16400].map(|keys| (rows, keys))) {
             for (heads, multiprocessors) in [(1, 132), (7, 116), (30, 132), (5, 1), (24, 160)] {
-                let (Division { whole_tiles, cuts }, _) =
+                let (Division { whole_tiles, cuts, .. }, _) =
                     divided(&[0, rows], &[5, keys], heads, multiprocessors).unwrap();
                 let end = Cut { tile: (heads * rows.div_ceil(GROUPS * QUERIES) - whole_tiles) as u16, block: 0 };
                 assert_eq!([cuts[0], cuts[cuts.len() - 1]], [Cut::default(), end]);
@@ -162,14 +175,14 @@ mod tests {
 
     #[test]
     fn lots_are_equal_in_time_rather_than_in_keys() {
-        let (Division { whole_tiles, cuts }, _) = divided(&[192 + 128], &[6400], 1, 2).unwrap();
+        let (Division { whole_tiles, cuts, .. }, _) = divided(&[192 + 128], &[6400], 1, 2).unwrap();
         assert_eq!((whole_tiles, cuts[1]), (0, Cut { tile: 0, block: 87 }));
     }
 
     #[test]
     fn lots_keep_to_few_heads_or_in_step_if_all_their_keys_would_not_fit_l2() {
         let whole_and_lots = |rows, keys, multiprocessors| {
-            let (Division { whole_tiles, cuts }, _) = divided(&[rows], &[keys], 6, multiprocessors).unwrap();
+            let (Division { whole_tiles, cuts, .. }, _) = divided(&[rows], &[keys], 6, multiprocessors).unwrap();
             (whole_tiles, cuts.len() - 1)
         };
         assert_eq!([4128, 16_400].map(|keys| whole_and_lots(15_168, keys, 132)), [(264, 132), (396, 132)]);

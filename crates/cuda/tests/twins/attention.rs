@@ -85,22 +85,34 @@ fn long_keys_are_divided_among_thread_blocks() {
     let cases: [(&[usize], &[usize], usize); 5] = [
         (&[200, 0, 7], &[1100, 9, 1025], 2),
         (&[1032], &[4128], 8),
-        (&[3096], &[2049], 8),
+        (&[3140], &[2049], 8),
         (&[1500], &[1500], 36),
         (&[384], &[2100], 21),
     ];
-    for case @ (queries, keys, heads) in first_for_races(cases) {
-        let (width, [queries, keys]) =
-            (heads * 128, &[queries, keys].map(|lengths| Packing::new(lengths.iter().copied())));
-        for (bound, sums) in first_for_races([(8.0, false), (1.5, false), (1.5, true)]) {
-            twins!(&gpu, if sums { FULL } else { ROUNDED_THRICE }, (case, bound, sums), |b, random| {
-                let [q, k, v] =
-                    [queries, keys, keys].map(|x| random.between(x.rows(), width, [-bound, bound], Precision::Model));
-                let found =
-                    b.partial_attention(&Attention { q, k, v, head_size: 128, queries, keys, causal: false }).unwrap();
-                if sums { found.log_sum_exp } else { found.output }
-            });
-        }
+    first_for_races(cases).for_each(|case| attend_partially(&gpu, case));
+}
+
+/// In the first case, thread blocks go on from a pair to another tile. The second has less than a block of keys.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_last_rows_of_two_heads_share_a_tile() {
+    let gpu = gpu();
+    for (queries, keys, heads) in first_for_races([(769, 200, 58), (3136, 40, 8), (3096, 4128, 8)]) {
+        attend_partially(&gpu, (&[queries], &[keys], heads));
+    }
+}
+
+/// Compares the output and the log-sum-exp, for sequences with so many queries and keys, and so many heads.
+fn attend_partially(gpu: &Cuda, case @ (queries, keys, heads): (&[usize], &[usize], usize)) {
+    let (width, [queries, keys]) = (heads * 128, &[queries, keys].map(|lengths| Packing::new(lengths.iter().copied())));
+    for (bound, sums) in first_for_races([(8.0, false), (1.5, false), (1.5, true)]) {
+        twins!(gpu, if sums { FULL } else { ROUNDED_THRICE }, (case, bound, sums), |b, random| {
+            let [q, k, v] =
+                [queries, keys, keys].map(|x| random.between(x.rows(), width, [-bound, bound], Precision::Model));
+            let found =
+                b.partial_attention(&Attention { q, k, v, head_size: 128, queries, keys, causal: false }).unwrap();
+            if sums { found.log_sum_exp } else { found.output }
+        });
     }
 }
 
