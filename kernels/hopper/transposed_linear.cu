@@ -5,6 +5,10 @@
 // small image, for example. A launch takes several *jobs*. Either they are products that share its waves, such as the heads for
 // different ranks, or they are the *terms* of one product whose input lies in several matrices.
 //
+// Some kernels also have *narrow* tiles, of fewer tokens. Those of 256 take one MMA where a wider tile takes two, so a job has as
+// many as still cover its tokens. Those of half the TOKENS are the *halves* of a launch's last few tiles, which twice as many
+// blocks then share.
+//
 // The kernel is persistent. Each thread block has three kinds of warp:
 //
 // - One issues copies. In a cluster of two BLOCKS, whose tiles have the same tokens, each block fetches half of those for both.
@@ -36,6 +40,8 @@ struct Job {
     int steps;
     // The height of a band, in tiles. A band's tokens stay in L2 while all the weights stream past.
     int band;
+    // How many of a column's tiles, from its first on, have 256 tokens.
+    int narrow;
     // Where its tiles end among those of all jobs, with a cluster's tiles counted as one. Terms all have the same tiles.
     int end;
 };
@@ -45,6 +51,8 @@ struct Operands {
     Job jobs[JOBS];
     // The jobs that a tile adds up, and the sum of their steps.
     int terms, steps;
+    // How many of the last tiles are in halves. Those all lie in the last round.
+    int halved;
 };
 
 INLINE Eight swiglu(Eight gate, const Eight& up) {
@@ -61,12 +69,15 @@ INLINE Eight normalize_head(Eight x, const Eight& weight, float eps) {
     return x;
 }
 
-template <bool GATED, int TOKENS, int BLOCKS>
+// A kernel without narrow tiles has a NARROW of 0.
+template <bool GATED, int TOKENS, int BLOCKS, int NARROW>
 struct Layer {
+    static constexpr bool HAS_HALVES = 2 * NARROW == TOKENS, MIXES_WIDTHS = NARROW > 0 && !HAS_HALVES;
     // The columns of `out` in a tile. With SwiGLU, one warpgroup has their gate projection and the other their up projection.
     static constexpr int WIDTH = GATED ? GROUP_FEATURES : GROUPS * GROUP_FEATURES;
     // The tokens that one block fetches. A copy starts on a multiple of 8, so those of two blocks may overlap.
     static constexpr int FETCHED = (TOKENS / 8 + BLOCKS - 1) / BLOCKS * 8;
+    static_assert(!HAS_HALVES || FETCHED == NARROW, "a cluster's first block fetches all the tokens of a half");
 
     struct Stage {
         Panel<GROUP_FEATURES> w[GROUPS];
@@ -86,25 +97,32 @@ struct Layer {
     const Operands& op;
     Shared& shared;
     // The tiles of this block, which are at least one.
-    const int rounds = (op.jobs[JOBS - 1].end - 1 - blockIdx.x / BLOCKS) / (gridDim.x / BLOCKS) + 1;
+    const int rounds = (op.jobs[JOBS - 1].end + op.halved - 1 - blockIdx.x / BLOCKS) / (gridDim.x / BLOCKS) + 1;
 
     // A tile, by its corner in `out`. That of a cluster's second block may lie beyond the last column.
     struct Tile {
         const Job& job;
         int top, col;
+        bool is_narrow;
 
         INLINE bool has_columns() const { return col < job.out.cols; }
         INLINE int first_weight(int group) const { return col + group * (GATED ? job.out.cols : GROUP_FEATURES); }
     };
 
     INLINE Tile tile(int round) const {
-        const int among_all = blockIdx.x / BLOCKS + round * (gridDim.x / BLOCKS);
+        const int clusters = gridDim.x / BLOCKS, turn = blockIdx.x / BLOCKS + round * clusters;
+        // The tile's place among the halves, if it is one.
+        const int half = HAS_HALVES ? turn - (op.jobs[JOBS - 1].end - op.halved) : -1, among_all = half < 0 ? turn : turn - (half + 1) / 2;
         int number = 0, index = among_all;
         UNROLLED(earlier, JOBS - 1) if (op.jobs[earlier].end <= among_all) number = earlier + 1, index = among_all - op.jobs[earlier].end;
         const Job& job = op.jobs[number];
         const u32 down = (job.out.rows + TOKENS - 1) / TOKENS, across = (job.out.cols / WIDTH + BLOCKS - 1) / BLOCKS;
         const u32 first = index / (job.band * across) * job.band, height = min(job.band, down - first), within = index - first * across;
-        return {job, int(first + within % height) * TOKENS, int(within / height * BLOCKS + blockIdx.x % BLOCKS) * WIDTH};
+        // With two widths, each round shifts the tiles of a column by one, so that all blocks get their share of the wide ones.
+        const int column = within / height, row = first + (within + (MIXES_WIDTHS ? column * height / clusters : 0)) % height;
+        const int col = (column * BLOCKS + blockIdx.x % BLOCKS) * WIDTH;
+        if (MIXES_WIDTHS) return {job, row * TOKENS - min(row, job.narrow) * (TOKENS - NARROW), col, row < job.narrow};
+        return {job, row * TOKENS + (half < 0 ? 0 : half % 2 * NARROW), col, half >= 0};
     }
 
     // The ring's item after `item`. It skips the slots that have no stage, since dividing by three stages would hold up each step.
@@ -115,14 +133,15 @@ struct Layer {
         u32 item = 0;
         for (int round = 0; round < rounds; ++round) {
             const Tile own = tile(round);
+            const int fetchers = HAS_HALVES && own.is_narrow ? 1 : BLOCKS;
 #pragma unroll 1
             for (const Job* term = &own.job; term < &own.job + op.terms; ++term) {
 #pragma unroll 1
                 for (int byte = 0; byte < term->steps * PANEL_BYTES; byte += PANEL_BYTES, item = next(item)) {
                     Stage& stage = shared.stages[item % SLOTS];
-                    Barrier& landed = shared.ring.produce(item, sizeof(stage.w) + BLOCKS * FETCHED * PANEL_BYTES);
+                    Barrier& landed = shared.ring.produce(item, sizeof(stage.w) + fetchers * FETCHED * PANEL_BYTES);
                     UNROLLED(group, GROUPS) term->w.load(&stage.w[group], own.first_weight(group), byte, landed);
-                    term->x.load<BLOCKS>(stage.x.bytes[first_token], own.top + first_token, byte, landed);
+                    if (blockIdx.x % BLOCKS < fetchers) term->x.load<BLOCKS>(stage.x.bytes[first_token], own.top + first_token, byte, landed);
                 }
             }
         }
@@ -130,36 +149,55 @@ struct Layer {
         admit_next_kernel();
     }
 
+    // How far a multiplying warp has come.
+    struct Progress {
+        // The rounds that it has done, and whether the next one's tile is narrow.
+        int done;
+        bool is_narrow;
+        // The ring's next item, and whether it has landed.
+        u32 item;
+        bool has_landed;
+    };
+
     // Multiplies each tile, and leaves it in the tray.
     INLINE void multiply(int warp) {
+        for (Progress at{0, tile(0).is_narrow}; at.done < rounds;) {
+            multiply_while<false>(warp, at);
+            if constexpr (NARROW > 0) multiply_while<true>(warp, at);
+        }
+    }
+
+    // The same for as long as the tiles are of one width. Each width has sums of its own, or the compiler would make every MMA wait.
+    template <bool IS_NARROW>
+    INLINE void multiply_while(int warp, Progress& at) {
         const Operand first_w(&shared.stages[0].w[warp / 4]), first_x(&shared.stages[0].x);
         // Each tile's first MMA overwrites the sums. But NVRTC 12.4 makes every MMA wait if they start undefined.
-        float sums[TOKENS / 2] = {};
-        u32 item = 0, running = 0;
-        bool has_landed = false;
+        float sums[(IS_NARROW ? NARROW : TOKENS) / 2] = {};
+        u32 running = 0;
         // The tensor cores would wait for any long pause between two steps. So a step asks the next one's barrier, which takes
         // 100 cycles to answer even when it is ready, and frees the stage of the one before, both among its own MMAs.
         const auto step = [&](bool is_first) {
-            const Operand w = first_w.in_stage<Stage>(item % SLOTS), x = first_x.in_stage<Stage>(item % SLOTS);
+            const Operand w = first_w.in_stage<Stage>(at.item % SLOTS), x = first_x.in_stage<Stage>(at.item % SLOTS);
             const auto part = [&](int index) { mma(sums, w.at(index * MMA_BYTES), x.at(index * MMA_BYTES), index > 0 || !is_first); };
-            if (__builtin_expect(!has_landed, false)) shared.ring.acquire(item);
+            if (__builtin_expect(!at.has_landed, false)) shared.ring.acquire(at.item);
             const u32 previous = running;
-            running = item, item = next(item);
+            running = at.item, at.item = next(at.item);
             begin_mmas();
             part(0), commit_mmas(), await_mmas<1>();
             if (!is_first) shared.ring.release(previous);
-            part(1), has_landed = shared.ring.try_acquire(item);
+            part(1), at.has_landed = shared.ring.try_acquire(at.item);
             part(2), part(3), commit_mmas();
         };
-        for (int round = 0; round < rounds; ++round) {
+        for (; at.done < rounds && at.is_narrow == IS_NARROW; ++at.done) {
             step(true);
             u16 biases[2] = {};
-            if (const Tile own = tile(round); !GATED && own.job.bias && own.has_columns()) {
+            if (const Tile own = tile(at.done); !GATED && own.job.bias && own.has_columns()) {
                 UNROLLED(half, 2) biases[half] = own.job.bias[own.col + 16 * warp + row_of(2 * half)];
             }
+            at.is_narrow = NARROW > 0 && at.done + 1 < rounds && tile(at.done + 1).is_narrow;
 #pragma unroll 1
             for (int later = 1; later < op.steps; ++later) step(false);
-            shared.tray_emptied.wait(~round & 1);
+            shared.tray_emptied.wait(~at.done & 1);
             finish_mmas(sums);
             shared.ring.release(running);
             fill_tray(warp, sums, biases);
@@ -167,10 +205,11 @@ struct Layer {
     }
 
     // Puts a warp's 16 features in the tray. A lane has two of them, each with its bias.
-    INLINE void fill_tray(int warp, const float (&sums)[TOKENS / 2], const u16 (&biases)[2]) {
+    template <int COUNT>
+    INLINE void fill_tray(int warp, const float (&sums)[COUNT], const u16 (&biases)[2]) {
         // Of each eight tokens, the lane gives the address of one's first eight features, or of its second eight.
         const u32 lane = threadIdx.x % 32, spot = shared_address(&shared.tray[warp / 4].piece(lane % 8, warp % 4 * 2 + lane / 8 % 2));
-        UNROLLED(octet, TOKENS / 8) {
+        UNROLLED(octet, COUNT / 4) {
             const auto pair = [&](int half) {
                 const float first = sums[4 * octet + 2 * half], second = sums[4 * octet + 2 * half + 1], bias = widen(biases[half]);
                 return GATED ? pack(first, second) : pack(first + bias, second + bias);
@@ -190,7 +229,7 @@ struct Layer {
         const Tile own = tile(round);
         if (!own.has_columns()) return shared.tray_filled.wait(round & 1);
         const Rope& rope = own.job.rope;
-        const int piece = threadIdx.x % LANES, rows = min(TOKENS, own.job.out.rows - own.top);
+        const int piece = threadIdx.x % LANES, rows = min(own.is_narrow ? NARROW : TOKENS, own.job.out.rows - own.top);
         const bool rotates = !GATED && own.col < rope.first_value;
         const Eight weight = unpack(rotates ? rope.weights.packed(own.col >= rope.first_key, 8 * piece) : uint4{});
 #pragma unroll 1
@@ -229,20 +268,20 @@ struct Layer {
     }
 };
 
-#define TRANSPOSED(NAME, GATED, TOKENS, BLOCKS)                                   \
+#define TRANSPOSED(NAME, GATED, TOKENS, BLOCKS, NARROW)                           \
     KERNEL void __cluster_dims__(BLOCKS) __launch_bounds__(128 * (1 + GROUPS), 1) \
         hopper_##NAME##_##TOKENS##_##BLOCKS(BY_VALUE Operands op) {               \
-        using Own = Layer<GATED, TOKENS, BLOCKS>;                                 \
+        using Own = Layer<GATED, TOKENS, BLOCKS, NARROW>;                         \
         Own{op, shared_memory<Own::Shared>()}.run();                              \
     }
 
 // The cuda crate has the same lists.
-TRANSPOSED(transposed, false, 176, 2)
-TRANSPOSED(transposed, false, 208, 2)
-TRANSPOSED(transposed, false, 256, 2)
-TRANSPOSED(transposed, false, 264, 2)
-TRANSPOSED(transposed, false, 208, 1)
-TRANSPOSED(transposed, false, 216, 1)
-TRANSPOSED(transposed, false, 256, 1)
-TRANSPOSED(transposed_swiglu, true, 264, 2)
-TRANSPOSED(transposed_swiglu, true, 272, 2)
+TRANSPOSED(transposed, false, 176, 2, 0)
+TRANSPOSED(transposed, false, 208, 2, 104)
+TRANSPOSED(transposed, false, 256, 2, 0)
+TRANSPOSED(transposed, false, 264, 2, 256)
+TRANSPOSED(transposed, false, 208, 1, 0)
+TRANSPOSED(transposed, false, 216, 1, 0)
+TRANSPOSED(transposed, false, 256, 1, 0)
+TRANSPOSED(transposed_swiglu, true, 264, 2, 256)
+TRANSPOSED(transposed_swiglu, true, 272, 2, 256)

@@ -59,6 +59,7 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 #define D4(R, i) R(d[i]), R(d[i + 1]), R(d[i + 2]), R(d[i + 3])
 #define D16(R, i) D4(R, i), D4(R, i + 4), D4(R, i + 8), D4(R, i + 12)
 #define D32(R, i) D16(R, i), D16(R, i + 16)
+#define D52(R, i) D32(R, i), D16(R, i + 32), D4(R, i + 48)
 #define D64(R, i) D32(R, i), D32(R, i + 32)
 #define D68(R, i) D64(R, i), D4(R, i + 64)
 #define D88(R, i) D68(R, i), D16(R, i + 68), D4(R, i + 84)
@@ -70,6 +71,7 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 #define SLOTS10 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9"
 #define SLOTS16 SLOTS10 ", %10, %11, %12, %13, %14, %15"
 #define SLOTS32 SLOTS10 TEN(1) TEN(2) ", %30, %31"
+#define SLOTS52 SLOTS10 TEN(1) TEN(2) TEN(3) TEN(4) ", %50, %51"
 #define SLOTS60 SLOTS10 TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
 #define SLOTS64 SLOTS60 ", %60, %61, %62, %63"
 #define SLOTS68 SLOTS64 ", %64, %65, %66, %67"
@@ -88,6 +90,7 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
     }
 
 SHARED_MMA(mma, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", "1, 1, 0, 0")
+SHARED_MMA(mma, 52, "m64n104k16.f32.bf16.bf16", "%52, %53", "%54", "1, 1, 0, 0")
 SHARED_MMA(mma, 64, "m64n128k16.f32.bf16.bf16", "%64, %65", "%66", "1, 1, 0, 0")
 SHARED_MMA(mma, 68, "m64n136k16.f32.bf16.bf16", "%68, %69", "%70", "1, 1, 0, 0")
 SHARED_MMA(mma, 88, "m64n176k16.f32.bf16.bf16", "%88, %89", "%90", "1, 1, 0, 0")

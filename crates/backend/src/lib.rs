@@ -16,6 +16,7 @@ pub mod fp8;
 pub mod int8;
 mod operands;
 mod operation;
+mod overlap;
 mod packed;
 mod packing;
 mod precision;
@@ -40,6 +41,7 @@ pub use operands::{
     RotatedJob,
 };
 pub use operation::{AttentionShape, LinearShape, Operation, WIDE_HEAD_SCORES};
+pub use overlap::Overlap;
 pub use packed::{Packed, PackedRun, RowFormat};
 pub use packing::Packing;
 pub use precision::Precision;
@@ -194,7 +196,7 @@ pub trait Backend: 'static {
     }
 
     /// Whether the second of two calls of [`try_rotated_linears`](Self::try_rotated_linears) beside an exchange gains by being
-    /// [minor](Self::concurrently) work beside the first. Its thread blocks then start *staggered*, as multiprocessors come free.
+    /// the minor work of a [`Staggered`](Overlap::Staggered) overlap. Its thread blocks then start as multiprocessors come free.
     /// Each call is given as the rows and the outputs of its jobs, which have weights in the model precision.
     fn staggers_projections(&self, _calls: [&[[usize; 2]]; 2]) -> bool {
         false
@@ -428,14 +430,24 @@ pub trait Backend: 'static {
     /// Does `minor` and then `major`. A GPU lets `minor` run on the multiprocessors that `major` leaves idle, and
     /// [withholds](Withheld) the memory that it may use until both have ended.
     ///
-    /// Neither may read what the other writes, or call this again. `minor` must not attend, upload, start an exchange or use
+    /// Neither may read what the other writes, or call this again unless [`Overlap`] says so. `minor` must not attend, upload, start an exchange or use
     /// streamed weights. It may wait for an exchange, which does not hold up `major`.
+    fn overlap<E: From<Error>>(
+        &self,
+        _kind: Overlap,
+        minor: impl FnOnce() -> std::result::Result<(), E>,
+        major: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        minor().and_then(|()| major())
+    }
+
+    /// The usual [`overlap`](Self::overlap), which is [`Closed`](Overlap::Closed).
     fn concurrently<E: From<Error>>(
         &self,
         minor: impl FnOnce() -> std::result::Result<(), E>,
         major: impl FnOnce() -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        minor().and_then(|()| major())
+        self.overlap(Overlap::Closed, minor, major)
     }
 
     /// Does `work` in turn, but with the kernels that it would have as the minor part of [concurrent](Self::concurrently) work.

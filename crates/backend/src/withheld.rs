@@ -1,6 +1,8 @@
-//! Which freed memory must wait for the end of [concurrent](crate::Backend::concurrently) work.
+//! Which freed memory must wait for the end of [concurrent](crate::Backend::overlap) work.
 
 use std::cell::{Cell, RefCell};
+
+use crate::Overlap;
 
 /// Memory is safe to reuse at once only within one stream. The minor work is enqueued first, so it can touch only
 /// allocations that were made before the major work began. Those are withheld, each as a `T`.
@@ -10,6 +12,8 @@ pub struct Withheld<T> {
     made: Cell<u64>,
     /// Allocations with a lower number are withheld. It is zero outside concurrent work.
     limit: Cell<u64>,
+    /// The overlap that the main stream has still to wait for.
+    pending: Cell<Option<Overlap>>,
     pieces: RefCell<Vec<T>>,
 }
 
@@ -28,10 +32,21 @@ impl<T> Withheld<T> {
         None
     }
 
-    /// Runs the whole of some concurrent `work`, and returns its result with all that was withheld.
-    pub fn during<R>(&self, work: impl FnOnce() -> R) -> (R, Vec<T>) {
-        assert_eq!(self.limit.replace(u64::MAX), 0, "concurrent work does not nest");
+    /// Runs the whole `work` of an overlap of some `kind`. Returns its result, and all that was withheld if every stream has now met.
+    pub fn during<R>(&self, kind: Overlap, work: impl FnOnce() -> R) -> (R, Vec<T>) {
+        let outer = self.pending.replace(Some(kind));
+        let may_nest = outer == Some(Overlap::Closed) && kind == Overlap::Staggered;
+        assert!(may_nest || outer.is_none_or(|outer| outer == Overlap::Open), "these overlaps do not nest");
+        self.limit.set(u64::MAX);
         let result = work();
+        self.pending.set(match kind {
+            Overlap::Closed => None,
+            Overlap::Open => Some(kind),
+            Overlap::Staggered => outer,
+        });
+        if self.pending.get().is_some() {
+            return (result, Vec::new());
+        }
         self.limit.set(0);
         (result, self.pieces.take())
     }

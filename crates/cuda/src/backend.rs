@@ -52,8 +52,8 @@ pub struct Cuda {
     /// cuDNN and Hopper's kernels are each started only if the routes use them.
     cudnn: Option<Starting<Cudnn>>,
     hopper: Option<Hopper>,
-    /// cuBLASLt's scratch memory on the main stream and on the side stream. The budget counts both, even if one is unused.
-    workspaces: [OnceCell<GpuTensor>; 2],
+    /// cuBLASLt's scratch memory on each stream. The budget counts two, since the stream of staggered projections runs only our kernels.
+    workspaces: [OnceCell<GpuTensor>; 3],
     pub(crate) rehearses: bool,
     pub(crate) emulated_host_link: Option<f64>,
     pub(crate) staging: RefCell<Staging>,
@@ -85,7 +85,7 @@ impl Cuda {
             hopper,
             rehearses: options.rehearse,
             emulated_host_link: options.emulated_host_link,
-            workspaces: [workspace(&gpu)?.into(), OnceCell::new()],
+            workspaces: [workspace(&gpu)?.into(), OnceCell::new(), OnceCell::new()],
             staging: RefCell::new(Staging::new(gpu.streams.main.clone(), STAGING_BYTES)?),
             profile: options.profile.then(Profile::default),
             weights: RefCell::default(),
@@ -151,7 +151,7 @@ impl Cuda {
 
     /// cuBLASLt's scratch memory for the current stream.
     pub(crate) fn workspace(&self) -> Result<&GpuTensor> {
-        let place = &self.workspaces[usize::from(self.gpu.streams.is_on_side())];
+        let place = &self.workspaces[self.gpu.streams.number()];
         place.get().map_or_else(|| workspace(&self.gpu).map(|new| place.get_or_init(|| new)), Ok)
     }
 

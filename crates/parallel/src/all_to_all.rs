@@ -14,7 +14,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Backend, Error, Message, Precision, Result, Tensor};
+use omni_backend::{Backend, Error, Message, Overlap, Precision, Result, Tensor};
 
 use crate::head_matrix::HeadMatrix;
 use crate::qkv::{self, Part, Source};
@@ -46,7 +46,7 @@ pub(crate) fn scatter_heads<B: Backend>(
 }
 
 /// Enqueues all the work and all the exchanges that fill the matrix. `inputs` are the image and any text that is not common.
-/// `fill_text` fills in a common one, and may run [concurrently](Backend::concurrently) if `text_may_overlap`.
+/// `fill_text` fills in a common one, as the minor work of a [closed](Overlap::Closed) overlap if `text_may_overlap` and the image may.
 pub(crate) fn scatter<B: Backend, E: From<Error>>(
     matrix: &HeadMatrix<'_, B>,
     filled: &B::Tensor,
@@ -71,7 +71,8 @@ pub(crate) fn scatter<B: Backend, E: From<Error>>(
     let send_heads = || send_wave(matrix, filled, &shares).map_err(E::from);
     let fill_image = || Ok(rank.wait_for(arrival).and_then(|()| fill_own(matrix, filled, 0, image, &gathered))?);
     if is_staggered && image.may_overlap {
-        return backend.concurrently(fill_image, || send_heads().and_then(|()| backend.as_minor(fill_text)));
+        let both_projections = || backend.overlap(Overlap::Staggered, fill_image, send_heads);
+        return backend.concurrently_if(text_may_overlap, fill_text, both_projections);
     }
     send_heads()?;
     if image.may_overlap && text_may_overlap {

@@ -142,7 +142,7 @@ impl Transport<DryTensor> for DryRun {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Activation, Backend, Epilogue, Linear};
+    use crate::{Activation, Backend, Epilogue, Linear, Overlap};
 
     #[test]
     fn a_feed_forward_layer_costs_what_it_holds_and_multiplies() {
@@ -176,6 +176,22 @@ mod tests {
                 .unwrap();
             assert_eq!((cost.peak_bytes, cost.kept_bytes), (tensors * 320, 0));
         }
+    }
+
+    #[test]
+    fn minor_works_memory_is_withheld_until_all_the_streams_have_met() {
+        let dry = DryRun::new(true);
+        let (make, idle) = (|| dry.empty(10, 8, Precision::Full).map(drop), || Result::Ok(()));
+        let tensors = |work: &dyn Fn() -> Result<()>| {
+            let (_, cost) =
+                dry.measure(|| work().and_then(|()| make()).and_then(|()| dry.concurrently(idle, idle))).unwrap();
+            assert_eq!(cost.kept_bytes, 0);
+            cost.peak_bytes / 320
+        };
+        let kinds = [Overlap::Closed, Overlap::Open, Overlap::Staggered];
+        assert_eq!(kinds.map(|kind| tensors(&|| dry.overlap(kind, make, idle))), [1, 2, 1]);
+        let staggered_and_more = || dry.overlap(Overlap::Staggered, idle, idle).and_then(|()| make());
+        assert_eq!(tensors(&|| dry.concurrently(make, staggered_and_more)), 2);
     }
 
     #[test]

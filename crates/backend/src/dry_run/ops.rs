@@ -259,8 +259,9 @@ impl Backend for DryRun {
         Ok(vec![0; 3 * x.rows()])
     }
 
-    fn concurrently<E: From<crate::Error>>(
+    fn overlap<E: From<crate::Error>>(
         &self,
+        kind: crate::Overlap,
         minor: impl FnOnce() -> std::result::Result<(), E>,
         major: impl FnOnce() -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
@@ -268,7 +269,7 @@ impl Backend for DryRun {
         if !on_gpu {
             return minor().and_then(|()| major());
         }
-        let (outcome, freed) = withheld.during(|| self.as_minor(minor).and_then(|()| withheld.major(major)));
+        let (outcome, freed) = withheld.during(kind, || self.as_minor(minor).and_then(|()| withheld.major(major)));
         held_bytes.update(|held| held - freed.iter().sum::<usize>());
         outcome
     }

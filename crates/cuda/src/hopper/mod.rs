@@ -79,6 +79,12 @@ impl Multiprocessors {
         Self::new(gpu.multiprocessors, gpu.free_multiprocessors(), gpu.streams.is_minor())
     }
 
+    /// The same for a GEMM whose clusters may take all the free ones. The first of two staggered projections starts before NCCL and
+    /// leaves it whole pairs, and the second takes over from both.
+    pub fn all_paired(self) -> Self {
+        Self { paired: self.free.max(2) / 2 * 2, ..self }
+    }
+
     /// So many `free` ones, of `all`.
     pub fn new(all: usize, free: usize, is_staggered: bool) -> Self {
         // NCCL may leave an odd multiprocessor in each group.

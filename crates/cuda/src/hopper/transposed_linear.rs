@@ -19,6 +19,10 @@ const JOBS: usize = 8;
 /// NCCL leaves.
 const KERNELS: [(usize, usize); 7] = [(176, 2), (208, 2), (256, 2), (264, 2), (208, 1), (216, 1), (256, 1)];
 const SWIGLU_KERNELS: [(usize, usize); 2] = [(264, 2), (272, 2)];
+/// The tokens that one MMA takes at most. Kernels with wider tiles have narrow ones of so many.
+const MMA_TOKENS: usize = 256;
+/// The kernel that can cut tiles into halves.
+const HALVING_KERNEL: (usize, usize) = (208, 2);
 /// An estimate of what reading one row from L2 costs a thread block, relative to multiplying one token.
 const READ_COST: f64 = 0.07;
 
@@ -63,6 +67,8 @@ pub(crate) struct TransposedTiling {
     pub cluster_blocks: usize,
     /// The fewest clusters that need no further wave.
     clusters: usize,
+    /// The last tiles that are cut into halves. They are those that a head start is to make time for, which it only nearly does.
+    pub halved: usize,
     /// The share of the free multiprocessors' time that is useful. A tile that reads more from L2 for its size counts for less.
     pub used: f64,
 }
@@ -86,7 +92,9 @@ impl TransposedTiling {
             let reads = (FEATURES + tokens / cluster_blocks) as f64;
             let tile_time = (tokens as f64 + READ_COST * reads) / (1.0 + READ_COST);
             let used = (results / FEATURES) as f64 / ((waves * free) as f64 * tile_time);
-            Self { kind, tokens, cluster_blocks, clusters: tiles.div_ceil(waves).min(room), used }
+            let left = tiles.saturating_sub(waves * room);
+            let halved = if (tokens, cluster_blocks) == HALVING_KERNEL && 2 * left <= extra_tiles { left } else { 0 };
+            Self { kind, tokens, cluster_blocks, clusters: tiles.div_ceil(waves).min(room), halved, used }
         };
         let kernels = if kind == TransposedKind::Swiglu { &SWIGLU_KERNELS[..] } else { &KERNELS[..] };
         kernels.iter().map(tiling).max_by(|a, b| a.used.total_cmp(&b.used))
@@ -96,6 +104,12 @@ impl TransposedTiling {
 /// The tiles of a product with so many `rows` and `outputs`, with a cluster's counted as one.
 fn cluster_tiles([rows, outputs]: [usize; 2], tokens: usize, cluster_blocks: usize) -> usize {
     rows.div_ceil(tokens) * outputs.div_ceil(cluster_blocks * FEATURES)
+}
+
+/// How many of the tiles that cover so many `rows` can have [`MMA_TOKENS`], in place of so many `tokens`.
+fn narrow_tiles(rows: usize, tokens: usize) -> usize {
+    let spare_tokens = rows.next_multiple_of(tokens) - rows;
+    spare_tokens.checked_div(tokens.saturating_sub(MMA_TOKENS)).unwrap_or(0)
 }
 
 /// Mirrors `Job` in the kernel.
@@ -109,6 +123,7 @@ struct Job {
     rope: Rope,
     steps: i32,
     band: i32,
+    narrow: i32,
     end: i32,
 }
 
@@ -129,6 +144,7 @@ impl Job {
             rope: rope.map(|op| Rope::new(op, out)).transpose()?.unwrap_or_default(),
             steps: row_bytes.div_ceil(PANEL_BYTES) as i32,
             band: rows.div_ceil(tokens).div_ceil((rows * row_bytes).div_ceil(BAND_BYTES)) as i32,
+            narrow: narrow_tiles(rows, tokens) as i32,
             end: earlier + cluster_tiles([rows, outputs], tokens, cluster_blocks) as i32,
         })
     }
@@ -140,6 +156,7 @@ struct TransposedOperands {
     jobs: [Job; JOBS],
     terms: i32,
     steps: i32,
+    halved: i32,
 }
 
 impl Argument for TransposedOperands {}
@@ -147,7 +164,7 @@ impl Argument for TransposedOperands {}
 impl Hopper {
     /// Runs `jobs` in the `tiling` that the [routes](crate::routes) gave for them. Unless they are terms, they have equally many inputs.
     pub fn transposed_linear(&self, cuda: &Cuda, jobs: &[TransposedJob<'_>], tiling: TransposedTiling) -> Result<()> {
-        let TransposedTiling { kind, tokens, cluster_blocks, clusters, .. } = tiling;
+        let TransposedTiling { kind, tokens, cluster_blocks, clusters, halved, .. } = tiling;
         let terms = if kind == TransposedKind::Terms { jobs.len() } else { 1 };
         assert!(terms > 1 || jobs.iter().all(|job| job.x.cols() == jobs[0].x.cols()), "the jobs are unlike");
         let mut mirrored = [Job::new(&jobs[0], tiling, 0)?; JOBS];
@@ -157,7 +174,7 @@ impl Hopper {
             mirrored[index] = jobs.get(index).map_or(Ok(before), |job| Job::new(job, tiling, earlier))?;
         }
         let steps = mirrored[..terms].iter().map(|job| job.steps).sum();
-        let operands = TransposedOperands { jobs: mirrored, terms: terms as i32, steps };
+        let operands = TransposedOperands { jobs: mirrored, terms: terms as i32, steps, halved: halved as i32 };
         let gated = if kind == TransposedKind::Swiglu { "_swiglu" } else { "" };
         let kernel = format!("hopper_transposed{gated}_{tokens}_{cluster_blocks}");
         let flops = jobs.iter().map(|job| 2 * job.x.rows() * job.x.cols() * job.layer.weight.rows()).sum();
@@ -166,5 +183,16 @@ impl Hopper {
             // SAFETY: `Job::new` checked every shape.
             unsafe { cuda.kernels()?.launch(&kernel, grid(clusters * cluster_blocks, GROUPS), &[&operands]) }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tiles_are_narrow_as_long_as_they_cover_the_tokens() {
+        let cases = [(1032, 264), (1033, 264), (1056, 264), (1057, 272), (1032, 256), (1032, 208)];
+        assert_eq!(cases.map(|(rows, tokens)| narrow_tiles(rows, tokens)), [3, 2, 0, 1, 0, 0]);
     }
 }

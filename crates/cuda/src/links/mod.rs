@@ -43,8 +43,7 @@ impl ExchangeStream {
     fn run(&self, messages: [&[Message<GpuTensor>]; 2], enqueue: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
         let spare = self.spare_events.borrow_mut().pop();
         let event = spare.map_or_else(|| self.gpu.context.new_event(None), Ok).or_fail(DOING)?;
-        event.record(self.gpu.streams.current()).and_then(|()| self.stream.wait(&event)).or_fail(DOING)?;
-        // A stream waits for an event as it stood at the call, so the same one can go on to mark the end.
+        self.gpu.streams.precede(&self.stream)?;
         let (started, marked) = (enqueue(self.stream.cu_stream()), event.record(&self.stream).or_fail(DOING));
         self.in_flight.push((event, messages.concat()));
         self.gpu.set_exchanging(true);
@@ -54,7 +53,7 @@ impl ExchangeStream {
     fn wait_for_all_but(&self, latest: usize) -> Result<()> {
         let streams = &self.gpu.streams;
         self.in_flight.with_last_but(latest, |(end, _)| streams.current().wait(end)).transpose().or_fail(DOING)?;
-        // Minor work may be on the side stream, and then the main one has not waited. The exchanges stay in flight either way,
+        // Minor work may be on another stream, and then the main one has not waited. The exchanges stay in flight either way,
         // so that the same kernels are chosen.
         if !streams.is_minor() {
             let awaited = self.in_flight.take_all_but(latest);

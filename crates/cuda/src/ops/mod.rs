@@ -19,8 +19,9 @@ use std::ops::Range;
 
 use omni_backend::{
     Attention, AttentionOutput, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm,
-    HostWeight, Linear, Modulation, Norm, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior, Precision,
-    QkNormRope, Rescale, Residual, Result, RopeJob, RotatedJob, Shrink, Tensor, Unscaled, Update, Weight, WeightBuffer,
+    HostWeight, Linear, Modulation, Norm, OpTime, Operation, Overlap, Packed, Packing, Partial, Patches, Posterior,
+    Precision, QkNormRope, Rescale, Residual, Result, RopeJob, RotatedJob, Shrink, Tensor, Unscaled, Update, Weight,
+    WeightBuffer,
 };
 
 pub(crate) use self::conv::{Convolution, Sweep};
@@ -363,8 +364,9 @@ impl Backend for Cuda {
         transfer::pixels(self, x)
     }
 
-    fn concurrently<E: From<Error>>(
+    fn overlap<E: From<Error>>(
         &self,
+        kind: Overlap,
         minor: impl FnOnce() -> std::result::Result<(), E>,
         major: impl FnOnce() -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
@@ -373,7 +375,8 @@ impl Backend for Cuda {
             return self.as_minor(minor).and_then(|()| major());
         }
         let withheld = &self.arena.withheld;
-        let (outcome, freed) = withheld.during(|| self.gpu.streams.concurrently(minor, || withheld.major(major)));
+        let (outcome, freed) =
+            withheld.during(kind, || self.gpu.streams.overlap(kind, minor, || withheld.major(major)));
         self.arena.release(freed);
         outcome
     }

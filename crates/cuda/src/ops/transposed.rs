@@ -62,5 +62,7 @@ fn tiling<'a>(
 ) -> Option<TransposedTiling> {
     let shapes =
         jobs.into_iter().map(|(x, layer, rope)| kind.can_run(layer, rope).then(|| [x.rows(), layer.weight.rows()]));
-    cuda.gpu.routes.transposed_tiling(&shapes.collect::<Option<Vec<_>>>()?, kind, Multiprocessors::of(&cuda.gpu))
+    let usual = Multiprocessors::of(&cuda.gpu);
+    let multiprocessors = if cuda.gpu.streams.is_staggering() { usual.all_paired() } else { usual };
+    cuda.gpu.routes.transposed_tiling(&shapes.collect::<Option<Vec<_>>>()?, kind, multiprocessors)
 }

@@ -228,6 +228,19 @@ fn the_transposed_gemm_takes_the_tiles_that_fill_its_waves() {
 }
 
 #[test]
+fn staggered_projections_have_clusters_and_halve_the_tiles_beyond_their_waves() {
+    let tiling = |rows, heads: [usize; 2], is_second| {
+        let (jobs, multiprocessors) =
+            (heads.map(|heads| [rows, 384 * heads]), Multiprocessors::new(132, 116, is_second));
+        let tiling = gpu("H100").transposed_tiling(&jobs, TransposedKind::Rope, multiprocessors.all_paired()).unwrap();
+        (tiling.tokens, tiling.cluster_blocks, tiling.halved)
+    };
+    assert_eq!([tiling(1032, [7, 8], false), tiling(1032, [7, 7], true)], [(208, 2, 0); 2]);
+    // These are the cases of `a_staggered_projection_halves_its_last_tiles`, which runs them on a GPU.
+    assert_eq!([1032, 900].map(|rows| tiling(rows, [8, 8], true)), [(208, 2, 4); 2]);
+}
+
+#[test]
 fn projections_are_staggered_only_if_both_are_one_short_kernel() {
     let staggers = |name, rows: usize, sequences: usize| {
         gpu(name).staggers_projections([&[[rows, 2304]; 2], &vec![[rows / sequences, 2304]; 2 * sequences]], 116)
@@ -254,10 +267,12 @@ fn the_twins_reach_every_kernel_of_the_transposed_gemm() {
         [alone(TransposedKind::Rope, &[[830, 4 * 384]; 8]), alone(TransposedKind::Terms, &[[2305, 24 * 128]])],
         [(208, 2), (216, 1)]
     );
-    let found = [[1043, 160 * 128], [1085, 65 * 128]].map(|job| alone(TransposedKind::Swiglu, &[job]));
-    assert_eq!(found, [(264, 2), (272, 2)]);
-    let found = [[1035, 24 * 128], [1050, 31 * 128]].map(|job| alone(TransposedKind::Terms, &[job; 3]));
-    assert_eq!(found, [(208, 2), (264, 2)]);
+    let found =
+        [[1043, 160 * 128], [1085, 65 * 128], [1032, 160 * 128]].map(|job| alone(TransposedKind::Swiglu, &[job]));
+    assert_eq!(found, [(264, 2), (272, 2), (264, 2)]);
+    let found =
+        [[1035, 24 * 128], [1050, 31 * 128], [1032, 31 * 128]].map(|job| alone(TransposedKind::Terms, &[job; 3]));
+    assert_eq!(found, [(208, 2), (264, 2), (264, 2)]);
 }
 
 #[test]

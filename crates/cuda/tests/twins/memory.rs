@@ -1,7 +1,7 @@
 //! Getting values onto the GPU, and the memory that they take.
 
-use omni_backend::{Backend, Dtype, Epilogue, Error, Linear, Precision, StoredRows, Weight};
-use omni_cuda::{Cuda, GpuTensor, Options};
+use omni_backend::{Backend, Dtype, Epilogue, Error, Linear, Overlap, Precision, StoredRows, Transport, Weight};
+use omni_cuda::{Cuda, EmulatedLinks, GpuTensor, Options};
 
 use crate::harness::{Inputs, gpu, gpu_with};
 
@@ -108,4 +108,23 @@ fn in_turn_and_together(rows: usize) {
         gpu.download(&outcome.and_then(|()| gpu.concat(&[minor, major], Precision::Model)).unwrap()).unwrap()
     });
     assert!(in_turn == together && in_turn.iter().any(|&value| value != 0.0));
+}
+
+/// The minor work is long and the major work is nothing, so whatever failed to wait would read NaN.
+#[test]
+#[ignore = "needs a GPU"]
+fn exchanges_and_later_minor_work_follow_an_open_overlap() {
+    let gpu = &gpu();
+    let (mut random, links) = (Inputs::new(gpu), EmulatedLinks::new(gpu, 1e12).unwrap());
+    let x = random.model(8000, 4096);
+    let [scratch, written, received, copied] = &[(); 4].map(|()| gpu.empty(8000, 4096, Precision::Model).unwrap());
+    let copy = |to: &GpuTensor, from: &GpuTensor| gpu.copy(&[(to.clone(), from.clone())]);
+    let long_work = || (0..500).try_for_each(|_| copy(scratch, &x)).and_then(|()| copy(written, &x));
+    gpu.overlap(Overlap::Open, long_work, || Ok(())).unwrap();
+    // Emulated links deliver what was sent.
+    links.exchange(vec![(1, written.clone())], vec![(1, received.clone())]).unwrap();
+    gpu.concurrently(|| copy(copied, written), || gpu.overlap(Overlap::Staggered, || Ok(()), || Ok(()))).unwrap();
+    links.wait().unwrap();
+    let [expected, received, copied] = [&x, received, copied].map(|x| gpu.download(x).unwrap());
+    assert!(received == expected && copied == expected);
 }

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use omni_backend::{Backend, Linear, Packing, Precision, Update};
+use omni_backend::{Backend, Linear, Overlap, Packing, Precision, Update};
 use omni_parallel::{
     Arriving, AttentionInput, CommonText, FillText, GatheredInput, QkvLayer, SharedChunk, Topology, attend_gathered,
     attend_with_common_text,
@@ -179,7 +179,12 @@ fn with_common_text<'s, 'a, B: Backend>(
     let (rank, tokens, postpones) = (stream.context().rank, stream.tokens.clone(), stream.postpones);
     let (mut read, mut read_text) = (Vec::new(), None);
     let read_image = || Read::new(image, false).map(|image| read.push(image));
-    rank.backend.concurrently_if(postpones, || text.input.catch_up(), read_image)?;
+    if postpones && shares.iter().all(|share| share.qkv.is_resident()) {
+        // The text's projection is minor work too, and closes this overlap.
+        rank.backend.overlap(Overlap::Open, || text.input.catch_up(), read_image)?;
+    } else {
+        rank.backend.concurrently_if(postpones, || text.input.catch_up(), read_image)?;
+    }
     group_qkv_weights(shares, rank.topology);
 
     let enter = |fill: FillText<'_, B::Tensor>| {
