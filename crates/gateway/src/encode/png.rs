@@ -25,16 +25,20 @@ const FINAL_BLOCK: [u8; 2] = [0x03, 0x00];
 const FILTER_PAETH: u8 = 4;
 /// AUTOMATIC1111's name for the text chunk that holds a picture's settings.
 const SETTINGS_KEYWORD: &str = "parameters";
+/// A strip is *flat* if at least one in so many of its filtered runs of [`RUN_BYTES`] is all zeros.
+const FLAT_SHARE: usize = 8;
+const RUN_BYTES: usize = 32;
 
 thread_local! {
-    /// Making a stream can take longer than deflating a strip, so each thread keeps one. Filtered pictures have runs, but few
-    /// longer-range matches that would repay the search. Negative bits mean no header.
-    static STREAM: RefCell<Deflate> = RefCell::new(Deflate::new_with_config(DeflateConfig {
-        level: 1,
-        window_bits: -15,
-        strategy: Strategy::Rle,
-        ..DeflateConfig::default()
-    }));
+    /// Making a stream can take longer than deflating a strip, so each thread keeps its own. Filtered pictures have few matches
+    /// that would repay a search. Only flat strips gain even from looking for runs, and the others are a third quicker without.
+    static FOR_FLAT: RefCell<Deflate> = stream(Strategy::Rle);
+    static FOR_DETAILED: RefCell<Deflate> = stream(Strategy::HuffmanOnly);
+}
+
+fn stream(strategy: Strategy) -> RefCell<Deflate> {
+    // Negative bits mean no header.
+    Deflate::new_with_config(DeflateConfig { level: 1, window_bits: -15, strategy, ..DeflateConfig::default() }).into()
 }
 
 struct Strip {
@@ -50,7 +54,9 @@ pub fn write(file: &mut Vec<u8>, image: &Image, settings: Option<&str>) -> Resul
     let blank = vec![0; stride];
     let strips = image.rgb.par_chunks(strip_bytes).enumerate().map(|(index, rows)| {
         let above = if index == 0 { &blank } else { &image.rgb[index * strip_bytes - stride..][..stride] };
-        STREAM.with_borrow_mut(|stream| deflate(stream, &filter(above, rows)))
+        let filtered = filter(above, rows);
+        let stream = if is_flat(&filtered) { &FOR_FLAT } else { &FOR_DETAILED };
+        stream.with_borrow_mut(|stream| deflate(stream, &filtered))
     });
     // Even a single strip goes to rayon's pool: deflating leaves megabytes in a thread's heap, and the number of tokio's
     // blocking threads, which call this, is not bounded.
@@ -96,6 +102,11 @@ fn paeth(left: u8, up: u8, corner: u8) -> u8 {
     if to_left <= to_up.min(to_corner) { left } else { other }
 }
 
+fn is_flat(filtered: &[u8]) -> bool {
+    let (runs, _) = filtered.as_chunks::<RUN_BYTES>();
+    FLAT_SHARE * runs.iter().filter(|&&run| run == [0; RUN_BYTES]).count() >= runs.len()
+}
+
 fn deflate(stream: &mut Deflate, filtered: &[u8]) -> io::Result<Strip> {
     stream.reset();
     let mut deflated = vec![0; zlib_rs::compress_bound(filtered.len()) + 64];
@@ -133,6 +144,18 @@ mod tests {
                 assert!(decoded == image.rgb, "{width}x{height}, bytes up to {brightest}");
             }
         }
+    }
+
+    #[test]
+    fn a_plain_background_takes_almost_no_room() {
+        let bytes = |image: &Image| {
+            let mut file = Vec::new();
+            write(&mut file, image, None).unwrap();
+            file.len() as f64
+        };
+        let full = picture(512, 3.0);
+        let rgb = full.rgb.chunks(3 * 512).flat_map(|row| [&row[..3 * 128], &[255; 3 * 384]].concat()).collect();
+        assert!(bytes(&Image { size: full.size, rgb }) < 0.3 * bytes(&full));
     }
 
     #[test]
