@@ -15,6 +15,8 @@ from bench.memory import gauge_for, watch_peak
 from tests.reference.client import Client, Reply, Request
 from tests.reference.launcher import Launcher
 
+DEVICE_STAGES = ("encode", "denoise", "decode")
+
 
 class Runs(NamedTuple):
     """Each run's seconds until its last reply, the mean latency of all requests, and each stage's median seconds."""
@@ -22,6 +24,7 @@ class Runs(NamedTuple):
     seconds: list[float]
     mean_latency: float
     stage_seconds: dict[str, float]
+    outside_seconds: float  # the median of what requests take beyond their stages on the device
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def measure(launcher: Launcher, cases: list[Case], runs: int) -> Measurement:
         ready = time.perf_counter() - launched
         for case in cases:
             [warm_up], *_ = time_runs(client, case, requests, 1)
-            seconds, latency, stages = time_runs(client, case, requests, runs)
+            seconds, latency, stages, _ = time_runs(client, case, requests, runs)
             timings[str(case)] = Timing(statistics.median(seconds), seconds, latency, warm_up, stages, peak() / 2**30)
         novelties = _time_new_shapes(client, cases, requests)
     first_image = ready + next(iter(timings.values())).warm_up_seconds
@@ -99,7 +102,12 @@ def time_runs(client: Client, case: Case, requests: Requests, runs: int) -> Runs
         [max(seconds for seconds, _ in run) for run in timed],
         statistics.mean(seconds for run in timed for seconds, _ in run),
         {name: statistics.median(request[name] for request in stages) for name in stages[0]},
+        statistics.median(seconds - _device_seconds(reply) for run in timed for seconds, reply in run),
     )
+
+
+def _device_seconds(reply: Reply) -> float:
+    return sum(reply.stage_seconds[name] for name in DEVICE_STAGES)
 
 
 def profile(launcher: Launcher, cases: list[Case]) -> dict[str, list[Kernel]]:

@@ -21,7 +21,6 @@ import math
 import os
 import re
 import shlex
-import statistics
 import subprocess
 import sys
 import traceback
@@ -32,7 +31,7 @@ import pynvml
 from bench.cases import Case, Requests
 from bench.memory import GpuGauge, HostGauge
 from bench.models import FAILURES, checkpoint, parse_with_model, positive
-from bench.omni import time_runs
+from bench.omni import DEVICE_STAGES, time_runs
 from bench.tables import table
 from tests.reference.launcher import Launcher
 
@@ -148,9 +147,8 @@ def _time_layout(
             timed = replace(case, steps=min(case.steps, gpus * (args.timed_steps or case.steps)))
             # A time that is scaled up must not include the schedule's modulation, so the warm-up has the same schedule.
             client.generate(requests.one(timed if timed != case else replace(case, steps=min(case.steps, 3))))
-            seconds, _, stages = time_runs(client, timed, requests, args.runs or RUNS)
-            encode, denoise, decode = (stages[name] for name in ("encode", "denoise", "decode"))
-            outside = max(0, statistics.median(seconds) - encode - denoise - decode)
+            _, _, stages, outside = time_runs(client, timed, requests, args.runs or RUNS)
+            encode, denoise, decode = (stages[name] for name in DEVICE_STAGES)
             denoise *= case.steps / timed.steps
             planned = planned_speed_up(launcher, case, layout, link_speed) if link_speed else None
             row = Row(str(case), layout, gpus, link_speed, timed.steps, encode, denoise, decode, outside, planned)
