@@ -5,9 +5,9 @@
 // small image, for example. A launch takes several *jobs*. Either they are products that share its waves, such as the heads for
 // different ranks, or they are the *terms* of one product whose input lies in several matrices.
 //
-// Some kernels also have *narrow* tiles, of fewer tokens. Those of 256 take one MMA where a wider tile takes two, so a job has as
-// many as still cover its tokens. Those of half the TOKENS are the *halves* of a launch's last few tiles, which twice as many
-// blocks then share.
+// Some kernels also have *narrow* tiles. If those are a little narrower, a job has as many as still cover its tokens: 1,032 tokens
+// are three tiles of 256 and one of 264. Narrow tiles of half the TOKENS are the *halves* of a launch's last few tiles, which twice
+// as many blocks then share.
 //
 // The kernel is persistent. Each thread block has three kinds of warp:
 //
@@ -40,8 +40,8 @@ struct Job {
     int steps;
     // The height of a band, in tiles. A band's tokens stay in L2 while all the weights stream past.
     int band;
-    // How many of a column's tiles, from its first on, have 256 tokens.
-    int narrow;
+    // How many of a column's tiles, from its first on, are narrow, and how many are not. Halves count as the second kind.
+    int narrow, wide;
     // Where its tiles end among those of all jobs, with a cluster's tiles counted as one. Terms all have the same tiles.
     int end;
 };
@@ -118,9 +118,9 @@ struct Layer {
         const Job& job = op.jobs[number];
         const u32 down = (job.out.rows + TOKENS - 1) / TOKENS, across = (job.out.cols / WIDTH + BLOCKS - 1) / BLOCKS;
         const u32 first = index / (job.band * across) * job.band, height = min(job.band, down - first), within = index - first * across;
-        // With two widths, each round shifts the tiles of a column by one, so that all blocks get their share of the wide ones.
-        const int column = within / height, row = first + (within + (MIXES_WIDTHS ? column * height / clusters : 0)) % height;
-        const int col = (column * BLOCKS + blockIdx.x % BLOCKS) * WIDTH;
+        // With two widths, each round shifts a column's wide tiles on to other blocks, so that all get their share.
+        const u32 shift = MIXES_WIDTHS ? (among_all - within % height) / clusters * job.wide : 0;
+        const int row = first + (within + shift) % height, col = (within / height * BLOCKS + blockIdx.x % BLOCKS) * WIDTH;
         if (MIXES_WIDTHS) return {job, row * TOKENS - min(row, job.narrow) * (TOKENS - NARROW), col, row < job.narrow};
         return {job, row * TOKENS + (half < 0 ? 0 : half % 2 * NARROW), col, half >= 0};
     }
@@ -276,7 +276,7 @@ struct Layer {
     }
 
 // The cuda crate has the same lists.
-TRANSPOSED(transposed, false, 176, 2, 0)
+TRANSPOSED(transposed, false, 176, 2, 168)
 TRANSPOSED(transposed, false, 208, 2, 104)
 TRANSPOSED(transposed, false, 256, 2, 0)
 TRANSPOSED(transposed, false, 264, 2, 256)

@@ -62,7 +62,8 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 #define D52(R, i) D32(R, i), D16(R, i + 32), D4(R, i + 48)
 #define D64(R, i) D32(R, i), D32(R, i + 32)
 #define D68(R, i) D64(R, i), D4(R, i + 64)
-#define D88(R, i) D68(R, i), D16(R, i + 68), D4(R, i + 84)
+#define D84(R, i) D68(R, i), D16(R, i + 68)
+#define D88(R, i) D84(R, i), D4(R, i + 84)
 #define D104(R, i) D88(R, i), D16(R, i + 88)
 #define D108(R, i) D104(R, i), D4(R, i + 104)
 #define D120(R, i) D64(R, i), D32(R, i + 64), D16(R, i + 96), D4(R, i + 112), D4(R, i + 116)
@@ -75,7 +76,8 @@ INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 #define SLOTS60 SLOTS10 TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
 #define SLOTS64 SLOTS60 ", %60, %61, %62, %63"
 #define SLOTS68 SLOTS64 ", %64, %65, %66, %67"
-#define SLOTS88 SLOTS60 TEN(6) TEN(7) ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define SLOTS84 SLOTS60 TEN(6) TEN(7) ", %80, %81, %82, %83"
+#define SLOTS88 SLOTS84 ", %84, %85, %86, %87"
 #define SLOTS104 SLOTS60 TEN(6) TEN(7) TEN(8) TEN(9) ", %100, %101, %102, %103"
 #define SLOTS108 SLOTS104 ", %104, %105, %106, %107"
 #define SLOTS120 SLOTS60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
@@ -93,6 +95,7 @@ SHARED_MMA(mma, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", "1, 1, 0, 0")
 SHARED_MMA(mma, 52, "m64n104k16.f32.bf16.bf16", "%52, %53", "%54", "1, 1, 0, 0")
 SHARED_MMA(mma, 64, "m64n128k16.f32.bf16.bf16", "%64, %65", "%66", "1, 1, 0, 0")
 SHARED_MMA(mma, 68, "m64n136k16.f32.bf16.bf16", "%68, %69", "%70", "1, 1, 0, 0")
+SHARED_MMA(mma, 84, "m64n168k16.f32.bf16.bf16", "%84, %85", "%86", "1, 1, 0, 0")
 SHARED_MMA(mma, 88, "m64n176k16.f32.bf16.bf16", "%88, %89", "%90", "1, 1, 0, 0")
 SHARED_MMA(mma, 104, "m64n208k16.f32.bf16.bf16", "%104, %105", "%106", "1, 1, 0, 0")
 SHARED_MMA(mma, 108, "m64n216k16.f32.bf16.bf16", "%108, %109", "%110", "1, 1, 0, 0")

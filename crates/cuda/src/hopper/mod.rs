@@ -16,7 +16,7 @@ use omni_backend::{Result, Tensor};
 
 pub(crate) use self::linear::{Finish, MOST_UPDATES, linear_tiling};
 pub(crate) use self::segments::Segments;
-pub(crate) use self::tiles::{Results, TILE_QUERIES};
+pub(crate) use self::tiles::{QUERIES as GROUP_QUERIES, Results, TILE_QUERIES};
 pub(crate) use self::transposed_linear::{TransposedJob, TransposedKind, TransposedTiling};
 use crate::GpuTensor;
 use crate::gpu::Gpu;

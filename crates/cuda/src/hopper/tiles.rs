@@ -12,7 +12,7 @@ use crate::tensor::{Starts, View};
 /// The features of a head.
 pub(super) const SIZE: usize = 128;
 /// The queries of a warpgroup.
-pub(super) const QUERIES: usize = 64;
+pub(crate) const QUERIES: usize = 64;
 pub(super) const GROUPS: usize = 3;
 /// The queries of a large tile.
 pub(crate) const TILE_QUERIES: usize = GROUPS * QUERIES;

@@ -15,16 +15,56 @@ const GROUP_FEATURES: usize = 64;
 const FEATURES: usize = GROUPS * GROUP_FEATURES;
 /// The most jobs that one launch takes.
 const JOBS: usize = 8;
-/// Each kernel's tokens in a tile, and its thread blocks in a cluster. Those without clusters can use every multiprocessor that
-/// NCCL leaves.
-const KERNELS: [(usize, usize); 7] = [(176, 2), (208, 2), (256, 2), (264, 2), (208, 1), (216, 1), (256, 1)];
-const SWIGLU_KERNELS: [(usize, usize); 2] = [(264, 2), (272, 2)];
-/// The tokens that one MMA takes at most. Kernels with wider tiles have narrow ones of so many.
-const MMA_TOKENS: usize = 256;
-/// The kernel that can cut tiles into halves.
-const HALVING_KERNEL: (usize, usize) = (208, 2);
+/// Those without clusters can use every multiprocessor that NCCL leaves.
+const KERNELS: [Kernel; 7] = [
+    Kernel::new(176, 2, Narrow::Tokens(168)),
+    Kernel::new(208, 2, Narrow::Halves),
+    Kernel::new(256, 2, Narrow::None),
+    Kernel::new(264, 2, Narrow::Tokens(256)),
+    Kernel::new(208, 1, Narrow::None),
+    Kernel::new(216, 1, Narrow::None),
+    Kernel::new(256, 1, Narrow::None),
+];
+const SWIGLU_KERNELS: [Kernel; 2] =
+    [Kernel::new(264, 2, Narrow::Tokens(256)), Kernel::new(272, 2, Narrow::Tokens(256))];
 /// An estimate of what reading one row from L2 costs a thread block, relative to multiplying one token.
 const READ_COST: f64 = 0.07;
+
+/// One of the kernel's variants.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Kernel {
+    /// Those of a tile that is not narrow.
+    pub tokens: usize,
+    pub cluster_blocks: usize,
+    narrow: Narrow,
+}
+
+/// The narrow tiles that a variant has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Narrow {
+    None,
+    Tokens(usize),
+    Halves,
+}
+
+impl Kernel {
+    const fn new(tokens: usize, cluster_blocks: usize, narrow: Narrow) -> Self {
+        Self { tokens, cluster_blocks, narrow }
+    }
+
+    /// The tiles of a product with so many `rows` and `outputs`, with a cluster's counted as one.
+    fn tiles(self, [rows, outputs]: [usize; 2]) -> usize {
+        rows.div_ceil(self.tokens) * outputs.div_ceil(self.cluster_blocks * FEATURES)
+    }
+
+    /// How many of the tiles that cover so many `rows` are narrow, and how many are not.
+    fn narrow_and_wide(self, rows: usize) -> [usize; 2] {
+        let all = rows.div_ceil(self.tokens);
+        let Narrow::Tokens(fewer) = self.narrow else { return [0, all] };
+        let narrow = ((all * self.tokens - rows) / (self.tokens - fewer)).min(all);
+        [narrow, all - narrow]
+    }
+}
 
 /// `out` is to be `x` through the `layer`, and then through any `rope`.
 pub(crate) struct TransposedJob<'a> {
@@ -63,8 +103,7 @@ impl TransposedKind {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TransposedTiling {
     kind: TransposedKind,
-    pub tokens: usize,
-    pub cluster_blocks: usize,
+    pub kernel: Kernel,
     /// The fewest clusters that need no further wave.
     clusters: usize,
     /// The last tiles that are cut into halves. They are those that a head start is to make time for, which it only nearly does.
@@ -83,9 +122,9 @@ impl TransposedTiling {
         let products = if kind == TransposedKind::Terms { &jobs[..1] } else { jobs };
         let results: usize = products.iter().map(|[rows, outputs]| rows * outputs).sum();
         let Multiprocessors { free, paired, with_head_start } = multiprocessors;
-        let tiling = |&(tokens, cluster_blocks): &(usize, usize)| {
+        let tiling = |&kernel @ Kernel { tokens, cluster_blocks, narrow }: &Kernel| {
             let room = if cluster_blocks == 1 { free } else { paired / cluster_blocks };
-            let tiles: usize = products.iter().map(|&product| cluster_tiles(product, tokens, cluster_blocks)).sum();
+            let tiles: usize = products.iter().map(|&product| kernel.tiles(product)).sum();
             // A cluster with a head start has time for one more tile, unless the GEMMs are so short that they have only two waves.
             let extra_tiles = if tiles > 2 * room { (with_head_start / cluster_blocks).min(room) } else { 0 };
             let waves = (tiles - extra_tiles).div_ceil(room);
@@ -93,23 +132,12 @@ impl TransposedTiling {
             let tile_time = (tokens as f64 + READ_COST * reads) / (1.0 + READ_COST);
             let used = (results / FEATURES) as f64 / ((waves * free) as f64 * tile_time);
             let left = tiles.saturating_sub(waves * room);
-            let halved = if (tokens, cluster_blocks) == HALVING_KERNEL && 2 * left <= extra_tiles { left } else { 0 };
-            Self { kind, tokens, cluster_blocks, clusters: tiles.div_ceil(waves).min(room), halved, used }
+            let halved = if narrow == Narrow::Halves && 2 * left <= extra_tiles { left } else { 0 };
+            Self { kind, kernel, clusters: tiles.div_ceil(waves).min(room), halved, used }
         };
         let kernels = if kind == TransposedKind::Swiglu { &SWIGLU_KERNELS[..] } else { &KERNELS[..] };
         kernels.iter().map(tiling).max_by(|a, b| a.used.total_cmp(&b.used))
     }
-}
-
-/// The tiles of a product with so many `rows` and `outputs`, with a cluster's counted as one.
-fn cluster_tiles([rows, outputs]: [usize; 2], tokens: usize, cluster_blocks: usize) -> usize {
-    rows.div_ceil(tokens) * outputs.div_ceil(cluster_blocks * FEATURES)
-}
-
-/// How many of the tiles that cover so many `rows` can have [`MMA_TOKENS`], in place of so many `tokens`.
-fn narrow_tiles(rows: usize, tokens: usize) -> usize {
-    let spare_tokens = rows.next_multiple_of(tokens) - rows;
-    spare_tokens.checked_div(tokens.saturating_sub(MMA_TOKENS)).unwrap_or(0)
 }
 
 /// Mirrors `Job` in the kernel.
@@ -123,15 +151,15 @@ struct Job {
     rope: Rope,
     steps: i32,
     band: i32,
-    narrow: i32,
+    narrow_and_wide: [i32; 2],
     end: i32,
 }
 
 impl Job {
     /// A job whose tiles follow so many `earlier` ones.
     fn new(job: &TransposedJob<'_>, tiling: TransposedTiling, earlier: i32) -> Result<Self> {
-        let (&TransposedJob { out, x, layer, rope }, TransposedTiling { kind, tokens, cluster_blocks, .. }) =
-            (job, tiling);
+        let (&TransposedJob { out, x, layer, rope }, TransposedTiling { kind, kernel, .. }) = (job, tiling);
+        let Kernel { tokens, cluster_blocks, .. } = kernel;
         let (rows, inputs, outputs) = (x.rows(), x.cols(), layer.weight.rows());
         assert!(kind.can_run(layer, rope), "no kernel runs this layer");
         x.bf16(rows, inputs).and(layer.weight.bf16(outputs, inputs))?;
@@ -144,8 +172,8 @@ impl Job {
             rope: rope.map(|op| Rope::new(op, out)).transpose()?.unwrap_or_default(),
             steps: row_bytes.div_ceil(PANEL_BYTES) as i32,
             band: rows.div_ceil(tokens).div_ceil((rows * row_bytes).div_ceil(BAND_BYTES)) as i32,
-            narrow: narrow_tiles(rows, tokens) as i32,
-            end: earlier + cluster_tiles([rows, outputs], tokens, cluster_blocks) as i32,
+            narrow_and_wide: kernel.narrow_and_wide(rows).map(|tiles| tiles as i32),
+            end: earlier + kernel.tiles([rows, outputs]) as i32,
         })
     }
 }
@@ -164,7 +192,7 @@ impl Argument for TransposedOperands {}
 impl Hopper {
     /// Runs `jobs` in the `tiling` that the [routes](crate::routes) gave for them. Unless they are terms, they have equally many inputs.
     pub fn transposed_linear(&self, cuda: &Cuda, jobs: &[TransposedJob<'_>], tiling: TransposedTiling) -> Result<()> {
-        let TransposedTiling { kind, tokens, cluster_blocks, clusters, halved, .. } = tiling;
+        let TransposedTiling { kind, kernel: Kernel { tokens, cluster_blocks, .. }, clusters, halved, .. } = tiling;
         let terms = if kind == TransposedKind::Terms { jobs.len() } else { 1 };
         assert!(terms > 1 || jobs.iter().all(|job| job.x.cols() == jobs[0].x.cols()), "the jobs are unlike");
         let mut mirrored = [Job::new(&jobs[0], tiling, 0)?; JOBS];
@@ -192,7 +220,11 @@ mod tests {
 
     #[test]
     fn tiles_are_narrow_as_long_as_they_cover_the_tokens() {
-        let cases = [(1032, 264), (1033, 264), (1056, 264), (1057, 272), (1032, 256), (1032, 208)];
-        assert_eq!(cases.map(|(rows, tokens)| narrow_tiles(rows, tokens)), [3, 2, 0, 1, 0, 0]);
+        let [of_176, of_208, _, of_264, ..] = KERNELS;
+        let cases = [(of_264, 1032), (of_264, 1033), (of_264, 1056), (of_264, 800), (of_176, 1024), (of_208, 1000)];
+        assert_eq!(
+            cases.map(|(kernel, rows)| kernel.narrow_and_wide(rows)),
+            [[3, 1], [2, 2], [0, 4], [4, 0], [4, 2], [0, 5]]
+        );
     }
 }

@@ -311,11 +311,12 @@ impl Routes {
         self.uses_hopper_kernels() && !self.batch_invariant
     }
 
-    /// See [`Backend::queries_to_hide`](omni_backend::Backend::queries_to_hide). Unless they are the `most`, they are whole tiles, so
-    /// that the two launches have no more tiles than one would.
+    /// See [`Backend::queries_to_hide`](omni_backend::Backend::queries_to_hide). They fill whole warpgroups, and unless they are
+    /// the `most` whole tiles, so that the two launches have little more work than one would.
     pub(crate) fn queries_to_hide(&self, heads_sent: usize, scores: usize, most: usize) -> usize {
         let enough = (SCORES_PER_EXCHANGE + heads_sent * SCORES_PER_HEAD_SENT) / scores;
-        let queries = if enough < most { enough / hopper::TILE_QUERIES * hopper::TILE_QUERIES } else { most };
+        let unit = if enough < most { hopper::TILE_QUERIES } else { hopper::GROUP_QUERIES };
+        let queries = enough.min(most) / unit * unit;
         if self.divides_keys() && queries * scores >= LEAST_HIDING_SCORES { queries } else { 0 }
     }
 

@@ -206,7 +206,7 @@ fn transposed(
     is_staggered: bool,
 ) -> Option<(usize, usize)> {
     let tiling = routes.transposed_tiling(jobs, kind, Multiprocessors::new(132, free, is_staggered));
-    tiling.map(|tiling| (tiling.tokens, tiling.cluster_blocks))
+    tiling.map(|tiling| (tiling.kernel.tokens, tiling.kernel.cluster_blocks))
 }
 
 #[test]
@@ -233,7 +233,7 @@ fn staggered_projections_have_clusters_and_halve_the_tiles_beyond_their_waves() 
         let (jobs, multiprocessors) =
             (heads.map(|heads| [rows, 384 * heads]), Multiprocessors::new(132, 116, is_second));
         let tiling = gpu("H100").transposed_tiling(&jobs, TransposedKind::Rope, multiprocessors.all_paired()).unwrap();
-        (tiling.tokens, tiling.cluster_blocks, tiling.halved)
+        (tiling.kernel.tokens, tiling.kernel.cluster_blocks, tiling.halved)
     };
     assert_eq!([tiling(1032, [7, 8], false), tiling(1032, [7, 7], true)], [(208, 2, 0); 2]);
     // These are the cases of `a_staggered_projection_halves_its_last_tiles`, which runs them on a GPU.
@@ -276,9 +276,9 @@ fn the_twins_reach_every_kernel_of_the_transposed_gemm() {
 }
 
 #[test]
-fn late_queries_are_all_or_whole_tiles_and_enough_to_be_worth_a_launch() {
+fn late_queries_are_whole_tiles_or_warpgroups_and_enough_to_be_worth_a_launch() {
     let late = |rows: usize, heads: usize| gpu("H100").queries_to_hide(3 * rows * heads, 4 * rows * heads, rows);
-    assert_eq!([late(4096, 6), late(1024, 6), late(256, 6)], [1152, 1024, 0]);
+    assert_eq!([late(4096, 6), late(1032, 8), late(256, 6)], [1152, 1024, 0]);
 }
 
 #[test]
