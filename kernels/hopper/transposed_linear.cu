@@ -40,7 +40,7 @@ struct Job {
     int steps;
     // The height of a band, in tiles. A band's tokens stay in L2 while all the weights stream past.
     int band;
-    // How many of a column's tiles, from its first on, are narrow, and how many are not. Halves count as the second kind.
+    // In a kernel that mixes widths: how many of a column's tiles, from its first on, are narrow, and how many are not.
     int narrow, wide;
     // Where its tiles end among those of all jobs, with a cluster's tiles counted as one. Terms all have the same tiles.
     int end;

@@ -428,7 +428,7 @@ pub trait Backend: 'static {
     fn pixels(&self, x: &Self::Tensor) -> Result<Vec<u8>>;
 
     /// Does `minor` and then `major`. A GPU lets `minor` run on the multiprocessors that `major` leaves idle, and
-    /// [withholds](Withheld) the memory that it may use until both have ended.
+    /// [withholds](Withheld) the memory that it may use until later work has to follow both.
     ///
     /// Neither may read what the other writes, or call this again unless [`Overlap`] says so. `minor` must not attend, upload, start an exchange or use
     /// streamed weights. It may wait for an exchange, which does not hold up `major`.

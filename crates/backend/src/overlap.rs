@@ -5,9 +5,8 @@
 pub enum Overlap {
     /// All later work follows both.
     Closed,
-    /// Later major work does not follow the minor work until the next `Closed` overlap has ended, and must not use its results before.
-    /// Exchanges and that overlap's minor work do follow it. This spares the major work a wait, which takes about 6 µs even when there is
-    /// nothing left to wait for.
+    /// A `Closed` overlap must come next. Until that has ended, only exchanges and its minor work follow this one's minor work, and may
+    /// use its results. That spares the major work a wait, which takes about 6 µs even when there is nothing left to wait for.
     Open,
     /// As `Closed`, for two [projections](crate::Backend::staggers_projections). The minor one has a stream of its own, so this may be
     /// part of a `Closed` overlap's major work.

@@ -10,7 +10,7 @@ use crate::Overlap;
 pub struct Withheld<T> {
     /// How many allocations have been made.
     made: Cell<u64>,
-    /// Allocations with a lower number are withheld. It is zero outside concurrent work.
+    /// Allocations with a lower number are withheld. It is zero while no overlap is pending.
     limit: Cell<u64>,
     /// The overlap that the main stream has still to wait for.
     pending: Cell<Option<Overlap>>,

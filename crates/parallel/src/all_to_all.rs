@@ -46,7 +46,8 @@ pub(crate) fn scatter_heads<B: Backend>(
 }
 
 /// Enqueues all the work and all the exchanges that fill the matrix. `inputs` are the image and any text that is not common.
-/// `fill_text` fills in a common one, as the minor work of a [closed](Overlap::Closed) overlap if `text_may_overlap` and the image may.
+/// `fill_text` fills in a common one. If both the text and the image may overlap, it is the minor work of a
+/// [closed](Overlap::Closed) overlap.
 pub(crate) fn scatter<B: Backend, E: From<Error>>(
     matrix: &HeadMatrix<'_, B>,
     filled: &B::Tensor,

@@ -106,7 +106,7 @@ pub(crate) struct TransposedTiling {
     pub kernel: Kernel,
     /// The fewest clusters that need no further wave.
     clusters: usize,
-    /// The last tiles that are cut into halves. They are those that a head start is to make time for, which it only nearly does.
+    /// How many tiles are cut into halves. They are the extra ones of clusters with a head start, which is shorter than a whole tile.
     pub halved: usize,
     /// The share of the free multiprocessors' time that is useful. A tile that reads more from L2 for its size counts for less.
     pub used: f64,

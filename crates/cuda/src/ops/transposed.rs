@@ -62,7 +62,12 @@ fn tiling<'a>(
 ) -> Option<TransposedTiling> {
     let shapes =
         jobs.into_iter().map(|(x, layer, rope)| kind.can_run(layer, rope).then(|| [x.rows(), layer.weight.rows()]));
-    let usual = Multiprocessors::of(&cuda.gpu);
-    let multiprocessors = if cuda.gpu.streams.is_staggering() { usual.all_paired() } else { usual };
-    cuda.gpu.routes.transposed_tiling(&shapes.collect::<Option<Vec<_>>>()?, kind, multiprocessors)
+    let (shapes, usual) = (shapes.collect::<Option<Vec<_>>>()?, Multiprocessors::of(&cuda.gpu));
+    // Streamed weights are not staggered, and must give the same bits. So staggering changes only the tiles, and never the route.
+    let tiling = cuda.gpu.routes.transposed_tiling(&shapes, kind, usual)?;
+    if cuda.gpu.streams.is_staggering() {
+        TransposedTiling::best(&shapes, kind, usual.all_paired())
+    } else {
+        Some(tiling)
+    }
 }

@@ -311,8 +311,8 @@ impl Routes {
         self.uses_hopper_kernels() && !self.batch_invariant
     }
 
-    /// See [`Backend::queries_to_hide`](omni_backend::Backend::queries_to_hide). They fill whole warpgroups, and unless they are
-    /// the `most` whole tiles, so that the two launches have little more work than one would.
+    /// See [`Backend::queries_to_hide`](omni_backend::Backend::queries_to_hide). They are whole tiles, or whole warpgroups where
+    /// the `most` is the limit. So the two launches have little more work than one would.
     pub(crate) fn queries_to_hide(&self, heads_sent: usize, scores: usize, most: usize) -> usize {
         let enough = (SCORES_PER_EXCHANGE + heads_sent * SCORES_PER_HEAD_SENT) / scores;
         let unit = if enough < most { hopper::TILE_QUERIES } else { hopper::GROUP_QUERIES };
