@@ -54,11 +54,11 @@ INLINE void fetch_values(const Operands& op, Shared& shared, const Tile& tile, i
     }
 }
 
-// A pair's two heads take turns in the rings.
+// A duet's two heads take turns in the rings.
 INLINE void fetch_keys_and_values(const Operands& op, Shared& shared) {
     u32 item = 0;
     shared.dealer.deal(Pieces<KEYS>{op.work, op.lots}, [&](const Tile& tile) {
-        const int heads = 1 + tile.is_pair;
+        const int heads = 1 + tile.is_duet;
 #pragma unroll 1
         for (int key = tile.first_key, end = key + first_keys(tile); key < tile.key_end; key = end, end += KEYS, item += heads) {
 #pragma unroll 1
@@ -172,10 +172,10 @@ INLINE void compute(const Operands& op, Shared& shared, int warp) {
     u32 item = 0, query_item = 0;
     shared.dealer.follow(group, [&](const Tile& tile) {
         Softmax softmax;
-        const int items = tile.blocks(KEYS) * (1 + tile.is_pair);
+        const int items = tile.blocks(KEYS) * (1 + tile.is_duet);
         if (tile.has_work(group)) {
             shared.q_rings[group].acquire(query_item++);
-            tile.is_pair ? softmax.attend<2>(shared, group, tile, item) : softmax.attend<1>(shared, group, tile, item);
+            tile.is_duet ? softmax.attend<2>(shared, group, tile, item) : softmax.attend<1>(shared, group, tile, item);
         } else {
 #pragma unroll 1
             for (int own = 0; own < items; ++own) shared.k_ring.skip(item + own), shared.v_ring.skip(item + own);

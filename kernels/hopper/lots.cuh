@@ -73,8 +73,8 @@ static_assert(sizeof(Handover) == 4608);
 struct Lots {
     // For each lot, one for each warp that computes.
     Handover* handovers;
-    // So many `pairs` are claimed first. They have the rows that follow the one sequence of `Work::queries`.
-    int pairs;
+    // So many `duets` are claimed first. They have the rows that follow the one sequence of `Work::queries`.
+    int duets;
     // The tiles before `first_tile` are claimed whole.
     int first_tile, count;
     // Where each lot starts, and then where the last one ends. Tiles are counted from `first_tile`.
@@ -97,7 +97,7 @@ struct Lots {
     }
 };
 
-// What a thread block is dealt: pairs and whole tiles while there are any, and then the pieces of a lot. A key block has so many KEYS.
+// What a thread block is dealt: duets and whole tiles while there are any, and then the pieces of a lot. A key block has so many KEYS.
 template <int KEYS>
 struct Pieces {
     const Work& work;
@@ -107,8 +107,8 @@ struct Pieces {
 
     INLINE Tile operator()() {
         if (lot < 0) {
-            const int claim = work.claim() - lots.pairs;
-            if (claim < 0) return {2 * (claim + lots.pairs), work.queries.starts[1], work.out.rows, work.keys.starts[0], work.keys.starts[1], 0, true};
+            const int claim = work.claim() - lots.duets;
+            if (claim < 0) return {2 * (claim + lots.duets), work.queries.starts[1], work.out.rows, work.keys.starts[0], work.keys.starts[1], 0, true};
             if (claim < lots.first_tile) return work.tile(claim);
             lot = lots.first_tile + lots.count - 1 - claim;
             if (lot < 0) return {};

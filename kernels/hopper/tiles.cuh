@@ -17,15 +17,15 @@ struct Tile {
     // For the pieces of `lots.cuh`. 0: a whole tile. n > 0: gives its sums to lot n's `Handover`s, and lot 0 never has any to give.
     // -n: adds up those of the lots from n on, and writes the output.
     int handover;
-    // Whether it is a *pair*: at most QUERIES rows of two heads, each with a warpgroup of its own. Only `attention.cu` has pairs.
-    int is_pair;
+    // Whether it is a *duet*: at most QUERIES rows of two heads, each with a warpgroup of its own. Only `attention.cu` has duets.
+    int is_duet;
 
     INLINE int blocks(int keys_each) const { return (key_end - first_key + keys_each - 1) / keys_each; }
 
-    // The tile as one warpgroup works on it. A pair's second warpgroup has the first one's rows, of the next head.
+    // The tile as one warpgroup works on it. A duet's second warpgroup has the first one's rows, of the next head.
     INLINE Tile seen_by(int group) const {
         Tile own = *this;
-        if (is_pair && group == 1) own.head += 1, own.first -= QUERIES;
+        if (is_duet && group == 1) own.head += 1, own.first -= QUERIES;
         return own;
     }
 
@@ -98,7 +98,7 @@ struct Dealer {
             ring.acquire(item);
             const Tile& own = tiles[item % 2];
             const Tile tile{uniform(own.head), uniform(own.first), uniform(own.end), uniform(own.first_key), uniform(own.key_end),
-                            uniform(own.handover), uniform(own.is_pair)};
+                            uniform(own.handover), uniform(own.is_duet)};
             ring.release_lane(item);
             if (tile.first == tile.end) return;
             visit(tile.seen_by(group));

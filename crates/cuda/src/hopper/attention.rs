@@ -9,7 +9,7 @@ use super::{Hopper, tensor_map};
 use crate::kernels::Argument;
 use crate::{Cuda, GpuTensor};
 
-/// Pairs and lots are used only if that is predicted to save more than so many percent of the time.
+/// Duets and lots are used only if that is predicted to save more than so many percent of the time.
 const LEAST_SAVING: usize = 2;
 
 /// Mirrors `Operands` in the kernel.
@@ -47,8 +47,8 @@ impl Hopper {
     }
 }
 
-/// The quickest of whole tiles of both sizes, large tiles with pairs, and large tiles of which the last are in lots. Lots need a
-/// kernel that `may_divide` keys. Also returns the queries that are not in pairs.
+/// Whole tiles of both sizes. If the kernel `may_divide` keys and that is quicker, large tiles instead, with duets or with the last
+/// ones in lots. Also returns the queries that are not in duets.
 fn quickest(
     queries: &Packing,
     keys: &Packing,
@@ -58,13 +58,13 @@ fn quickest(
 ) -> (Tiling, Division, Packing) {
     let whole = Tiling::best(queries, heads, multiprocessors);
     let (whole_time, undivided) = (whole.time(multiprocessors), Division::none(whole.tiles()));
-    let paired = Division::with_pairs(queries, heads).map(|(division, rest)| {
+    let in_duets = Division::with_duets(queries, heads).filter(|_| may_divide).map(|(division, rest)| {
         let time = division.claims().div_ceil(multiprocessors) * TILE_TIMES[GROUPS];
         (time, (Tiling::large(&rest, heads), division, rest))
     });
     let divided = may_divide.then(|| Division::new(queries, keys, heads, multiprocessors)).flatten();
     let divided = divided.map(|(division, time)| (time, (Tiling::large(queries, heads), division, queries.clone())));
-    let best = paired.into_iter().chain(divided).min_by_key(|&(time, _)| time);
+    let best = in_duets.into_iter().chain(divided).min_by_key(|&(time, _)| time);
     let best = best.filter(|&(time, _)| 100 * time < (100 - LEAST_SAVING) * whole_time);
     best.map_or_else(|| (whole, undivided, queries.clone()), |(_, choice)| choice)
 }
@@ -76,7 +76,7 @@ mod tests {
     fn has_lots(queries: &[usize], keys: &[usize], heads: usize, may_divide: bool) -> bool {
         let [queries, keys] = [queries, keys].map(|lengths| Packing::new(lengths.iter().copied()));
         let (tiling, division, _) = quickest(&queries, &keys, heads, 132, may_divide);
-        division.pairs == 0 && division != Division::none(tiling.tiles())
+        division.duets == 0 && division != Division::none(tiling.tiles())
     }
 
     #[test]
@@ -96,19 +96,21 @@ mod tests {
     }
 
     #[test]
-    fn last_rows_are_paired_where_that_saves_a_wave() {
-        let pairs = |queries: &[usize], keys, heads| {
+    fn last_rows_are_in_duets_where_that_saves_a_wave() {
+        let duets = |queries: &[usize], keys, heads| {
             let keys = Packing::new(queries.iter().map(|_| keys));
             let (_, division, rest) = quickest(&Packing::new(queries.iter().copied()), &keys, heads, 132, true);
-            (division.pairs, rest.rows())
+            (division.duets, rest.rows())
         };
+        let invariant = quickest(&Packing::new([3096]), &Packing::new([4128]), 8, 132, false);
+        assert_eq!(invariant.1.duets, 0);
         // The first three are the cases of `the_last_rows_of_two_heads_share_a_tile`, which runs them on a GPU.
         assert_eq!(
-            [pairs(&[3096], 4128, 8), pairs(&[3136], 40, 8), pairs(&[769], 200, 58)],
+            [duets(&[3096], 4128, 8), duets(&[3136], 40, 8), duets(&[769], 200, 58)],
             [(4, 3072), (4, 3072), (29, 768)]
         );
         assert_eq!(
-            [pairs(&[3137], 4128, 8), pairs(&[3096], 4128, 7), pairs(&[3096, 0], 4128, 8)],
+            [duets(&[3137], 4128, 8), duets(&[3096], 4128, 7), duets(&[3096, 0], 4128, 8)],
             [(0, 3137), (0, 3096), (0, 3096)]
         );
     }

@@ -36,7 +36,7 @@ struct Cut {
 #[repr(C)]
 pub(super) struct Lots {
     handovers: u64,
-    pairs: i32,
+    duets: i32,
     first_tile: i32,
     count: i32,
     cuts: [Cut; MOST_LOTS + 1],
@@ -45,8 +45,8 @@ pub(super) struct Lots {
 /// Which of attention's tiles are claimed whole, and the lots of the others.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Division {
-    /// The [pairs](Self::with_pairs), which are claimed before the rest.
-    pub pairs: usize,
+    /// The [duets](Self::with_duets), which are claimed before the rest.
+    pub duets: usize,
     whole_tiles: usize,
     /// Where each lot starts, and then where the last one ends.
     cuts: Vec<Cut>,
@@ -63,17 +63,17 @@ struct Tile {
 impl Division {
     /// So many `tiles`, all claimed whole.
     pub fn none(tiles: usize) -> Self {
-        Self { pairs: 0, whole_tiles: tiles, cuts: vec![Cut::default()] }
+        Self { duets: 0, whole_tiles: tiles, cuts: vec![Cut::default()] }
     }
 
-    /// One sequence whose last few rows are in *pairs*: tiles of two heads, each with a warpgroup. That halves the count of those
+    /// One sequence whose last few rows are in *duets*: tiles of two heads, each with a warpgroup. That halves the count of those
     /// short tiles, and so may save a wave. Also returns the rows before them, which are in whole large tiles.
     ///
-    /// `None` if one warpgroup cannot take those last rows, or the `heads` do not pair off.
-    pub fn with_pairs(queries: &Packing, heads: usize) -> Option<(Self, Packing)> {
+    /// `None` if one warpgroup cannot take those last rows, or the `heads` are odd.
+    pub fn with_duets(queries: &Packing, heads: usize) -> Option<(Self, Packing)> {
         let (tiles, left) = (queries.rows() / TILE_QUERIES, queries.rows() % TILE_QUERIES);
         let suits = queries.sequences().len() == 1 && (1..=QUERIES).contains(&left) && heads.is_multiple_of(2);
-        suits.then(|| (Self { pairs: heads / 2, ..Self::none(heads * tiles) }, Packing::new([tiles * TILE_QUERIES])))
+        suits.then(|| (Self { duets: heads / 2, ..Self::none(heads * tiles) }, Packing::new([tiles * TILE_QUERIES])))
     }
 
     /// The large tiles of so many `heads`, with the last wave and perhaps the whole one before it in lots. Also returns when the last
@@ -109,20 +109,20 @@ impl Division {
         let handing_over = (HANDOVER_BLOCKS + lots.div_ceil(tiles.len())) * TILE_TIMES[GROUPS];
         let time = waves * TILE_TIMES[GROUPS] + (work / lots + handing_over) / most;
         let cuts = cuts(tiles, (0..=lots).map(|lot| work * lot / lots));
-        Some((Self { pairs: 0, whole_tiles: all.len() - tiles.len(), cuts }, time))
+        Some((Self { duets: 0, whole_tiles: all.len() - tiles.len(), cuts }, time))
     }
 
-    /// The pairs, the whole tiles and the lots.
+    /// The duets, the whole tiles and the lots.
     pub fn claims(&self) -> usize {
-        self.pairs + self.whole_tiles + self.cuts.len() - 1
+        self.duets + self.whole_tiles + self.cuts.len() - 1
     }
 
     /// The kernel's operand. `handovers` is the address of [`HANDOVER_BYTES`] that had every bit set at first.
     pub fn lots(&self, handovers: u64) -> Lots {
         let cuts = array::from_fn(|index| self.cuts.get(index).copied().unwrap_or_default());
-        let [pairs, first_tile, count] =
-            [self.pairs, self.whole_tiles, self.cuts.len() - 1].map(|number| number as i32);
-        Lots { handovers, pairs, first_tile, count, cuts }
+        let [duets, first_tile, count] =
+            [self.duets, self.whole_tiles, self.cuts.len() - 1].map(|number| number as i32);
+        Lots { handovers, duets, first_tile, count, cuts }
     }
 }
 

@@ -80,7 +80,7 @@ impl Multiprocessors {
     }
 
     /// The same for a GEMM whose clusters may take all the free ones. The first of two staggered projections starts before NCCL and
-    /// leaves it whole pairs, and the second takes over from both.
+    /// leaves it the multiprocessors that fit no cluster, and the second takes over from both.
     pub fn all_paired(self) -> Self {
         Self { paired: self.free.max(2) / 2 * 2, ..self }
     }

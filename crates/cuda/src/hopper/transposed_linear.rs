@@ -15,7 +15,7 @@ const GROUP_FEATURES: usize = 64;
 const FEATURES: usize = GROUPS * GROUP_FEATURES;
 /// The most jobs that one launch takes.
 const JOBS: usize = 8;
-/// Those without clusters can use every multiprocessor that NCCL leaves.
+/// The variants for layers without SwiGLU. Those without clusters can use every multiprocessor that NCCL leaves.
 const KERNELS: [Kernel; 7] = [
     Kernel::new(176, 2, Narrow::Tokens(168)),
     Kernel::new(208, 2, Narrow::Halves),
@@ -33,7 +33,7 @@ const READ_COST: f64 = 0.07;
 /// One of the kernel's variants.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Kernel {
-    /// Those of a tile that is not narrow.
+    /// The tokens of a tile that is not narrow.
     pub tokens: usize,
     pub cluster_blocks: usize,
     narrow: Narrow,

@@ -306,7 +306,7 @@ impl Routes {
         rows >= LEAST_ROUNDED_ROWS && !self.batch_invariant
     }
 
-    /// Whether Hopper's attention may divide a tile's keys among thread blocks. Which tiles it divides depends on the whole pass.
+    /// Whether Hopper's attention may have lots and duets. Which rows are in those depends on the whole pass.
     pub(crate) fn divides_keys(&self) -> bool {
         self.uses_hopper_kernels() && !self.batch_invariant
     }

@@ -92,7 +92,7 @@ fn long_keys_are_divided_among_thread_blocks() {
     first_for_races(cases).for_each(|case| attend_partially(&gpu, case));
 }
 
-/// In the first case, thread blocks go on from a pair to another tile. The second has less than a block of keys.
+/// In the first case, thread blocks go on from a duet to another tile. The second has less than a block of keys.
 #[test]
 #[ignore = "needs a GPU"]
 fn the_last_rows_of_two_heads_share_a_tile() {
