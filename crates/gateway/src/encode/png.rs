@@ -4,9 +4,9 @@
 //! leaves its output on a byte boundary without ending the stream, so the outputs join into one zlib stream, as in
 //! pigz. Strips depend only on the image's size, so the file is the same on any machine.
 //!
-//! The `png` crate compresses on one core. On an AMD EPYC, its `Fast` level takes 9 ms for a 1024x1024 picture and 39 ms
+//! The `png` crate compresses on one core. On an AMD EPYC, its `Fast` level takes 4 ms for a 1024x1024 picture and 17 ms
 //! for 2048x2048. This module spends three times as long in all, on files that are 7% smaller, but spreads the work: it
-//! is slower on two cores, and takes 4 ms for 1024x1024 on a GPU's host. `compare_with_the_png_crate` measures both.
+//! is slower on two cores, and takes 2 ms for 1024x1024 on a GPU's host. `compare_with_the_png_crate` measures both.
 
 use std::cell::RefCell;
 use std::io;
