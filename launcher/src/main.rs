@@ -9,7 +9,6 @@ mod cluster;
 mod commands;
 mod device;
 mod frontend;
-mod heap;
 mod model;
 mod port;
 mod signals;
@@ -20,7 +19,6 @@ use std::process::ExitCode;
 use crate::cli::{Command, LogFormat};
 
 fn main() -> ExitCode {
-    heap::keep_freed_blocks();
     let mut notices = Vec::new();
     let command = cli::parse(&mut notices);
     let log_format = command.as_ref().map_or(LogFormat::Text, Command::log_format);
