@@ -62,12 +62,10 @@ fn tiling<'a>(
 ) -> Option<TransposedTiling> {
     let shapes =
         jobs.into_iter().map(|(x, layer, rope)| kind.can_run(layer, rope).then(|| [x.rows(), layer.weight.rows()]));
-    let (shapes, usual) = (shapes.collect::<Option<Vec<_>>>()?, Multiprocessors::of(&cuda.gpu));
-    // Streamed weights are not staggered, and must give the same bits. So staggering changes only the tiles, and never the route.
-    let tiling = cuda.gpu.routes.transposed_tiling(&shapes, kind, usual)?;
-    if cuda.gpu.streams.is_staggering() {
-        TransposedTiling::best(&shapes, kind, usual.all_paired())
-    } else {
-        Some(tiling)
+    let (shapes, routes, usual) =
+        (shapes.collect::<Option<Vec<_>>>()?, &cuda.gpu.routes, Multiprocessors::of(&cuda.gpu));
+    match cuda.gpu.streams.is_staggering() {
+        true => routes.staggered_tiling(&shapes, kind, usual),
+        false => routes.transposed_tiling(&shapes, kind, usual),
     }
 }

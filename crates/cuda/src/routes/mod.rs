@@ -367,6 +367,18 @@ impl Routes {
         (self.uses_hopper_kernels() && !self.batch_invariant).then(best)?.filter(|tiling| tiling.used > least_use)
     }
 
+    /// The same within a staggered overlap, where clusters may take [all](Multiprocessors::all_paired) the free multiprocessors. That
+    /// changes the tiles and never the route, since streamed weights are not staggered and must give the same bits.
+    pub(crate) fn staggered_tiling(
+        &self,
+        layers: &[[usize; 2]],
+        kind: TransposedKind,
+        multiprocessors: Multiprocessors,
+    ) -> Option<TransposedTiling> {
+        self.transposed_tiling(layers, kind, multiprocessors)?;
+        TransposedTiling::best(layers, kind, multiprocessors.all_paired())
+    }
+
     /// See [`Backend::staggers_projections`](omni_backend::Backend::staggers_projections). The exchange leaves so many
     /// multiprocessors `free`. Both calls must be one kernel, or a pass for RoPE would wait behind the other's GEMM.
     pub(crate) fn staggers_projections(&self, [first, second]: [&[[usize; 2]]; 2], free: usize) -> bool {

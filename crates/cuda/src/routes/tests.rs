@@ -232,12 +232,21 @@ fn staggered_projections_have_clusters_and_halve_the_tiles_beyond_their_waves() 
     let tiling = |rows, heads: [usize; 2], is_second| {
         let (jobs, multiprocessors) =
             (heads.map(|heads| [rows, 384 * heads]), Multiprocessors::new(132, 116, is_second));
-        let tiling = gpu("H100").transposed_tiling(&jobs, TransposedKind::Rope, multiprocessors.all_paired()).unwrap();
+        let tiling = gpu("H100").staggered_tiling(&jobs, TransposedKind::Rope, multiprocessors).unwrap();
         (tiling.kernel.tokens, tiling.kernel.cluster_blocks, tiling.halved)
     };
     assert_eq!([tiling(1032, [7, 8], false), tiling(1032, [7, 7], true)], [(208, 2, 0); 2]);
     // These are the cases of `a_staggered_projection_halves_its_last_tiles`, which runs them on a GPU.
     assert_eq!([1032, 900].map(|rows| tiling(rows, [8, 8], true)), [(208, 2, 4); 2]);
+}
+
+#[test]
+fn staggering_never_sends_a_layer_to_the_transposed_gemm() {
+    let (hopper, usual, kind) = (gpu("H100"), Multiprocessors::new(132, 124, false), TransposedKind::Rope);
+    let shapes = (200..1100).map(|rows| [[rows, 2304]; 4]);
+    let left_out: Vec<_> = shapes.filter(|jobs| hopper.transposed_tiling(jobs, kind, usual).is_none()).collect();
+    assert!(left_out.iter().any(|jobs| hopper.transposed_tiling(jobs, kind, usual.all_paired()).is_some()));
+    assert!(left_out.iter().all(|jobs| hopper.staggered_tiling(jobs, kind, usual).is_none()));
 }
 
 #[test]
