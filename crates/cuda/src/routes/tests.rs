@@ -287,7 +287,7 @@ fn the_twins_reach_every_kernel_of_the_transposed_gemm() {
 #[test]
 fn late_queries_are_whole_tiles_or_warpgroups_and_enough_to_be_worth_a_launch() {
     let late = |rows: usize, heads: usize| gpu("H100").queries_to_hide(3 * rows * heads, 4 * rows * heads, rows);
-    assert_eq!([late(4096, 6), late(1032, 8), late(256, 6)], [1152, 1024, 0]);
+    assert_eq!([late(4096, 6), late(1024, 6), late(1032, 8), late(256, 6)], [1152, 1024, 1024, 0]);
 }
 
 #[test]
