@@ -143,13 +143,11 @@ pub(crate) struct Positions {
     pub references: Vec<Patches>,
     /// The grid of the image that is drawn.
     pub patches: Patches,
-    /// The length of the whole text, as [`Denoiser::embed_text`] returned it.
+    /// The length of the text, all of which is wanted, as [`Denoiser::embed_text`] returned it.
     pub text_length: usize,
     /// Indices of image tokens, which run through each grid row by row: the references' first, then the image's. Those
     /// beyond the last grid are padding.
     pub image: Range<usize>,
-    /// Indices of text tokens.
-    pub text: Range<usize>,
 }
 
 /// A rotary table on the host: for each token, the cosine and sine of each pair's angle, side by side.

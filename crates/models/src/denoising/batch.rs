@@ -21,8 +21,9 @@ pub(crate) struct Batch<'a, B: Backend> {
 }
 
 enum Text<'a, B: Backend> {
-    /// No block has read the text yet, so it has not been packed. These are the tokens of each sequence.
-    Untouched(Vec<B::Tensor>),
+    /// No block has read the text yet, so it has not been packed. These are the tokens of each sequence,
+    /// unless they are still [as they enter the first block](Sequence::text).
+    Untouched(Option<Vec<B::Tensor>>),
     Apart(Box<ResidualStream<'a, B>>),
     Joined,
 }
@@ -36,8 +37,7 @@ impl<'a, B: Backend> Batch<'a, B> {
         image: B::Tensor,
         modulation: B::Tensor,
     ) -> Result<Self> {
-        let texts = sequences.iter().map(|own| own.text().clone()).collect();
-        Packer { rank, sequences, modulation }.pack(&[image], texts)
+        Packer { rank, sequences, modulation }.pack(&[image], None)
     }
 
     pub(super) fn packer(&self) -> &Packer<'a, B> {
@@ -60,7 +60,7 @@ impl<'a, B: Backend> Batch<'a, B> {
         let values = self.image.values()?;
         let mut tokens = self.segments(&values);
         let texts = match &mut self.text {
-            Text::Untouched(texts) => texts.clone(),
+            Text::Untouched(texts) => self.packer.shares(texts),
             Text::Apart(text) => self.packer.own_texts(text)?,
             Text::Joined => Vec::new(),
         };
@@ -91,14 +91,14 @@ impl<'a, B: Backend> Batch<'a, B> {
         self.catch_up()?;
         let texts = match std::mem::replace(&mut self.text, Text::Joined) {
             Text::Joined => return Ok(&mut self.image),
-            Text::Untouched(texts) => texts,
+            Text::Untouched(texts) => self.packer.shares(&texts),
             Text::Apart(mut text) => self.packer.own_texts(&mut text)?,
         };
         let parts: Vec<_> = by_sequence(&mut self.image)?.into_iter().zip(texts).flat_map(<[_; 2]>::from).collect();
         self.image = self.packer.stream(
             &parts,
             |own| [own.image.length, own.text.length],
-            |own| own.rotations.clone(),
+            |own| vec![own.image_rotations(), own.text_rotations()],
             Sequence::own_reference_tokens,
         )?;
         Ok(&mut self.image)
@@ -132,28 +132,42 @@ impl<'a, B: Backend> Packer<'a, B> {
         let modulation = self.rank.backend.concat(&rows, Precision::Model)?;
         let sequences = places.iter().map(|&place| self.sequences[place]).collect();
         let (images, texts): (Vec<_>, _) = tokens.map(|own| (own[0].clone(), own[1].clone())).unzip();
-        Self { rank: self.rank, sequences, modulation }.pack(&images, texts)
+        Self { rank: self.rank, sequences, modulation }.pack(&images, Some(texts))
     }
 
-    fn pack(self, images: &[B::Tensor], texts: Vec<B::Tensor>) -> Result<Batch<'a, B>> {
-        let image =
-            self.stream(images, |own| [own.image.length], Sequence::image_rotations, Sequence::own_reference_tokens)?;
+    fn pack(self, images: &[B::Tensor], texts: Option<Vec<B::Tensor>>) -> Result<Batch<'a, B>> {
+        let image = self.stream(
+            images,
+            |own| [own.image.length],
+            |own| vec![own.image_rotations()],
+            Sequence::own_reference_tokens,
+        )?;
         Ok(Batch { packer: self, image, text: Text::Untouched(texts) })
     }
 
-    /// The stream of `texts`, which are this rank's share of each sequence's. Whether it is common depends on the whole pass, so
-    /// with batch invariance it never is.
-    fn text_stream(&self, texts: &[B::Tensor]) -> Result<ResidualStream<'a, B>> {
+    /// This rank's share of each of the [untouched](Text::Untouched) `texts`.
+    fn shares(&self, texts: &Option<Vec<B::Tensor>>) -> Vec<B::Tensor> {
+        texts.clone().unwrap_or_else(|| self.sequences.iter().map(|own| own.text()).collect())
+    }
+
+    /// The stream of the [untouched](Text::Untouched) `texts`. Whether it is common depends on the whole pass, so with batch
+    /// invariance it never is.
+    fn text_stream(&self, texts: &Option<Vec<B::Tensor>>) -> Result<ResidualStream<'a, B>> {
         let (rank, lengths) = (self.rank, || self.sequences.iter().map(|own| own.text.length));
         let Some(tokens) = Tokens::common(rank.topology, lengths()).filter(|_| !rank.backend.is_batch_invariant())
         else {
-            return self.stream(texts, |own| [own.text.length], Sequence::text_rotations, |_| 0);
+            return self.stream(&self.shares(texts), |own| [own.text.length], |own| vec![own.text_rotations()], |_| 0);
         };
-        let own = texts.iter().cloned().chain(self.sequences.iter().map(|own| own.text_rotations()));
-        let shares = own.zip(lengths().cycle()).map(|(own, total)| Share { own, total, rows_each: 1 });
-        let gathered = rank.all_gather(rank.topology.ulysses(), &shares.collect::<Vec<_>>())?;
-        let (texts, rotations) = gathered.split_at(texts.len());
-        self.stream_of(tokens, texts, rotations, |_| 0)
+        let wholes = match texts {
+            None => self.sequences.iter().map(|own| own.whole_text.clone()).collect(),
+            Some(texts) => {
+                let shares =
+                    texts.iter().cloned().zip(lengths()).map(|(own, total)| Share { own, total, rows_each: 1 });
+                rank.all_gather(rank.topology.ulysses(), &shares.collect::<Vec<_>>())?
+            }
+        };
+        let rotations: Vec<_> = self.sequences.iter().map(|own| own.whole_text_rotations()).collect();
+        self.stream_of(tokens, &wholes, &rotations, |_| 0)
     }
 
     /// This rank's share of each sequence in the text's `stream`.
@@ -169,21 +183,21 @@ impl<'a, B: Backend> Packer<'a, B> {
             .collect())
     }
 
-    /// A stream of `parts`, end to end. The functions give each sequence's segments in it, their rotary table, and how
+    /// A stream of `parts`, end to end. The functions give each sequence's segments in it, their rotary tables, and how
     /// many of its rows are references'.
     fn stream<const SEGMENTS: usize>(
         &self,
         parts: &[B::Tensor],
         lengths: fn(&Sequence<B::Tensor>) -> [usize; SEGMENTS],
-        rotations: fn(&Sequence<B::Tensor>) -> B::Tensor,
+        rotations: fn(&Sequence<B::Tensor>) -> Vec<B::Tensor>,
         reference_rows: fn(&Sequence<B::Tensor>) -> usize,
     ) -> Result<ResidualStream<'a, B>> {
         let tokens = Tokens::spread(self.rank.topology, self.sequences.iter().copied().map(lengths));
-        let rotations: Vec<_> = self.sequences.iter().copied().map(rotations).collect();
+        let rotations: Vec<_> = self.sequences.iter().copied().flat_map(rotations).collect();
         self.stream_of(tokens, parts, &rotations, reference_rows)
     }
 
-    /// [`stream`](Self::stream), given its `tokens` and each sequence's rotary table.
+    /// [`stream`](Self::stream), given its `tokens` and its rotary tables.
     fn stream_of(
         &self,
         tokens: Tokens,

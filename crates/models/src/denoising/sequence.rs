@@ -26,10 +26,10 @@ pub(crate) struct Sequence<T> {
     pub(super) text: Segment,
     /// The latents of each reference.
     references: Vec<T>,
-    /// This rank's text tokens, as they enter the first block.
-    text_tokens: T,
-    /// The rotary table of this rank's image tokens, followed by that of its text tokens.
-    pub(super) rotations: T,
+    /// All the text's tokens, as they enter the first block.
+    pub(super) whole_text: T,
+    /// The rotary table of this rank's image tokens, followed by that of the whole text.
+    rotations: T,
     pub(super) conditions: Conditions<T>,
     pub(super) adapters: Adapters<T>,
     /// The modulation of the steps that it is among, and that of timestep 0 if its references have it.
@@ -58,23 +58,17 @@ impl<T: Tensor> Sequence<T> {
     ) -> Result<Self> {
         denoiser.check_text(embedding.rows())?;
         let cx = Context::new(rank, Packing::new([embedding.rows()]), [&adapters]);
-        let text_tokens = denoiser.embed_text(&cx, embedding)?;
+        let whole_text = denoiser.embed_text(&cx, embedding)?;
         let (references, grids): (_, Vec<_>) = references.iter().map(|own| (own.values.clone(), own.patches)).unzip();
         let tokens = grids.iter().chain([&patches]).map(|grid| grid.count()).sum();
         let image_length = denoiser.image_padding().map_or(tokens, |pad| pad.padded_length(tokens));
-        let [image, text] = [image_length, text_tokens.rows()]
+        let [image, text] = [image_length, whole_text.rows()]
             .map(|length| Segment { length, own: rank.topology.sequence().share(length) });
-        let positions = Positions {
-            references: grids,
-            patches,
-            text_length: text.length,
-            image: image.own.clone(),
-            text: text.own.clone(),
-        };
+        let positions = Positions { references: grids, patches, text_length: text.length, image: image.own.clone() };
         let rotations = denoiser.rotations(&positions);
         let rotations = rank.backend.upload(&rotations.values, rotations.head_size, Precision::Full)?;
         Ok(Self {
-            text_tokens: text_tokens.slice_rows(text.own.clone()),
+            whole_text,
             image,
             text,
             references,
@@ -124,8 +118,8 @@ impl<T: Tensor> Sequence<T> {
     }
 
     /// This rank's text tokens, as they enter the first block.
-    pub fn text(&self) -> &T {
-        &self.text_tokens
+    pub fn text(&self) -> T {
+        self.whole_text.slice_rows(self.text.own.clone())
     }
 
     pub(super) fn image_rotations(&self) -> T {
@@ -133,6 +127,10 @@ impl<T: Tensor> Sequence<T> {
     }
 
     pub(super) fn text_rotations(&self) -> T {
+        self.whole_text_rotations().slice_rows(self.text.own.clone())
+    }
+
+    pub(super) fn whole_text_rotations(&self) -> T {
         self.rotations.slice_rows(self.image.own.len()..self.rotations.rows())
     }
 }

@@ -22,9 +22,9 @@ impl Rope {
     }
 
     /// See [`Denoiser::rotations`](crate::family::Denoiser::rotations).
-    pub fn sequence(&self, Positions { references, patches, image, text, .. }: &Positions) -> Rotations {
+    pub fn sequence(&self, Positions { references, patches, image, text_length }: &Positions) -> Rotations {
         let head_size = 2 * self.rates.iter().map(Vec::len).sum::<usize>();
-        let mut values = Vec::with_capacity((image.len() + text.len()) * head_size);
+        let mut values = Vec::with_capacity((image.len() + text_length) * head_size);
         let on_text_axis = |position| (PICTURE_AXES..self.rates.len()).flat_map(move |axis| self.along(axis, position));
         let (mut first_token, not_text): (_, Vec<_>) = (0, on_text_axis(0).collect());
         for (grid, number) in references.iter().zip(1..).chain([(patches, 0)]) {
@@ -39,7 +39,7 @@ impl Rope {
             first_token += grid.count();
         }
         let in_no_picture: Vec<_> = (0..PICTURE_AXES).flat_map(|axis| self.along(axis, 0)).collect();
-        for token in text.clone() {
+        for token in 0..*text_length {
             values.extend_from_slice(&in_no_picture);
             values.extend(on_text_axis(token));
         }

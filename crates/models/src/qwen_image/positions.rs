@@ -23,9 +23,9 @@ impl Rope {
     }
 
     /// See [`Denoiser::rotations`](crate::family::Denoiser::rotations).
-    pub fn sequence(&self, Positions { references, patches, image, text, .. }: &Positions) -> Rotations {
+    pub fn sequence(&self, Positions { references, patches, image, text_length }: &Positions) -> Rotations {
         let head_size = 2 * self.rates.iter().map(Vec::len).sum::<usize>();
-        let mut values = Vec::with_capacity((image.len() + text.len()) * head_size);
+        let mut values = Vec::with_capacity((image.len() + text_length) * head_size);
         let (mut first_token, mut first_text) = (0, 0);
         for (grid, frame) in references.iter().zip(1..).chain([(patches, 0u16)]) {
             let frame = self.along(0, frame.into()).collect();
@@ -38,7 +38,7 @@ impl Rope {
             first_token += grid.count();
             first_text = first_text.max(grid.rows.max(grid.cols) / 2);
         }
-        for token in text.clone() {
+        for token in 0..*text_length {
             values.extend((0..3).flat_map(|axis| self.along(axis, (first_text + token) as f32)));
         }
         Rotations { values, head_size }

@@ -41,10 +41,10 @@ impl Rope {
     }
 
     /// See [`Denoiser::rotations`](crate::family::Denoiser::rotations).
-    pub fn sequence(&self, Positions { patches, text_length, image, text, .. }: &Positions) -> Rotations {
+    pub fn sequence(&self, Positions { patches, text_length, image, .. }: &Positions) -> Rotations {
         let patch_position = |index| [text_length + 1, index / patches.cols, index % patches.cols];
         let image = image.clone().map(|index| if index < patches.count() { patch_position(index) } else { [0; 3] });
-        self.table(image.chain(text.clone().map(caption_position)))
+        self.table(image.chain((0..*text_length).map(caption_position)))
     }
 
     fn table(&self, positions: impl Iterator<Item = [usize; 3]>) -> Rotations {
