@@ -56,8 +56,10 @@ struct DummyTable;
 
 impl Table for DummyTable {
     fn read_row(&self, row: usize, out: &mut [f32]) -> Result<()> {
-        let bytes = PATTERN.iter().cycle().skip(row * out.len() % PERIOD * VALUE_BYTES).take(out.len() * VALUE_BYTES);
-        StoredRows::matrix(&bytes.copied().collect::<Vec<_>>(), Dtype::Bf16, 1, out.len()).read_row(0, out);
+        let first = row * out.len() % PERIOD;
+        let (to_period_end, rest) = out.split_at_mut(out.len().min(PERIOD - first));
+        Dtype::Bf16.decode(&PATTERN[first * VALUE_BYTES..], 0, 1.0, to_period_end);
+        rest.chunks_mut(PERIOD).for_each(|period| Dtype::Bf16.decode(&PATTERN, 0, 1.0, period));
         Ok(())
     }
 }
