@@ -92,11 +92,13 @@ def time_once(client: Client, batch: list[Request]) -> list[tuple[float, Reply]]
         return list(pool.map(fetch, batch))
 
 
-def time_runs(client: Client, case: Case, requests: Requests, runs: int) -> Runs:
-    """Time a case `runs` times."""
+def time_runs(client: Client, case: Case, requests: Requests, runs: int, turns: int = 1) -> Runs:
+    """Time a case `runs` times. If the server's work goes round in several `turns`, time each and keep the slowest."""
     # Making up a picture takes long enough for a GPU to cool, so all the requests are made before the first run.
-    batches = [[requests.one(case) for _ in range(case.concurrency)] for _ in range(runs)]
-    timed = [time_once(client, batch) for batch in batches]
+    batches = [[requests.one(case) for _ in range(case.concurrency)] for _ in range(runs * turns)]
+    in_order = [time_once(client, batch) for batch in batches]
+    by_turn = (in_order[turn::turns] for turn in range(turns))
+    timed = max(by_turn, key=lambda own: statistics.median(seconds for run in own for seconds, _ in run))
     stages = [reply.stage_seconds for run in timed for _, reply in run]
     return Runs(
         [max(seconds for seconds, _ in run) for run in timed],

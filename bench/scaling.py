@@ -74,12 +74,16 @@ class Row:
         return (f"projected at {self.link_speed:g} GB/s" if self.link_speed else "measured") + scaled
 
 
-def ranks(layout: str) -> int:
-    """Return the number of ranks that work on one picture in a layout."""
+def _degrees(layout: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(f"the layout `{layout}`", add_help=False, allow_abbrev=False)
     for names in DEGREES:
         parser.add_argument(*names, type=positive, default=1)
-    return math.prod(vars(parser.parse_known_args(shlex.split(layout.replace("_", "-")))[0]).values())
+    return parser.parse_known_args(shlex.split(layout.replace("_", "-")))[0]
+
+
+def ranks(layout: str) -> int:
+    """Return the number of ranks that work on one picture in a layout."""
+    return math.prod(vars(_degrees(layout)).values())
 
 
 def scaling_table(rows: list[Row]) -> str:
@@ -142,12 +146,14 @@ def _time_layout(
 ) -> list[Row]:
     gpus, requests, rows = ranks(layout), Requests(), []
     emulation = [f"--emulate-links={link_speed}"] if link_speed else []
+    # CFG's halves take turns with the prompt, which is more work than the negative one. A projection must have it.
+    turns = _degrees(layout).cfg_parallel_size if link_speed else 1
     with launcher.serve(*shlex.split(layout), *emulation) as client:
         for case in cases:
             timed = replace(case, steps=min(case.steps, gpus * (args.timed_steps or case.steps)))
             # A time that is scaled up must not include the schedule's modulation, so the warm-up has the same schedule.
             client.generate(requests.one(timed if timed != case else replace(case, steps=min(case.steps, 3))))
-            _, _, stages, outside = time_runs(client, timed, requests, args.runs or RUNS)
+            _, _, stages, outside = time_runs(client, timed, requests, args.runs or RUNS, turns)
             encode, denoise, decode = (stages[name] for name in DEVICE_STAGES)
             denoise *= case.steps / timed.steps
             planned = planned_speed_up(launcher, case, layout, link_speed) if link_speed else None

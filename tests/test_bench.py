@@ -5,8 +5,11 @@ import re
 import statistics
 import subprocess
 import sys
+import time
 from argparse import ArgumentParser
 from dataclasses import replace
+from itertools import cycle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +18,7 @@ from bench import chart, peer
 from bench.__main__ import peer_configs
 from bench.cases import Case, Requests
 from bench.models import parse_with_model
-from bench.omni import Kernel, Measurement, Timing
+from bench.omni import Kernel, Measurement, Timing, time_runs
 from bench.peer import PROMPT, Int8Linear
 from bench.scaling import Row, link_table, planned_speed_up, ranks, scaling_table
 from bench.tables import STAGES, kernel_table, peer_table
@@ -71,6 +74,18 @@ def test_img2img_is_timed_against_text_to_image(speck_folder, tmp_path):
     plain, edit = (json.loads(path.read_text())["omni"][""]["cases"][case]["seconds"] for case in cases)
     [row] = cells(run.stdout.split("\n\n")[-2])
     assert row[:3] == ["32:2+img2img", "32:2", f"{(edit - plain) * 1e3:.1f}"]
+
+
+@pytest.mark.parametrize("delays", [(0.05, 0), (0, 0.05)])
+def test_of_two_turns_the_slower_is_kept(delays):
+    turns = cycle(delays)
+
+    def fetch(_):
+        time.sleep(delay := next(turns))
+        return SimpleNamespace(stage_seconds={"encode": delay, "denoise": 0, "decode": 0})
+
+    runs = time_runs(SimpleNamespace(fetch=fetch), Case.parse("32:1"), Requests(), 3, turns=2)
+    assert (len(runs.seconds), runs.stage_seconds["encode"]) == (3, 0.05)
 
 
 def test_an_edit_is_timed_on_several_ranks_with_dummy_weights(edit_folder):
