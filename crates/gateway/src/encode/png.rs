@@ -52,7 +52,7 @@ pub fn write(file: &mut Vec<u8>, image: &Image, settings: Option<&str>) -> Resul
     let stride = 3 * image.size.width as usize;
     let strip_bytes = STRIP_BYTES.next_multiple_of(stride);
     let blank = vec![0; stride];
-    let strips = image.rgb.par_chunks(strip_bytes).enumerate().map(|(index, rows)| {
+    let strips = image.rgb.par_chunks(strip_bytes).with_max_len(1).enumerate().map(|(index, rows)| {
         let above = if index == 0 { &blank } else { &image.rgb[index * strip_bytes - stride..][..stride] };
         let filtered = filter(above, rows);
         let stream = if is_flat(&filtered) { &FOR_FLAT } else { &FOR_DETAILED };
@@ -115,7 +115,8 @@ fn deflate(stream: &mut Deflate, filtered: &[u8]) -> io::Result<Strip> {
     if stream.total_out() as usize == deflated.len() {
         return Err(io::Error::other("a strip outgrew its buffer"));
     }
-    deflated.truncate(stream.total_out() as usize);
+    // A copy lets the next strip reuse the larger buffer, which spares it the system's page faults.
+    let deflated = deflated[..stream.total_out() as usize].to_vec();
     Ok(Strip { deflated, adler: adler32(1, filtered), length: filtered.len() as u64 })
 }
 
