@@ -4,7 +4,7 @@
 // the same eight channels. Sums are taken in a fixed order, without atomics: the same input gives the same picture.
 #include "matrix.cuh"
 
-// Pixels whose loads a thread has in flight together.
+// Rows whose loads a thread has in flight together.
 constexpr int BATCH = 4;
 
 template <typename Visit>
@@ -42,18 +42,24 @@ KERNEL void channel_sums(Matrix partials, Matrix x) {
 }
 
 // Sums the rows of `partials` and divides by `pixels`, which gives each channel's mean and mean square. `moments` must
-// be contiguous. One block of whole warps for every eight columns.
+// be contiguous. One block of eight warps for every eight columns.
 KERNEL void moments(Matrix moments, Matrix partials, float pixels) {
-    __shared__ BlockReducer::Scratch scratch;
-    BlockReducer block{scratch};
+    constexpr int WARPS = 8;
+    __shared__ Eight of_warps[WARPS];
     Eight total{};
     follow_previous_kernel();
-    for (int row = threadIdx.x; row < partials.rows; row += blockDim.x) {
-        const Eight part = load_f32(partials.f32(row, blockIdx.x * 8));
-        EACH(i) total[i] += part[i];
+    for (int first = threadIdx.x; first < partials.rows; first += BATCH * 32 * WARPS) {
+        Eight parts[BATCH] = {};
+        UNROLLED(turn, BATCH) if (const int row = first + turn * 32 * WARPS; row < partials.rows) parts[turn] = load_f32(partials.f32(row, blockIdx.x * 8));
+        UNROLLED(turn, BATCH) EACH(i) total[i] += parts[turn][i];
     }
-    EACH(i) total[i] = block.sum(total[i]) / pixels;
-    if (threadIdx.x == 0) store(moments, 0, blockIdx.x * 8, total);
+    EACH(i) total[i] = reduce_lanes(total[i], Sum{});
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = total;
+    __syncthreads();
+    if (threadIdx.x >= 8) return;
+    float sum = 0;
+    for (const Eight& own : of_warps) sum += own[threadIdx.x];
+    *moments.f32(0, blockIdx.x * 8 + threadIdx.x) = sum / pixels;
 }
 
 // Normalises `x` by `moments`, applies `weight` and `bias`, and optionally SiLU. Needs 8 bytes of shared memory a
