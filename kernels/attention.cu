@@ -163,6 +163,7 @@ INLINE void swap(u32& a, u32& b) {
 template <int SIZE, bool BIASED = false>
 INLINE void attend(Matrix out, Matrix log_sum_exp, Matrix q, Matrix k, Matrix v, const Packing& query_rows,
                    const Packing& key_rows, bool causal, Matrix bias = {}) {
+    follow_previous_kernel();
     constexpr u32 BLOCK_BYTES = KEYS * Swizzled<SIZE>::ROW_BYTES;
     const int start = query_rows.starts[blockIdx.z], end = query_rows.starts[blockIdx.z + 1];
     const int key_start = key_rows.starts[blockIdx.z], key_end = key_rows.starts[blockIdx.z + 1];

@@ -18,6 +18,7 @@ KERNEL void copy(BY_VALUE Copies copies) {
 // `terms` is a stack of matrices shaped like `out`, which receives their sum. Either may be f32 or bf16.
 KERNEL void sum(Matrix out, Matrix terms) {
     const auto [row, col, inside] = place_in(out);
+    follow_previous_kernel();
     if (!inside) return;
     Eight total{};
     // So many loads are in flight together.

@@ -421,11 +421,11 @@ pub trait Backend: 'static {
     /// Copies RGB bytes to the device, as a row of [`PIXEL_CHANNELS`] for each pixel: its colours from -1 to 1, then zeros.
     fn upload_pixels(&self, rgb: &[u8]) -> Result<Self::Tensor>;
 
-    /// Rounds the first three columns from -1..1 to RGB bytes. Waits for the device.
+    /// Rounds the first three columns from -1..1 to the bytes of `rgb`, which has three for each row. Waits for the device.
     ///
     /// # Errors
     /// [`Error::NotFinite`] if any of them is NaN or infinite.
-    fn pixels(&self, x: &Self::Tensor) -> Result<Vec<u8>>;
+    fn pixels(&self, x: &Self::Tensor, rgb: &mut [u8]) -> Result<()>;
 
     /// Does `minor` and then `major`. A GPU lets `minor` run on the multiprocessors that `major` leaves idle, and
     /// [withholds](Withheld) the memory that it may use until later work has to follow both.

@@ -6,7 +6,7 @@ pub enum Overlap {
     /// All later work follows both.
     Closed,
     /// A `Closed` overlap must come next. Until that has ended, only exchanges and its minor work follow this one's minor work, and may
-    /// use its results. That spares the major work a wait, which takes about 6 µs even when there is nothing left to wait for.
+    /// use its results. That spares the major work a wait, which takes time even when there is nothing left to wait for.
     Open,
     /// As `Closed`, for two [projections](crate::Backend::staggers_projections). The minor one has a stream of its own, so this may be
     /// part of a `Closed` overlap's major work.

@@ -80,7 +80,7 @@ pub enum Report {
     Decoded {
         /// The job.
         job: JobId,
-        /// Its picture.
+        /// Its picture. On its way from the rank, one without bytes stands for those in the rank's mailbox.
         image: Image,
         /// The device's time.
         took: Duration,

@@ -318,10 +318,11 @@ impl Backend for Cpu {
         image::from_pixels(rgb)
     }
 
-    fn pixels(&self, x: &Matrix) -> Result<Vec<u8>> {
+    fn pixels(&self, x: &Matrix, rgb: &mut [u8]) -> Result<()> {
         let to_byte =
             |x: &f32| x.is_finite().then(|| ((x / 2.0 + 0.5).clamp(0.0, 1.0) * 255.0).round_ties_even() as u8);
-        x.slice_cols(0..3).view().iter().flatten().map(to_byte).collect::<Option<_>>().ok_or(Error::NotFinite)
+        let bytes: Option<Vec<_>> = x.slice_cols(0..3).view().iter().flatten().map(to_byte).collect();
+        bytes.map(|bytes| rgb.copy_from_slice(&bytes)).ok_or(Error::NotFinite)
     }
 
     fn fence(&self) -> Result<Fence> {

@@ -1,8 +1,9 @@
 //! The backend's state and its start-up. The operations themselves are in [`crate::ops`].
 
-use std::cell::{LazyCell, OnceCell, RefCell};
+use std::cell::{LazyCell, OnceCell, RefCell, RefMut};
 use std::fmt::Arguments;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::thread;
 
 use cudarc::driver::result;
@@ -47,7 +48,7 @@ pub struct Options {
 
 /// One GPU. It stays on the thread that made it.
 pub struct Cuda {
-    kernels: Starting<Kernels>,
+    kernels: Starting<Arc<Kernels>>,
     blas: Starting<Blas>,
     /// cuDNN and Hopper's kernels are each started only if the routes use them.
     cudnn: Option<Starting<Cudnn>>,
@@ -56,7 +57,7 @@ pub struct Cuda {
     workspaces: [OnceCell<GpuTensor>; 3],
     pub(crate) rehearses: bool,
     pub(crate) emulated_host_link: Option<f64>,
-    pub(crate) staging: RefCell<Staging>,
+    staging: RefCell<Staging>,
     pub(crate) profile: Option<Profile>,
     pub(crate) weights: RefCell<WeightTally>,
     pub(crate) arena: Rc<Arena>,
@@ -79,14 +80,14 @@ impl Cuda {
         tracing::info!("{}; {driver}, {libraries}{further}", gpu.describe()?);
         let hopper = gpu.routes.uses_hopper_kernels().then(|| Hopper::new(&gpu)).transpose()?;
         Ok(Self {
-            kernels: Starting::new(&gpu, Kernels::load),
+            kernels: Starting::new(&gpu, load_kernels),
             blas: Starting::new(&gpu, Blas::new),
-            cudnn: gpu.routes.uses_cudnn().then(|| Starting::new(&gpu, Cudnn::start)),
+            cudnn: gpu.routes.uses_cudnn().then(|| Starting::new(&gpu, |_| Cudnn::start())),
             hopper,
             rehearses: options.rehearse,
             emulated_host_link: options.emulated_host_link,
             workspaces: [workspace(&gpu)?.into(), OnceCell::new(), OnceCell::new()],
-            staging: RefCell::new(Staging::new(gpu.streams.main.clone(), STAGING_BYTES)?),
+            staging: RefCell::new(Staging::new(gpu.streams.main()?.clone(), STAGING_BYTES)?),
             profile: options.profile.then(Profile::default),
             weights: RefCell::default(),
             arena: Arena::new(&gpu, options.plain_allocations)?,
@@ -113,7 +114,7 @@ impl Cuda {
         }
         let allocation = Allocation::separate(&self.gpu, bytes)?;
         // SAFETY: the allocation has that many bytes.
-        unsafe { result::memset_d8_async(allocation.address, 0xff, bytes, self.gpu.raw_stream()) }
+        unsafe { result::memset_d8_async(allocation.address, 0xff, bytes, self.gpu.raw_stream()?) }
             .or_fail("filling a tensor")?;
         Ok(GpuTensor::new(Rc::new(allocation), 0, [rows, cols], precision))
     }
@@ -131,12 +132,20 @@ impl Cuda {
     /// # Safety
     /// `arguments` and `grid` must be what the kernel's source asks for.
     pub(crate) unsafe fn launch(&self, name: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
-        let kernels = self.kernels()?;
         // SAFETY: passed on to the caller.
-        self.timed(format_args!("{name}"), 0, || unsafe { kernels.launch(name, grid, arguments) })
+        self.timed(format_args!("{name}"), 0, || unsafe { self.launch_untimed(name, grid, arguments) })
     }
 
-    pub(crate) fn kernels(&self) -> Result<&Kernels> {
+    /// [`launch`](Self::launch), for a caller that [times](Self::timed) the kernel itself.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub(crate) unsafe fn launch_untimed(&self, name: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.kernels()?.launch(self.gpu.raw_stream()?, name, grid, arguments) }
+    }
+
+    pub(crate) fn kernels(&self) -> Result<&Arc<Kernels>> {
         self.kernels.get()
     }
 
@@ -147,6 +156,11 @@ impl Cuda {
 
     pub(crate) fn blas(&self) -> Result<&Blas> {
         self.blas.get()
+    }
+
+    /// For copies to the GPU that are enqueued at once. They go to the [main stream](crate::streams::Streams::main).
+    pub(crate) fn staging(&self) -> Result<RefMut<'_, Staging>> {
+        self.gpu.streams.main().map(|_| self.staging.borrow_mut())
     }
 
     /// cuBLASLt's scratch memory for the current stream.
@@ -164,8 +178,16 @@ impl Cuda {
         let plan = cudnn.plan(graph)?;
         let workspace = self.new_tensor(1, plan.workspace_bytes.div_ceil(4), Precision::Full)?;
         // SAFETY: the caller vouches for the operands, and the workspace is large enough.
-        unsafe { cudnn.run(&plan, addresses, workspace.address) }
+        unsafe { cudnn.run(self.gpu.raw_stream()?, &plan, addresses, workspace.address) }
     }
+}
+
+fn load_kernels(gpu: &Gpu) -> Result<Arc<Kernels>> {
+    let kernels = Arc::new(Kernels::load(gpu)?);
+    if gpu.routes.uses_latches() {
+        gpu.streams.use_latches(kernels.clone())?;
+    }
+    Ok(kernels)
 }
 
 fn workspace(gpu: &Gpu) -> Result<GpuTensor> {

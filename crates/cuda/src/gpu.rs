@@ -19,7 +19,7 @@ pub fn gpu_present() -> bool {
     !hidden && ["/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"].iter().any(|path| Path::new(path).exists())
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Gpu {
     pub context: Arc<CudaContext>,
     pub streams: Arc<Streams>,
@@ -88,12 +88,13 @@ impl Gpu {
         self.context.bind_to_thread().or_fail("binding a thread to the GPU")
     }
 
-    pub fn raw_stream(&self) -> CUstream {
-        self.streams.current().cu_stream()
+    /// See [`Streams::current`].
+    pub fn raw_stream(&self) -> Result<CUstream> {
+        Ok(self.streams.current()?.cu_stream())
     }
 
     /// An event after the work enqueued so far. A thread that waits for it sleeps.
     pub fn mark(&self) -> Result<CudaEvent> {
-        self.streams.main.record_event(Some(CUevent_flags::CU_EVENT_BLOCKING_SYNC)).or_fail("recording an event")
+        self.streams.main()?.record_event(Some(CUevent_flags::CU_EVENT_BLOCKING_SYNC)).or_fail("recording an event")
     }
 }

@@ -63,7 +63,7 @@ fn launch_attention(
 ) -> Result<()> {
     let longest = op.queries.sequences().map(|queries| queries.len()).max().unwrap_or(0);
     let blocks = [longest.div_ceil(QUERIES), out.cols() / op.head_size, op.queries.sequences().len()];
-    let grid = Grid { blocks, shared_bytes: attention_shared_bytes(op.head_size), ..Grid::new(0, THREADS) };
+    let grid = Grid { blocks, shared_bytes: attention_shared_bytes(op.head_size), ..Grid::new(0, THREADS).early() };
     let arguments: [&dyn Argument; 8] = [
         &out.view()?,
         &by_head.map_or(View::default(), GpuTensor::unaligned_view),
@@ -75,7 +75,7 @@ fn launch_attention(
         &i32::from(op.causal),
     ];
     // SAFETY: the caller checked every shape.
-    unsafe { cuda.kernels()?.launch(&format!("portable_{kind}_{}", op.head_size), grid, &arguments) }
+    unsafe { cuda.launch_untimed(&format!("portable_{kind}_{}", op.head_size), grid, &arguments) }
 }
 
 /// Mirrors `Operands` in `conv.cu`.
@@ -98,5 +98,5 @@ pub(crate) fn convolve(cuda: &Cuda, op: &Convolution) -> Result<()> {
     let grid = Grid { blocks, shared_bytes: conv_shared_bytes(side), ..Grid::new(0, THREADS) };
     let operands = ConvOperands { out: op.out.view()?, x: op.x.view()?, w: op.weight.view()?, bias, residual, sweep };
     // SAFETY: a `Convolution`'s shapes fit.
-    unsafe { cuda.kernels()?.launch(&format!("portable_conv_{side}"), grid, &[&operands]) }
+    unsafe { cuda.launch_untimed(&format!("portable_conv_{side}"), grid, &[&operands]) }
 }

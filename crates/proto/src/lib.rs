@@ -4,6 +4,7 @@
 
 pub mod connection;
 mod convert;
+pub mod mailbox;
 pub mod public;
 
 pub use convert::Malformed;

@@ -12,6 +12,7 @@ use std::time::Instant;
 use omni_backend::OpTime;
 use omni_core::{AdapterId, Job, JobId, Report, Round};
 use omni_models::{Casualty, Encoded, HostAdapter, Pipeline};
+use omni_proto::mailbox::Mailbox;
 use uuid::Uuid;
 
 use crate::adapters::Readers;
@@ -40,6 +41,7 @@ pub fn run(
     inbox: Receiver<Input>,
     readers: &Readers,
     reporter: &Reporter,
+    mailbox: Option<Mailbox>,
 ) -> Result<(), Error> {
     let reported = AtomicU64::new(0);
     let pipeline = model.load_share(peers, &|done, total| {
@@ -52,7 +54,7 @@ pub fn run(
     reporter.send(Report::Loaded { memory_bytes: pipeline.memory_bytes() });
 
     let (live, awaited) = (HashMap::new(), HashMap::new());
-    let mut engine = Engine { model, pipeline, solo: false, live, awaited, peak_bytes: 0, reporter };
+    let mut engine = Engine { model, pipeline, solo: false, live, awaited, peak_bytes: 0, reporter, mailbox };
     inbox.into_iter().try_for_each(|input| match input {
         Input::Round(round) => engine.run(round),
         Input::Adapter { load, id, adapter } => engine.load_adapter(load, id, adapter),
@@ -71,6 +73,7 @@ struct Engine<'a> {
     /// The peak memory that was last reported.
     peak_bytes: u64,
     reporter: &'a Reporter,
+    mailbox: Option<Mailbox>,
 }
 
 impl Engine<'_> {
@@ -181,7 +184,7 @@ impl Engine<'_> {
         let Some(&request) = self.live.get(&id) else { return Ok(()) };
         tracing::debug!(%request, job = %id, "decoding");
         let enqueued = Instant::now();
-        let image = match self.pipeline.decode(id) {
+        let image = match self.pipeline.decode(id, self.mailbox.as_mut().map_or(&mut [], Mailbox::room)) {
             Ok(image) => image,
             Err(error) => return self.fail(vec![id], error),
         };
@@ -191,6 +194,9 @@ impl Engine<'_> {
             save_profile(path, &times).map_err(|cause| Error::Profile { path: path.into(), cause })?;
         }
         if let Some(image) = image {
+            if let Some(mailbox) = self.mailbox.as_ref().filter(|_| image.rgb.is_empty()) {
+                mailbox.fill().map_err(|error| Error::Link(error.to_string()))?;
+            }
             let report = move |took| Report::Decoded { job: id, image, took };
             self.reporter.send_after(enqueued, self.pipeline.fence()?, report);
         }

@@ -6,6 +6,7 @@ use std::thread;
 
 use omni_core::Round;
 use omni_proto::connection;
+use omni_proto::mailbox::{self, Mailbox};
 use omni_proto::worker::from_worker::Kind;
 use omni_proto::worker::orchestrator_client::OrchestratorClient;
 use omni_proto::worker::{FromWorker, Introduction, MAX_MESSAGE_BYTES};
@@ -29,7 +30,10 @@ pub async fn run(spec: WorkerSpec) -> Result<(), Error> {
         .chain(UnboundedReceiverStream::new(outbox).map(FromWorker::from));
     let channel = connection::dial(spec.orchestrator, &spec.token).await?;
     let mut orchestrator = OrchestratorClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let mut incoming = orchestrator.attach(outgoing).await?.into_inner();
+    let (headers, mut incoming, _) = orchestrator.attach(outgoing).await?.into_parts();
+    let path = headers.get(mailbox::PATH_KEY).filter(|_| spec.is_on_node_0).and_then(|path| path.to_str().ok());
+    let open = |path| Mailbox::open(path).inspect_err(|error| tracing::debug!("no mailbox at {path}: {error}")).ok();
+    let mailbox = path.and_then(open);
 
     let (inputs, inbox) = mpsc::channel();
     let readers = Readers::new(spec.model.adapters.clone(), inputs.clone());
@@ -43,7 +47,9 @@ pub async fn run(spec: WorkerSpec) -> Result<(), Error> {
         };
         let (rank, listen, master) = (spec.id.rank, spec.listen, spec.orchestrator.ip());
         let rendezvous = Rendezvous { rank, listen, master, token: &spec.token, runtime: &runtime, meet: &meet };
-        report_failure(&reporter, || engine::run(&spec.model, &rendezvous, inbox, &engines_readers, &reporter));
+        report_failure(&reporter, || {
+            engine::run(&spec.model, &rendezvous, inbox, &engines_readers, &reporter, mailbox)
+        });
     });
 
     while let Some(round) = incoming.message().await? {

@@ -27,6 +27,8 @@ pub struct WorkerSpec {
     pub launcher: u32,
     /// The orchestrator's address.
     pub orchestrator: SocketAddr,
+    /// Whether the orchestrator is part of the launcher, and so can share memory with this rank.
+    pub is_on_node_0: bool,
     /// Where a CPU rank listens for its peers.
     pub listen: IpAddr,
     /// The secret that admits this launch's ranks.

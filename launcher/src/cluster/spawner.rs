@@ -36,6 +36,7 @@ impl Spawner {
         let spec = WorkerSpec {
             launcher: std::process::id(),
             orchestrator: self.orchestrator,
+            is_on_node_0: host.nodes.node_rank == 0,
             listen: self.listen,
             token: host.token.clone(),
             id,

@@ -255,8 +255,8 @@ impl Backend for DryRun {
         self.empty(rgb.len() / 3, PIXEL_CHANNELS, Precision::Model)
     }
 
-    fn pixels(&self, x: &DryTensor) -> Result<Vec<u8>> {
-        Ok(vec![0; 3 * x.rows()])
+    fn pixels(&self, _: &DryTensor, _: &mut [u8]) -> Result<()> {
+        Ok(())
     }
 
     fn overlap<E: From<crate::Error>>(

@@ -112,7 +112,7 @@ impl Blas {
             description.set_bias(bias.address)?;
         }
         let [w_layout, x_layout, out_layout] = description.layouts();
-        let (one, zero) = (1f32, 0f32);
+        let (one, zero, stream) = (1f32, 0f32, self.gpu.raw_stream()?);
         // SAFETY: the layouts were made from these tensors' shapes, and the workspace's size is its own.
         let launch = |workspace: Option<&GpuTensor>| unsafe {
             result::matmul(
@@ -131,7 +131,7 @@ impl Blas {
                 &Algorithm { data: kernel.algorithm },
                 workspace.map_or(0, |own| own.address) as _,
                 workspace.map_or(0, GpuTensor::span),
-                self.gpu.raw_stream().cast(),
+                stream.cast(),
             )
         };
         // A version of cuBLASLt that has no variant without the counter refuses before it launches anything.

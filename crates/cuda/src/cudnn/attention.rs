@@ -34,7 +34,7 @@ pub(crate) fn attend(
     let rows: Vec<[i64; 2]> = extents.chain([queries.len(), keys.len()].map(|length| [length as i64, 0])).collect();
     let table = cuda.empty(rows.len(), 4, Precision::Full)?;
     // SAFETY: the table has 16 bytes for each row.
-    unsafe { cuda.staging.borrow_mut().send(table.address, rows.len(), |room| room.copy_from_slice(&rows)) }?;
+    unsafe { cuda.staging()?.send(table.address, rows.len(), |room| room.copy_from_slice(&rows)) }?;
     let padded = log_sum_exp.map(|_| cuda.empty(heads, capacity, Precision::Full)).transpose()?;
 
     let mut addresses: Vec<_> = matrices.iter().map(|matrix| matrix.address).collect();
@@ -70,5 +70,5 @@ fn copy_columns(cuda: &Cuda, to: &GpuTensor, from: &GpuTensor) -> Result<()> {
         Height: to.rows(),
     };
     // SAFETY: `from` has as many rows as `to`, and at least as many columns.
-    unsafe { sys::cuMemcpy2DAsync_v2(&copy, cuda.gpu.raw_stream()) }.or_fail("copying the log-sum-exp")
+    unsafe { sys::cuMemcpy2DAsync_v2(&copy, cuda.gpu.raw_stream()?) }.or_fail("copying the log-sum-exp")
 }

@@ -13,10 +13,10 @@ use std::rc::Rc;
 use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
 use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
 use cudarc::cudnn::sys::{self, cudnnBackendHeurMode_t};
+use cudarc::driver::sys::CUstream;
 use lru::LruCache;
 use omni_backend::{Error, Result};
 
-use crate::gpu::Gpu;
 use crate::status::Status;
 pub(crate) use attention::attend;
 use descriptor::{Descriptor, Value};
@@ -46,8 +46,8 @@ pub(crate) struct ExecutionPlan {
 
 impl Cudnn {
     /// Makes a plan of each kind, since cuDNN takes a second or more to load its engines for the first.
-    pub fn start(gpu: &Gpu) -> Result<Self> {
-        let cudnn = Self::new(gpu)?;
+    pub fn start() -> Result<Self> {
+        let cudnn = Self::new()?;
         cudnn.plan(Graph::Convolution { height: 128, width: 128, inputs: 128, outputs: 128, side: 3 })?;
         cudnn.plan(Graph::Attention {
             capacity: attention::LEAST_CAPACITY,
@@ -59,14 +59,11 @@ impl Cudnn {
         Ok(cudnn)
     }
 
-    pub fn new(gpu: &Gpu) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let mut handle = std::ptr::null_mut();
         // SAFETY: the pointer is to a live handle.
         unsafe { sys::cudnnCreate(&mut handle) }.or_fail("starting")?;
-        let cudnn = Self { handle, plans: RefCell::new(LruCache::new(PLANS)) };
-        // SAFETY: the stream lives as long as the backend that owns both.
-        unsafe { sys::cudnnSetStream(handle, gpu.raw_stream().cast()) }.or_fail("starting")?;
-        Ok(cudnn)
+        Ok(Self { handle, plans: RefCell::new(LruCache::new(PLANS)) })
     }
 
     pub fn plan(&self, graph: Graph) -> Result<Rc<ExecutionPlan>> {
@@ -122,7 +119,7 @@ impl Cudnn {
     /// # Safety
     /// `addresses` must be the operands that the plan's [`Graph`] lists, in its order and with its shapes, and
     /// `workspace` must have the plan's `workspace_bytes`.
-    pub unsafe fn run(&self, plan: &ExecutionPlan, addresses: &[u64], workspace: u64) -> Result<()> {
+    pub unsafe fn run(&self, stream: CUstream, plan: &ExecutionPlan, addresses: &[u64], workspace: u64) -> Result<()> {
         let ids: Vec<i64> = (1..=addresses.len() as i64).collect();
         let operands = Descriptor::build(
             CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
@@ -132,6 +129,8 @@ impl Cudnn {
                 (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Value::Addresses(&[workspace])),
             ],
         )?;
+        // SAFETY: the stream lives as long as the backend that owns both.
+        unsafe { sys::cudnnSetStream(self.handle, stream.cast()) }.or_fail("running a plan")?;
         // SAFETY: the caller vouches for the addresses.
         unsafe { sys::cudnnBackendExecute(self.handle, plan.plan.raw(), operands.raw()) }.or_fail("running a plan")
     }

@@ -43,7 +43,7 @@ impl Hopper {
             lots: division.lots(self.handovers.address),
         };
         // SAFETY: the caller checked every shape.
-        unsafe { cuda.kernels()?.launch("hopper_attention", grid, &[&operands]) }
+        unsafe { cuda.launch_untimed("hopper_attention", grid, &[&operands]) }
     }
 }
 
@@ -58,11 +58,14 @@ fn quickest(
 ) -> (Tiling, Division, Packing) {
     let whole = Tiling::best(queries, heads, multiprocessors);
     let (whole_time, undivided) = (whole.time(multiprocessors), Division::none(whole.tiles()));
-    let in_duets = Division::with_duets(queries, heads).filter(|_| may_divide).map(|(division, rest)| {
+    if !may_divide {
+        return (whole, undivided, queries.clone());
+    }
+    let in_duets = Division::with_duets(queries, heads).map(|(division, rest)| {
         let time = division.claims().div_ceil(multiprocessors) * TILE_TIMES[GROUPS];
         (time, (Tiling::large(&rest, heads), division, rest))
     });
-    let divided = may_divide.then(|| Division::new(queries, keys, heads, multiprocessors)).flatten();
+    let divided = Division::new(queries, keys, heads, multiprocessors);
     let divided = divided.map(|(division, time)| (time, (Tiling::large(queries, heads), division, queries.clone())));
     let best = in_duets.into_iter().chain(divided).min_by_key(|&(time, _)| time);
     let best = best.filter(|&(time, _)| 100 * time < (100 - LEAST_SAVING) * whole_time);

@@ -9,8 +9,10 @@ use crate::kernels::Argument;
 use crate::ops::{Convolution, Sweep};
 use crate::tensor::View;
 
-/// A tile's side in pixels, and its outputs.
-const SIDE: usize = 16;
+/// A tile's width in pixels, its usual and its low height, and its outputs.
+const WIDTH: usize = 16;
+const HEIGHT: usize = 16;
+const LOW_HEIGHT: usize = 8;
 const OUTPUTS: usize = 128;
 const GROUPS: usize = 2;
 
@@ -34,8 +36,11 @@ impl Hopper {
     pub fn convolve(&self, cuda: &Cuda, op: &Convolution) -> Result<()> {
         let &Convolution { side, bias, residual, sweep, .. } = op;
         let (height, width) = (sweep.height as usize, sweep.width as usize);
+        let tiles = |rows| height.div_ceil(rows) * width.div_ceil(WIDTH) * op.out.cols().div_ceil(OUTPUTS);
+        let fits_one_wave = tiles(LOW_HEIGHT) <= self.multiprocessors;
+        let (kernel, rows) = if fits_one_wave { ("hopper_conv_low", LOW_HEIGHT) } else { ("hopper_conv", HEIGHT) };
         let operands = ConvOperands {
-            x: map_of(&op.x, BYTE, &[(width, SIDE), (op.x.rows() / width, SIDE + 2)])?,
+            x: map_of(&op.x, BYTE, &[(width, WIDTH), (op.x.rows() / width, rows + 2)])?,
             w: tensor_map(&op.weight, OUTPUTS)?,
             out: op.out.view()?,
             bias,
@@ -44,8 +49,7 @@ impl Hopper {
             side: side as i32,
             pixel_bytes: 2 * op.x.cols() as i32,
         };
-        let tiles = height.div_ceil(SIDE) * width.div_ceil(SIDE) * op.out.cols().div_ceil(OUTPUTS);
         // SAFETY: a `Convolution`'s shapes fit.
-        unsafe { cuda.kernels()?.launch("hopper_conv", grid(tiles.min(self.multiprocessors), GROUPS), &[&operands]) }
+        unsafe { cuda.launch_untimed(kernel, grid(tiles(rows).min(self.multiprocessors), GROUPS), &[&operands]) }
     }
 }

@@ -209,7 +209,7 @@ impl Hopper {
         let grid = grid(Multiprocessors::of(&cuda.gpu).paired, GROUPS);
         cuda.timed(format_args!("{kind}{name} {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
             // SAFETY: every shape was checked above.
-            unsafe { cuda.kernels()?.launch(&kernel, grid, &arguments) }
+            unsafe { cuda.launch_untimed(&kernel, grid, &arguments) }
         })?;
         in_fp8.map_or(Ok(()), |segments| segments.unify_scales(cuda))
     }

@@ -53,7 +53,8 @@ impl Hopper {
         let filled = |bytes: usize, byte: u8| -> Result<_> {
             let room = Allocation::separate(gpu, bytes)?;
             // SAFETY: the allocation has that many bytes.
-            unsafe { result::memset_d8_async(room.address, byte, room.bytes, gpu.raw_stream()) }.or_fail("starting")?;
+            unsafe { result::memset_d8_async(room.address, byte, room.bytes, gpu.raw_stream()?) }
+                .or_fail("starting")?;
             Ok(room)
         };
         let (counter, handovers) = (filled(size_of::<u32>(), 0)?, filled(lots::HANDOVER_BYTES, !0)?);

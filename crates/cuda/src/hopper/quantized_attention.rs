@@ -139,6 +139,6 @@ impl Hopper {
         let query_shift = address_or_null(heads.query_shift.as_ref());
         let operands = QuantizedOperands { q, query_absmax, query_shift, blocks: heads.blocks, work };
         // SAFETY: `quantize_heads` checked every shape.
-        unsafe { cuda.kernels()?.launch("hopper_quantized_attention", grid, &[&operands]) }
+        unsafe { cuda.launch_untimed("hopper_quantized_attention", grid, &[&operands]) }
     }
 }

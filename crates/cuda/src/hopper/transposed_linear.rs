@@ -209,7 +209,7 @@ impl Hopper {
         let (rows, inputs, outputs) = (jobs[0].x.rows(), jobs[0].x.cols(), jobs[0].layer.weight.rows());
         cuda.timed(format_args!("transposed {kind:?} {} of {rows} x {inputs} -> {outputs}", jobs.len()), flops, || {
             // SAFETY: `Job::new` checked every shape.
-            unsafe { cuda.kernels()?.launch(&kernel, grid(clusters * cluster_blocks, GROUPS), &[&operands]) }
+            unsafe { cuda.launch_untimed(&kernel, grid(clusters * cluster_blocks, GROUPS), &[&operands]) }
         })
     }
 }

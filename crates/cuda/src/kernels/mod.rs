@@ -5,8 +5,10 @@ mod target;
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
+use std::sync::Arc;
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::sys::CUfunction_attribute as Attribute;
+use cudarc::driver::{CudaContext, result, sys};
 use omni_backend::Result;
 
 pub(crate) use self::target::Target;
@@ -25,6 +27,7 @@ pub(crate) trait Argument {
 }
 
 impl Argument for i32 {}
+impl Argument for u64 {}
 impl Argument for f32 {}
 impl Argument for crate::tensor::View {}
 impl Argument for crate::tensor::CodesView {}
@@ -62,17 +65,21 @@ impl Grid {
 }
 
 pub(crate) struct Kernels {
-    gpu: Gpu,
+    context: Arc<CudaContext>,
+    launches_early: bool,
     modules: Vec<sys::CUmodule>,
     functions: HashMap<String, sys::CUfunction>,
 }
 
 // SAFETY: modules and functions belong to the context, not to a thread.
 unsafe impl Send for Kernels {}
+// SAFETY: the driver lets any threads launch a function at the same time.
+unsafe impl Sync for Kernels {}
 
 impl Kernels {
     pub fn load(gpu: &Gpu) -> Result<Self> {
-        let mut kernels = Self { gpu: gpu.clone(), modules: Vec::new(), functions: HashMap::new() };
+        let (context, launches_early) = (gpu.context.clone(), gpu.routes.launches_early());
+        let mut kernels = Self { context, launches_early, modules: Vec::new(), functions: HashMap::new() };
         let target = Target::new(gpu.capability, &gpu.routes);
         tracing::debug!("the kernels are compiled for {target}");
         compile::modules(target)?.iter().try_for_each(|code| kernels.add(code))?;
@@ -104,25 +111,29 @@ impl Kernels {
 
     /// Lets a block of the kernel `name` have so many `bytes` of shared memory.
     pub fn allow_shared(&self, name: &str, bytes: usize) -> Result<()> {
-        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        self.set(name, Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as i32)
+    }
+
+    /// Has the kernel `name` leave a multiprocessor's on-chip memory to be shared memory, rather than cache.
+    pub fn prefer_shared(&self, name: &str) -> Result<()> {
+        self.set(name, Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+    }
+
+    fn set(&self, name: &str, attribute: Attribute, value: i32) -> Result<()> {
         // SAFETY: the function is loaded.
-        unsafe { sys::cuFuncSetAttribute(self.functions[name], limit, bytes as i32) }.or_fail("loading the kernels")
+        unsafe { sys::cuFuncSetAttribute(self.functions[name], attribute, value) }.or_fail("loading the kernels")
+    }
+
+    /// Waits until no kernel is running, in any stream. A failure means that the context is lost, and its kernels with it.
+    pub fn wait_until_idle(&self) {
+        let _ = self.context.synchronize();
     }
 
     /// Enqueues the kernel `name`, unless the grid is empty.
     ///
     /// # Safety
     /// `arguments` and `grid` must be what the kernel's source asks for.
-    pub unsafe fn launch(&self, name: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.launch_on(self.gpu.raw_stream(), name, grid, arguments) }
-    }
-
-    /// [`launch`](Self::launch) on another stream.
-    ///
-    /// # Safety
-    /// As for [`launch`](Self::launch).
-    pub unsafe fn launch_on(
+    pub unsafe fn launch(
         &self,
         stream: sys::CUstream,
         name: &str,
@@ -149,7 +160,7 @@ impl Kernels {
             sharedMemBytes: grid.shared_bytes as u32,
             hStream: stream,
             attrs: &raw mut early,
-            numAttrs: u32::from(grid.early && self.gpu.routes.launches_early()),
+            numAttrs: u32::from(grid.early && self.launches_early),
         };
         // SAFETY: the caller vouches for the arguments, which are copied before the call returns.
         let launched = unsafe {
@@ -161,7 +172,7 @@ impl Kernels {
 
 impl Drop for Kernels {
     fn drop(&mut self) {
-        let _ = self.gpu.streams.synchronize();
+        self.wait_until_idle();
         for &module in &self.modules {
             // SAFETY: no kernel is running. A failure means that the context is lost anyway.
             let _ = unsafe { result::module::unload(module) };

@@ -6,11 +6,12 @@
 //! real ones, which the GPU's speed depends on.
 
 use std::array;
+use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as MOST_SHARED_BYTES;
 use omni_backend::{Message, Result, Transport};
 
-use super::{DOING, ExchangeStream, runs};
+use super::{DOING, Exchanges, runs};
 use crate::kernels::{Argument, Grid, Kernels};
 use crate::status::Status;
 use crate::{Cuda, GpuTensor};
@@ -27,19 +28,19 @@ const FILLS: usize = 64;
 /// A [`Transport`] that takes 15 µs an exchange and the time of its bytes, and delivers nothing of use.
 pub struct EmulatedLinks {
     bytes_per_second: f64,
-    stream: ExchangeStream,
-    kernels: Kernels,
+    exchanges: Exchanges,
+    kernels: Arc<Kernels>,
     grid: Grid,
 }
 
 impl EmulatedLinks {
     /// Links of so many `bytes_per_second` each way, for the rank that runs on `cuda`.
     pub fn new(cuda: &Cuda, bytes_per_second: f64) -> Result<Self> {
-        let (gpu, kernels) = (&cuda.gpu, Kernels::load(&cuda.gpu)?);
+        let (gpu, kernels) = (&cuda.gpu, cuda.kernels()?.clone());
         let shared_bytes = gpu.context.attribute(MOST_SHARED_BYTES).or_fail(DOING)? as usize - SPARE_SHARED_BYTES;
         kernels.allow_shared(KERNEL, shared_bytes)?;
         let grid = Grid { shared_bytes, ..Grid::new(gpu.exchange_multiprocessors, THREADS) };
-        Ok(Self { bytes_per_second, stream: ExchangeStream::new(gpu)?, kernels, grid })
+        Ok(Self { bytes_per_second, exchanges: Exchanges::new(gpu), kernels, grid })
     }
 }
 
@@ -55,13 +56,13 @@ impl Transport<GpuTensor> for EmulatedLinks {
             let fills = array::from_fn(|_| fills.next().unwrap_or_default());
             let exchange = Exchange { fills, count, seconds: (seconds / launches as f64) as f32 };
             // SAFETY: each fill stays within two dense tensors, which the stream keeps alive.
-            unsafe { self.kernels.launch_on(stream, KERNEL, self.grid, &[&exchange]) }
+            unsafe { self.kernels.launch(stream, KERNEL, self.grid, &[&exchange]) }
         };
-        self.stream.run([&sends, &receives], |stream| (0..launches).try_for_each(|_| launch(stream)))
+        self.exchanges.run([&sends, &receives], |stream| (0..launches).try_for_each(|_| launch(stream)))
     }
 
     fn wait_for_all_but(&self, latest: usize) -> Result<()> {
-        self.stream.wait_for_all_but(latest)
+        self.exchanges.wait_for_all_but(latest)
     }
 }
 

@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys;
 use omni_backend::{Message, Result, Transport};
 
-use super::{DOING, ExchangeStream, runs};
+use super::{DOING, Exchanges, runs};
 use crate::diagnose::{nccl_version, nccl_version_number};
 use crate::status::Status;
 use crate::{Cuda, GpuTensor};
@@ -20,7 +20,7 @@ const FIRST_WITH_SEVERAL_PER_PEER: usize = 2_29_07;
 /// One rank's place among the GPUs of a replica.
 pub struct Nccl {
     communicator: sys::ncclComm_t,
-    stream: ExchangeStream,
+    exchanges: Exchanges,
     /// Whether a group may have only one message to each peer, and one from it.
     one_per_peer: bool,
 }
@@ -41,11 +41,11 @@ impl Nccl {
         tracing::debug!("joining NCCL {version} as rank {rank} of {ranks}");
         let one_per_peer = nccl_version_number()? < FIRST_WITH_SEVERAL_PER_PEER;
         let (id, mut communicator) = (sys::ncclUniqueId { internal: bytemuck::cast(id) }, std::ptr::null_mut());
-        let stream = ExchangeStream::new(&cuda.gpu)?;
+        let exchanges = Exchanges::new(&cuda.gpu);
         // SAFETY: the pointer is to a live handle, and this thread is bound to the GPU.
         unsafe { sys::ncclCommInitRank(&mut communicator, ranks as i32, id, rank as i32) }
             .or_fail("joining the ranks")?;
-        Ok(Self { communicator, stream, one_per_peer })
+        Ok(Self { communicator, exchanges, one_per_peer })
     }
 
     fn enqueue(&self, Group { sends, receives }: Group<&GpuTensor>, stream: CUstream) -> Result<()> {
@@ -67,14 +67,14 @@ impl Nccl {
 impl Transport<GpuTensor> for Nccl {
     fn exchange(&self, sends: Vec<Message<GpuTensor>>, receives: Vec<Message<GpuTensor>>) -> Result<()> {
         let (sends, receives) = (runs(sends), runs(receives));
-        self.stream.run([&sends, &receives], |stream| {
+        self.exchanges.run([&sends, &receives], |stream| {
             let [sends, receives] = [&sends, &receives].map(|own| own.iter().map(|(peer, x)| (*peer, x)).collect());
             groups(sends, receives, self.one_per_peer).into_iter().try_for_each(|group| self.enqueue(group, stream))
         })
     }
 
     fn wait_for_all_but(&self, latest: usize) -> Result<()> {
-        self.stream.wait_for_all_but(latest)
+        self.exchanges.wait_for_all_but(latest)
     }
 }
 

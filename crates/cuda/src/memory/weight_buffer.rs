@@ -130,7 +130,10 @@ impl WeightBuffer<GpuTensor> for Buffer {
         let Streamed { host, copied, .. } = &self.weights[weight];
         let values = parts(host).0;
         assert!(offset + values.len() <= self.capacity, "a weight overruns the buffer");
-        self.computed.record(&self.gpu.streams.main).and_then(|()| self.stream.wait(&self.computed)).or_fail(DOING)?;
+        self.computed
+            .record(self.gpu.streams.main()?)
+            .and_then(|()| self.stream.wait(&self.computed))
+            .or_fail(DOING)?;
         let bytes = (values.len() as f64 * self.copies) as usize;
         for done in (0..bytes).step_by(values.len()) {
             self.copy(&values[..values.len().min(bytes - done)], offset)?;
@@ -140,7 +143,7 @@ impl WeightBuffer<GpuTensor> for Buffer {
 
     fn get(&self, weight: usize, offset: usize) -> Result<GpuTensor> {
         let Streamed { host, scales, copied, .. } = &self.weights[weight];
-        self.gpu.streams.main.wait(copied).or_fail(DOING)?;
+        self.gpu.streams.main()?.wait(copied).or_fail(DOING)?;
         let values = GpuTensor::new(self.memory.clone(), offset, host.shape, host.precision);
         Ok(scales.iter().cloned().fold(values, GpuTensor::with_row_scales))
     }

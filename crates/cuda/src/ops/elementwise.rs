@@ -42,7 +42,7 @@ pub(super) fn copy(cuda: &Cuda, pairs: &[(GpuTensor, GpuTensor)]) -> Result<()> 
 pub(super) fn sum(cuda: &Cuda, out: &GpuTensor, terms: &GpuTensor) -> Result<()> {
     assert!(terms.cols() == out.cols() && terms.rows().is_multiple_of(out.rows()), "the terms do not fit");
     // SAFETY: the shapes were checked above.
-    unsafe { cuda.launch("sum", eight_each(out), &[&out.view()?, &terms.view()?]) }
+    unsafe { cuda.launch("sum", eight_each(out).early(), &[&out.view()?, &terms.view()?]) }
 }
 
 pub(super) fn fade(cuda: &Cuda, out: &GpuTensor, from: &GpuTensor, fade: Fade) -> Result<()> {

@@ -68,7 +68,7 @@ fn launch(
     let grid = Grid { blocks: [outputs.div_ceil(TILE[1]), rows.div_ceil(TILE[0]), 1], ..Grid::new(0, THREADS).early() };
     cuda.timed(format_args!("expand {rows} x {outputs}"), 0, || {
         // SAFETY: every shape was checked above.
-        unsafe { cuda.kernels()?.launch("expand", grid, &[&operands]) }
+        unsafe { cuda.launch_untimed("expand", grid, &[&operands]) }
     })?;
     Ok(out)
 }

@@ -61,7 +61,7 @@ pub(super) fn quantize(cuda: &Cuda, x: &GpuTensor) -> Result<GpuTensor> {
     let arguments: [&dyn Argument; 2] = [&codes(&out, width)?, &x.bf16(rows, width)?];
     cuda.timed(format_args!("quantize_int8 x {width}"), 0, || {
         // SAFETY: both shapes were checked above.
-        unsafe { cuda.kernels()?.launch("quantize_int8", Grid::of_rows(rows, width), &arguments) }
+        unsafe { cuda.launch_untimed("quantize_int8", Grid::of_rows(rows, width), &arguments) }
     })?;
     Ok(out)
 }
@@ -86,7 +86,7 @@ pub(super) fn multiply(
     let tile = Tile::choose(rows, outputs, cuda.gpu.multiprocessors);
     cuda.timed(format_args!("int8 gemm {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
         // SAFETY: every shape was checked above.
-        unsafe { cuda.kernels()?.launch(tile.kernel, tile.grid(rows, outputs), &[&operands]) }
+        unsafe { cuda.launch_untimed(tile.kernel, tile.grid(rows, outputs), &[&operands]) }
     })?;
     Ok(out)
 }

@@ -180,7 +180,7 @@ fn activate(cuda: &Cuda, product: &GpuTensor, Epilogue { activation, precision }
     let grid = Grid::of_rows(rows, width);
     cuda.timed(format_args!("{kernel} x {width}"), 0, || {
         // SAFETY: every shape was checked above.
-        unsafe { cuda.kernels()?.launch(kernel, grid, &[&in_bf16, &in_fp8, &product, &scales]) }
+        unsafe { cuda.launch_untimed(kernel, grid, &[&in_bf16, &in_fp8, &product, &scales]) }
     })?;
     Ok(out)
 }

@@ -360,8 +360,8 @@ impl Backend for Cuda {
         transfer::upload_pixels(self, rgb)
     }
 
-    fn pixels(&self, x: &GpuTensor) -> Result<Vec<u8>> {
-        transfer::pixels(self, x)
+    fn pixels(&self, x: &GpuTensor, rgb: &mut [u8]) -> Result<()> {
+        transfer::pixels(self, x, rgb)
     }
 
     fn overlap<E: From<Error>>(

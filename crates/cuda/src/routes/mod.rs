@@ -249,6 +249,12 @@ impl Routes {
         self.has(Generation::has_early_launch)
     }
 
+    /// Whether the main stream waits for the others at latches. Other GPUs that could may run under WSL, whose driver can hold one
+    /// stream's work back until it knows that another waits for it.
+    pub(crate) fn uses_latches(&self) -> bool {
+        self.uses_hopper_kernels()
+    }
+
     /// Refuses a GPU that is too old for any route, or else the first of `operations` that has none.
     pub fn check(&self, operations: &[Operation]) -> Result<()> {
         if self.own.is_none() {

@@ -73,6 +73,9 @@ fn convolve(gpu: &omni_cuda::Cuda) {
         (1, 1, 8, 40, 3, true),
         (17, 15, 40, 72, 3, false),
         (32, 16, 64, 64, 3, true),
+        // On Hopper, these and the one of 150 rows are too large for low tiles.
+        (83, 197, 24, 8, 3, false),
+        (7, 1090, 72, 136, 1, true),
     ] {
         twins!(gpu, ROUNDED_THRICE, case, |b, random| {
             let x = FeatureMap { values: random.model(height * width, inputs), height, width };
@@ -146,12 +149,17 @@ fn group_norm() {
 #[ignore = "needs a GPU"]
 fn pixels_are_rounded_alike_and_must_be_finite() {
     let gpu = &gpu();
-    let expected = CPU.pixels(&Inputs::new(&CPU).model(1033, 8)).unwrap();
-    assert_eq!(gpu.pixels(&Inputs::new(gpu).model(1033, 8)).unwrap(), expected);
+    let [mut expected, mut found] = [[0; 3 * 1033], [1; 3 * 1033]];
+    CPU.pixels(&Inputs::new(&CPU).model(1033, 8), &mut expected).unwrap();
+    gpu.pixels(&Inputs::new(gpu).model(1033, 8), &mut found).unwrap();
+    assert_eq!(found, expected);
     for bad in [f32::NAN, f32::INFINITY] {
         let mut values = [0.0; 16];
         values[10] = bad;
-        assert!(matches!(gpu.pixels(&gpu.upload(&values, 8, Precision::Model).unwrap()), Err(Error::NotFinite)));
+        assert!(matches!(
+            gpu.pixels(&gpu.upload(&values, 8, Precision::Model).unwrap(), &mut [0; 6]),
+            Err(Error::NotFinite)
+        ));
     }
 }
 

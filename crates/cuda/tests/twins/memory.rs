@@ -128,3 +128,36 @@ fn exchanges_and_later_minor_work_follow_an_open_overlap() {
     let [expected, received, copied] = [&x, received, copied].map(|x| gpu.download(x).unwrap());
     assert!(received == expected && copied == expected);
 }
+
+/// One stream at a time has long work and the others have none, so whatever failed to wait for that stream would be too early.
+#[test]
+#[ignore = "needs a GPU"]
+fn copies_and_uploads_follow_whichever_stream_ends_last() {
+    let gpu = &open(false);
+    let (mut random, links) = (Inputs::new(gpu), EmulatedLinks::new(gpu, 1e12).unwrap());
+    let copy = |to: &GpuTensor, from: &GpuTensor| gpu.copy(&[(to.clone(), from.clone())]);
+    for (slow, uploads) in ["side", "staggered", "exchanges"].into_iter().flat_map(|slow| [(slow, false), (slow, true)])
+    {
+        let (x, mut source) = (gpu.empty(16_000, 4096, Precision::Model).unwrap(), Some(random.model(100, 4096)));
+        let expected = gpu.download(source.as_ref().unwrap()).unwrap();
+        let [scratch, written] = &[&x, source.as_ref().unwrap()].map(|like| gpu.silu(like).unwrap());
+        let zeros = vec![0.0; expected.len()];
+        let work = |stream| match (stream == slow, source.as_ref().unwrap()) {
+            (false, _) => Ok(()),
+            (true, source) if stream == "exchanges" => {
+                (0..100).try_for_each(|_| links.exchange(vec![(1, x.clone())], vec![(1, scratch.clone())]))?;
+                links.exchange(vec![(1, source.clone())], vec![(1, written.clone())])
+            }
+            (true, source) => (0..500).try_for_each(|_| copy(scratch, &x)).and_then(|()| copy(written, source)),
+        };
+        let staggered = || gpu.overlap(Overlap::Staggered, || work("staggered"), || work("exchanges"));
+        gpu.concurrently(|| work("side"), staggered).and_then(|()| links.wait()).unwrap();
+        if uploads {
+            // The upload takes over the memory that the slow work reads last.
+            drop(source.take());
+            gpu.upload(&zeros, 4096, Precision::Model).unwrap();
+        }
+        let found = gpu.side_by_side(&[written.slice_cols(0..8), written.slice_cols(8..4096)]).unwrap();
+        assert!(gpu.download(&found).unwrap() == expected, "{slow}, {uploads}");
+    }
+}

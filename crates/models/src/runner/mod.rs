@@ -79,12 +79,17 @@ impl<B: Backend> Runner<B> {
         Ok(self.spec.latents.patches(size))
     }
 
-    /// The decoded picture, on rank 0. For the `divisor`, see [`Vae::decode`](crate::vae::Vae::decode).
-    fn image(&self, latents: &B::Tensor, patches: Patches, divisor: usize) -> Result<Option<Image>> {
+    /// The decoded picture, on rank 0. For the `divisor`, see [`Vae::decode`](crate::vae::Vae::decode), and for the `room`,
+    /// [`Pipeline::decode`].
+    fn image(&self, latents: &B::Tensor, patches: Patches, divisor: usize, room: &mut [u8]) -> Result<Option<Image>> {
         let Networks { vae, rank, .. } = &self.networks;
         let Some(picture) = vae.decode(rank, latents, patches, divisor)? else { return Ok(None) };
         let size = Size { width: picture.width as u32, height: picture.height as u32 };
-        Ok(Some(Image { size, rgb: self.backend().pixels(&picture.values)?.into() }))
+        let bytes = 3 * size.pixels() as usize;
+        // The system supplies pages of zeros only when they are written. With ones, it does so now, while the device is still busy.
+        let mut own = vec![1; if bytes <= room.len() { 0 } else { bytes }];
+        self.backend().pixels(&picture.values, room.get_mut(..bytes).unwrap_or(&mut own))?;
+        Ok(Some(Image { size, rgb: own.into() }))
     }
 }
 
@@ -113,12 +118,12 @@ impl<B: Backend> Pipeline for Runner<B> {
         let job = self.jobs.get(&id).ok_or(Error::UnknownJob(id))?;
         let Patches { rows, cols, side } = job.patches;
         let divisor = self.spec.latents.size(rows * side, cols * side).preview_divisor();
-        self.image(&job.predicted_latents(self.backend(), &self.spec)?, job.patches, divisor as usize)
+        self.image(&job.predicted_latents(self.backend(), &self.spec)?, job.patches, divisor as usize, &mut [])
     }
 
-    fn decode(&mut self, id: JobId) -> Result<Option<Image>> {
+    fn decode(&mut self, id: JobId, room: &mut [u8]) -> Result<Option<Image>> {
         let job = self.jobs.remove(&id).ok_or(Error::UnknownJob(id))?;
-        let image = self.image(&job.latents, job.patches, 1);
+        let image = self.image(&job.latents, job.patches, 1, room);
         drop(job);
         self.networks.driver.trim_cache();
         image

@@ -1,10 +1,12 @@
 //! The service that ranks dial. A connection that ends, for whatever reason, fails its replica.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use omni_core::{RankId, Report};
 use omni_proto::connection::{caller, explain};
+use omni_proto::mailbox::{self, Mailbox};
 use omni_proto::worker::from_worker::Kind;
 use omni_proto::worker::{Card, Cards, FromWorker, Introduction, Round, orchestrator_server};
 use tokio::time::sleep;
@@ -35,9 +37,14 @@ impl orchestrator_server::Orchestrator for Ranks {
         };
         let id = id.into();
         let rounds = self.orchestrator.attach(id).ok_or_else(|| unexpected(id))?;
-        let orchestrator = self.orchestrator.clone();
-        tokio::spawn(async move { orchestrator.rank_failed(id, relay(&orchestrator, id, reports).await) });
-        Ok(Response::new(Box::pin(UnboundedReceiverStream::new(rounds).map(Round::from).map(Ok))))
+        let rounds: Self::AttachStream = Box::pin(UnboundedReceiverStream::new(rounds).map(Round::from).map(Ok));
+        let (mut reply, orchestrator) = (Response::new(rounds), self.orchestrator.clone());
+        let mailbox = Mailbox::create().inspect_err(|error| tracing::debug!("{id} gets no mailbox: {error}")).ok();
+        if let Some(mailbox) = &mailbox {
+            reply.metadata_mut().insert(mailbox::PATH_KEY, mailbox.path().parse().expect("the path is ASCII"));
+        }
+        tokio::spawn(async move { orchestrator.rank_failed(id, relay(&orchestrator, id, reports, mailbox).await) });
+        Ok(reply)
     }
 
     async fn meet(&self, request: Request<Introduction>) -> Result<Response<Cards>> {
@@ -55,13 +62,23 @@ impl orchestrator_server::Orchestrator for Ranks {
 }
 
 /// Passes a rank's reports on until they end, and returns why they did.
-async fn relay(orchestrator: &Orchestrator, id: RankId, mut reports: Streaming<FromWorker>) -> String {
+async fn relay(
+    orchestrator: &Orchestrator,
+    id: RankId,
+    mut reports: Streaming<FromWorker>,
+    mailbox: Option<Arc<Mailbox>>,
+) -> String {
     let cause = loop {
         match reports.message().await {
-            Ok(Some(message)) => match Report::try_from(message) {
-                Ok(report) => orchestrator.report(id, report),
-                Err(error) => return format!("{id} sent a {error}"),
-            },
+            Ok(Some(mut message)) => {
+                if let Some(mailbox) = &mailbox {
+                    mailbox.collect(&mut message);
+                }
+                match Report::try_from(message) {
+                    Ok(report) => orchestrator.report(id, report),
+                    Err(error) => return format!("{id} sent a {error}"),
+                }
+            }
             Ok(None) => break "it hung up".into(),
             Err(status) => break explain(&status),
         }
