@@ -152,7 +152,8 @@ def _time_layout(
         for case in cases:
             timed = replace(case, steps=min(case.steps, gpus * (args.timed_steps or case.steps)))
             # A time that is scaled up must not include the schedule's modulation, so the warm-up has the same schedule.
-            client.generate(requests.one(timed if timed != case else replace(case, steps=min(case.steps, 3))))
+            for _ in range(turns):
+                client.generate(requests.one(timed if timed != case else replace(case, steps=min(case.steps, 3))))
             _, _, stages, outside = time_runs(client, timed, requests, args.runs or RUNS, turns)
             encode, denoise, decode = (stages[name] for name in DEVICE_STAGES)
             denoise *= case.steps / timed.steps

@@ -1,5 +1,6 @@
 """A rank on the orchestrator's host returns a picture through shared memory if it can, and otherwise in a message."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,12 @@ from tests.process import draw, eventually, launch
 
 
 def mailboxes(server):
-    return [fd for fd in Path(f"/proc/{server.popen.pid}/fd").iterdir() if "omni-mailbox" in str(fd.resolve())]
+    found = []
+    for descriptor in Path(f"/proc/{server.popen.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "omni-mailbox" in str(descriptor.readlink()):
+                found.append(descriptor)
+    return found
 
 
 def test_each_picture_in_turn_goes_through_the_mailbox(turbo_folder):

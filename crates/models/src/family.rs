@@ -93,7 +93,7 @@ pub(crate) trait Denoiser<B: Backend> {
     /// Turns the conditioner's output into the text tokens that enter the first block. It runs once a job.
     fn embed_text(&self, cx: &Context<'_, B>, embedding: &B::Tensor) -> Result<B::Tensor>;
 
-    /// The rotary table of some of a sequence's image tokens, followed by that of some of its text tokens.
+    /// The rotary table of some of a sequence's image tokens, followed by that of all its text tokens.
     fn rotations(&self, positions: &Positions) -> Rotations;
 
     /// For each timestep, a row with every [modulation](crate::layers::Modulations) vector.

@@ -29,8 +29,8 @@ pub trait Pipeline {
 
     /// Ends a job. Rank 0 waits for its picture, and the others get `None`.
     ///
-    /// If the pixels fit in `room`, they are written to its start, and the image has no bytes of its own.
-    fn decode(&mut self, id: JobId, room: &mut [u8]) -> Result<Option<Image>>;
+    /// If the pixels fit in `out`, they are written to its start, and the image has no bytes of its own.
+    fn decode(&mut self, id: JobId, out: &mut [u8]) -> Result<Option<Image>>;
 
     /// Frees a job, if it is running.
     fn forget(&mut self, id: JobId);

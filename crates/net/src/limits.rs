@@ -2,7 +2,7 @@
 //!
 //! A process has at most two public ports and one private port. Of its descriptors, 64 are set aside. Each public port
 //! gets three eighths of the rest, and callers without the token get one eighth on the private port. The last eighth
-//! and the 64 are for files, for starting workers, and for the connections of workers and nodes.
+//! and the 64 are for files, for starting workers, for local workers' mailboxes, and for the connections of workers and nodes.
 
 use std::time::Duration;
 

@@ -3,7 +3,7 @@
 //! A message's bytes are copied four times between the two processes, which takes 2 to 4 ms for 1024x1024 pixels. Those in a mailbox
 //! are written by the device's driver, and read where they lie. It holds one picture at a time, and any other travels in its message.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
@@ -17,8 +17,8 @@ use rustix::process::{Resource, getrlimit};
 use crate::worker::from_worker::Kind;
 use crate::worker::{Decoded, FromWorker};
 
-/// The key under which the reply to `Attach` has the mailbox's [path](Mailbox::path).
-pub const PATH_KEY: &str = "omni-mailbox";
+/// A call to `Attach` that has this key asks for a mailbox. The reply then has its [path](Mailbox::path) under the same key.
+pub const KEY: &str = "omni-mailbox";
 /// A larger picture takes far longer to draw than to send. Only pages that have been written take memory.
 const MOST_PIXELS: u64 = 2048 * 2048;
 /// Where the file has the byte that says whether it is full. The rank sets that, and the orchestrator clears it.
@@ -43,8 +43,9 @@ impl Mailbox {
     }
 
     /// Where a child of this process can [open](Self::open) the mailbox.
-    pub fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
+    pub fn path(&self) -> io::Result<String> {
+        // In a namespace of processes, `/proc` may know this one by another number than it does itself.
+        Ok(format!("/proc/{}/fd/{}", fs::read_link("/proc/self")?.display(), self.file.as_raw_fd()))
     }
 
     /// The rank's end.
@@ -61,13 +62,16 @@ impl Mailbox {
     }
 
     /// Where the rank may write a picture. It has no bytes while the mailbox is full.
-    pub fn room(&mut self) -> &mut [u8] {
-        let mut flag = [1];
-        let is_empty = self.file.read_exact_at(&mut flag, FLAG).is_ok() && flag == [0];
-        if is_empty { &mut self.pixels } else { &mut [] }
+    pub fn space(&mut self) -> &mut [u8] {
+        if self.is_full().unwrap_or(true) { &mut [] } else { &mut self.pixels }
     }
 
-    /// Marks the mailbox as full. The rank must do so before it reports a picture that it wrote to the [room](Self::room).
+    fn is_full(&self) -> io::Result<bool> {
+        let mut flag = [0];
+        self.file.read_exact_at(&mut flag, FLAG).map(|()| flag != [0])
+    }
+
+    /// Marks the mailbox as full. The rank must do so before it reports a picture that it wrote to the [space](Self::space).
     pub fn fill(&self) -> io::Result<()> {
         self.file.write_all_at(&[1], FLAG)
     }
@@ -77,6 +81,7 @@ impl Mailbox {
         if let Some(Kind::Decoded(Decoded { width, height, rgb, .. })) = &mut message.kind
             && let pixels @ 1..=MOST_PIXELS = u64::from(*width) * u64::from(*height)
             && rgb.is_empty()
+            && self.is_full().unwrap_or(false)
         {
             *rgb = Bytes::from_owner(Contents(self.clone())).slice(..3 * pixels as usize);
         }
@@ -112,28 +117,30 @@ mod tests {
     }
 
     #[test]
-    fn there_is_no_room_until_the_last_copy_of_a_picture_is_dropped() {
+    fn there_is_no_space_until_the_last_copy_of_a_picture_is_dropped() {
         let orchestrator = Mailbox::create().unwrap();
-        let mut rank = Mailbox::open(&orchestrator.path()).unwrap();
+        let mut rank = Mailbox::open(&orchestrator.path().unwrap()).unwrap();
         for value in [1, 2] {
-            rank.room()[..30].fill(value);
+            rank.space()[..30].fill(value);
             rank.fill().unwrap();
-            assert!(rank.room().is_empty());
+            assert!(rank.space().is_empty());
             let whole = collected(&orchestrator, [5, 2], &[]);
             let part = whole.slice(3..6);
             assert_eq!(whole, vec![value; 30]);
             assert_eq!(collected(&orchestrator, [1, 1], &[7; 3]), vec![7; 3]);
             drop(whole);
-            assert!(rank.room().is_empty());
+            assert!(rank.space().is_empty());
             drop(part);
         }
     }
 
     #[test]
-    fn only_a_picture_that_fits_the_room_is_collected() {
+    fn only_a_picture_that_was_written_and_fits_is_collected() {
         let orchestrator = Mailbox::create().unwrap();
-        let room = Mailbox::open(&orchestrator.path()).unwrap().room().len();
-        let bytes = |sides| collected(&orchestrator, sides, &[]).len();
-        assert_eq!([[2048, 2048], [2048, 2049], [u32::MAX; 2], [0, 9]].map(bytes), [room, 0, 0, 0]);
+        let mut rank = Mailbox::open(&orchestrator.path().unwrap()).unwrap();
+        let space = rank.space().len();
+        assert!(collected(&orchestrator, [1, 1], &[]).is_empty());
+        let bytes = |sides| rank.fill().map(|()| collected(&orchestrator, sides, &[]).len()).unwrap();
+        assert_eq!([[2048, 2048], [2048, 2049], [u32::MAX; 2], [0, 9]].map(bytes), [space, 0, 0, 0]);
     }
 }

@@ -184,7 +184,7 @@ impl Engine<'_> {
         let Some(&request) = self.live.get(&id) else { return Ok(()) };
         tracing::debug!(%request, job = %id, "decoding");
         let enqueued = Instant::now();
-        let image = match self.pipeline.decode(id, self.mailbox.as_mut().map_or(&mut [], Mailbox::room)) {
+        let image = match self.pipeline.decode(id, self.mailbox.as_mut().map_or(&mut [], Mailbox::space)) {
             Ok(image) => image,
             Err(error) => return self.fail(vec![id], error),
         };
@@ -195,7 +195,7 @@ impl Engine<'_> {
         }
         if let Some(image) = image {
             if let Some(mailbox) = self.mailbox.as_ref().filter(|_| image.rgb.is_empty()) {
-                mailbox.fill().map_err(|error| Error::Link(error.to_string()))?;
+                mailbox.fill().map_err(|error| Error::Link(format!("cannot mark the mailbox as full: {error}")))?;
             }
             let report = move |took| Report::Decoded { job: id, image, took };
             self.reporter.send_after(enqueued, self.pipeline.fence()?, report);

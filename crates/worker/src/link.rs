@@ -14,6 +14,8 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc::unbounded_channel;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::Request;
+use tonic::metadata::MetadataValue;
 
 use crate::adapters::Readers;
 use crate::engine::Input;
@@ -30,8 +32,12 @@ pub async fn run(spec: WorkerSpec) -> Result<(), Error> {
         .chain(UnboundedReceiverStream::new(outbox).map(FromWorker::from));
     let channel = connection::dial(spec.orchestrator, &spec.token).await?;
     let mut orchestrator = OrchestratorClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let (headers, mut incoming, _) = orchestrator.attach(outgoing).await?.into_parts();
-    let path = headers.get(mailbox::PATH_KEY).filter(|_| spec.is_on_node_0).and_then(|path| path.to_str().ok());
+    let mut call = Request::new(outgoing);
+    if spec.is_on_node_0 {
+        call.metadata_mut().insert(mailbox::KEY, MetadataValue::from_static("wanted"));
+    }
+    let (headers, mut incoming, _) = orchestrator.attach(call).await?.into_parts();
+    let path = headers.get(mailbox::KEY).and_then(|path| path.to_str().ok());
     let open = |path| Mailbox::open(path).inspect_err(|error| tracing::debug!("no mailbox at {path}: {error}")).ok();
     let mailbox = path.and_then(open);
 

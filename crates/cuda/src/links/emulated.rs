@@ -55,7 +55,7 @@ impl Transport<GpuTensor> for EmulatedLinks {
             let count = fills.len().min(FILLS) as i32;
             let fills = array::from_fn(|_| fills.next().unwrap_or_default());
             let exchange = Exchange { fills, count, seconds: (seconds / launches as f64) as f32 };
-            // SAFETY: each fill stays within two dense tensors, which the stream keeps alive.
+            // SAFETY: each fill stays within two dense tensors, which `Exchanges` keeps alive.
             unsafe { self.kernels.launch(stream, KERNEL, self.grid, &[&exchange]) }
         };
         self.exchanges.run([&sends, &receives], |stream| (0..launches).try_for_each(|_| launch(stream)))

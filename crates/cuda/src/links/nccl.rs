@@ -50,7 +50,7 @@ impl Nccl {
 
     fn enqueue(&self, Group { sends, receives }: Group<&GpuTensor>, stream: CUstream) -> Result<()> {
         let (communicator, stream, bytes) = (self.communicator, stream.cast(), sys::ncclDataType_t::ncclUint8);
-        // SAFETY: each tensor is dense, so its span is its own, and the exchange stream keeps it alive until the exchange is over.
+        // SAFETY: each tensor is dense, so its span is its own, and `Exchanges` keeps it alive until the exchange is over.
         unsafe {
             sys::ncclGroupStart().or_fail(DOING)?;
             for (peer, x) in sends {

@@ -249,7 +249,7 @@ impl Routes {
         self.has(Generation::has_early_launch)
     }
 
-    /// Whether the main stream waits for the others at latches. Other GPUs that could may run under WSL, whose driver can hold one
+    /// Whether the main stream waits for the others at latches. Other GPUs that launch early may run under WSL, whose driver can hold one
     /// stream's work back until it knows that another waits for it.
     pub(crate) fn uses_latches(&self) -> bool {
         self.uses_hopper_kernels()

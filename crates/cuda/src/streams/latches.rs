@@ -26,7 +26,7 @@ struct Counts([u64; STREAMS]);
 
 impl Argument for Counts {}
 
-/// Tells that the work before it has ended, in the stream of some number.
+/// The `count`-th signal in a stream. Once it has run, all earlier work there has ended.
 #[derive(Clone, Copy)]
 pub(super) struct Signal {
     stream: usize,

@@ -157,7 +157,7 @@ fn copies_and_uploads_follow_whichever_stream_ends_last() {
             drop(source.take());
             gpu.upload(&zeros, 4096, Precision::Model).unwrap();
         }
-        let found = gpu.side_by_side(&[written.slice_cols(0..8), written.slice_cols(8..4096)]).unwrap();
+        let found = gpu.concat(std::slice::from_ref(written), Precision::Full).unwrap();
         assert!(gpu.download(&found).unwrap() == expected, "{slow}, {uploads}");
     }
 }

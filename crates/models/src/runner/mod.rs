@@ -79,16 +79,16 @@ impl<B: Backend> Runner<B> {
         Ok(self.spec.latents.patches(size))
     }
 
-    /// The decoded picture, on rank 0. For the `divisor`, see [`Vae::decode`](crate::vae::Vae::decode), and for the `room`,
+    /// The decoded picture, on rank 0. For the `divisor`, see [`Vae::decode`](crate::vae::Vae::decode), and for `out`,
     /// [`Pipeline::decode`].
-    fn image(&self, latents: &B::Tensor, patches: Patches, divisor: usize, room: &mut [u8]) -> Result<Option<Image>> {
+    fn image(&self, latents: &B::Tensor, patches: Patches, divisor: usize, out: &mut [u8]) -> Result<Option<Image>> {
         let Networks { vae, rank, .. } = &self.networks;
         let Some(picture) = vae.decode(rank, latents, patches, divisor)? else { return Ok(None) };
         let size = Size { width: picture.width as u32, height: picture.height as u32 };
         let bytes = 3 * size.pixels() as usize;
-        // The system supplies pages of zeros only when they are written. With ones, it does so now, while the device is still busy.
-        let mut own = vec![1; if bytes <= room.len() { 0 } else { bytes }];
-        self.backend().pixels(&picture.values, room.get_mut(..bytes).unwrap_or(&mut own))?;
+        // Filling the buffer with ones takes its page faults now, while the device is busy. Zeros would put them off.
+        let mut own = vec![1; if bytes <= out.len() { 0 } else { bytes }];
+        self.backend().pixels(&picture.values, out.get_mut(..bytes).unwrap_or(&mut own))?;
         Ok(Some(Image { size, rgb: own.into() }))
     }
 }
@@ -121,9 +121,9 @@ impl<B: Backend> Pipeline for Runner<B> {
         self.image(&job.predicted_latents(self.backend(), &self.spec)?, job.patches, divisor as usize, &mut [])
     }
 
-    fn decode(&mut self, id: JobId, room: &mut [u8]) -> Result<Option<Image>> {
+    fn decode(&mut self, id: JobId, out: &mut [u8]) -> Result<Option<Image>> {
         let job = self.jobs.remove(&id).ok_or(Error::UnknownJob(id))?;
-        let image = self.image(&job.latents, job.patches, 1, room);
+        let image = self.image(&job.latents, job.patches, 1, out);
         drop(job);
         self.networks.driver.trim_cache();
         image

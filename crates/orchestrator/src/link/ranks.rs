@@ -1,5 +1,6 @@
 //! The service that ranks dial. A connection that ends, for whatever reason, fails its replica.
 
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use omni_proto::worker::{Card, Cards, FromWorker, Introduction, Round, orchestra
 use tokio::time::sleep;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_stream::{Stream, StreamExt};
+use tonic::metadata::MetadataMap;
 use tonic::{Request, Response, Result, Status, Streaming};
 
 use super::rendezvous::Rendezvous;
@@ -31,6 +33,7 @@ impl orchestrator_server::Orchestrator for Ranks {
     type AttachStream = Pin<Box<dyn Stream<Item = Result<Round>> + Send>>;
 
     async fn attach(&self, request: Request<Streaming<FromWorker>>) -> Result<Response<Self::AttachStream>> {
+        let wants_mailbox = request.metadata().contains_key(mailbox::KEY);
         let mut reports = request.into_inner();
         let Some(FromWorker { kind: Some(Kind::Hello(id)) }) = reports.message().await? else {
             return Err(Status::invalid_argument("the first message must be a hello"));
@@ -39,10 +42,9 @@ impl orchestrator_server::Orchestrator for Ranks {
         let rounds = self.orchestrator.attach(id).ok_or_else(|| unexpected(id))?;
         let rounds: Self::AttachStream = Box::pin(UnboundedReceiverStream::new(rounds).map(Round::from).map(Ok));
         let (mut reply, orchestrator) = (Response::new(rounds), self.orchestrator.clone());
-        let mailbox = Mailbox::create().inspect_err(|error| tracing::debug!("{id} gets no mailbox: {error}")).ok();
-        if let Some(mailbox) = &mailbox {
-            reply.metadata_mut().insert(mailbox::PATH_KEY, mailbox.path().parse().expect("the path is ASCII"));
-        }
+        let mailbox = wants_mailbox.then(|| offer_mailbox(reply.metadata_mut()));
+        let mailbox =
+            mailbox.and_then(|own| own.inspect_err(|error| tracing::debug!("{id} gets no mailbox: {error}")).ok());
         tokio::spawn(async move { orchestrator.rank_failed(id, relay(&orchestrator, id, reports, mailbox).await) });
         Ok(reply)
     }
@@ -59,6 +61,13 @@ impl orchestrator_server::Orchestrator for Ranks {
         let cards = self.rendezvous.exchange(id, Card { host, ..card }).await.ok_or_else(|| unexpected(id))?;
         Ok(Response::new(Cards { cards }))
     }
+}
+
+/// A new mailbox, whose path is put in the `headers` of a reply.
+fn offer_mailbox(headers: &mut MetadataMap) -> io::Result<Arc<Mailbox>> {
+    let mailbox = Mailbox::create()?;
+    headers.insert(mailbox::KEY, mailbox.path()?.parse().map_err(io::Error::other)?);
+    Ok(mailbox)
 }
 
 /// Passes a rank's reports on until they end, and returns why they did.
