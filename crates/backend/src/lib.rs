@@ -427,6 +427,10 @@ pub trait Backend: 'static {
     /// [`Error::NotFinite`] if any of them is NaN or infinite.
     fn pixels(&self, x: &Self::Tensor, rgb: &mut [u8]) -> Result<()>;
 
+    /// Lets the device write [`pixels`](Self::pixels) to `memory` more quickly, if it can. The memory must stay mapped for
+    /// as long as any backend is used.
+    fn pin(&self, _memory: &mut [u8]) {}
+
     /// Does `minor` and then `major`. A GPU lets `minor` run on the multiprocessors that `major` leaves idle, and
     /// [withholds](Withheld) the memory that it may use until later work has to follow both.
     ///

@@ -53,6 +53,9 @@ pub trait Pipeline {
     /// The most memory that the rank has held.
     fn peak_bytes(&self) -> u64;
 
+    /// See [`omni_backend::Backend::pin`].
+    fn pin(&self, memory: &mut [u8]);
+
     /// See [`omni_backend::Backend::take_profile`].
     fn take_profile(&mut self) -> Result<Vec<OpTime>>;
 

@@ -1,7 +1,7 @@
 //! The short cut by which a rank on the orchestrator's host returns pictures: a file in memory that both map.
 //!
 //! A message's bytes are copied four times between the two processes, which takes 2 to 4 ms for 1024x1024 pixels. Those in a mailbox
-//! are written by the device's driver, and read where they lie. It holds one picture at a time, and any other travels in its message.
+//! are written by the device, and read where they lie. It holds one picture at a time, and any other travels in its message.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,7 +19,7 @@ use crate::worker::{Decoded, FromWorker};
 
 /// A call to `Attach` that has this key asks for a mailbox. The reply then has its [path](Mailbox::path) under the same key.
 pub const KEY: &str = "omni-mailbox";
-/// A larger picture takes far longer to draw than to send. Only pages that have been written take memory.
+/// A larger picture takes far longer to draw than to send. On a GPU, the rank pins all these bytes.
 const MOST_PIXELS: u64 = 2048 * 2048;
 /// Where the file has the byte that says whether it is full. The rank sets that, and the orchestrator clears it.
 const FLAG: u64 = 3 * MOST_PIXELS;

@@ -41,7 +41,7 @@ pub fn run(
     inbox: Receiver<Input>,
     readers: &Readers,
     reporter: &Reporter,
-    mailbox: Option<Mailbox>,
+    mut mailbox: Option<Mailbox>,
 ) -> Result<(), Error> {
     let reported = AtomicU64::new(0);
     let pipeline = model.load_share(peers, &|done, total| {
@@ -50,6 +50,9 @@ pub fn run(
             reporter.send(Report::Loading { done, total });
         }
     })?;
+    if let Some(mailbox) = &mut mailbox {
+        pipeline.pin(mailbox.space());
+    }
     readers.model_loaded(pipeline.adapter_reader());
     reporter.send(Report::Loaded { memory_bytes: pipeline.memory_bytes() });
 

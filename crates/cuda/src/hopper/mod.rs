@@ -7,6 +7,7 @@ mod linear;
 mod lots;
 mod quantized_attention;
 mod segments;
+mod short_linear;
 mod shrink;
 mod tiles;
 mod transposed_linear;
@@ -16,6 +17,7 @@ use omni_backend::{Result, Tensor};
 
 pub(crate) use self::linear::{Finish, MOST_UPDATES, linear_tiling};
 pub(crate) use self::segments::Segments;
+pub(crate) use self::short_linear::MOST_SHORT_ROWS;
 pub(crate) use self::tiles::{QUERIES as GROUP_QUERIES, Results, TILE_QUERIES};
 pub(crate) use self::transposed_linear::{TransposedJob, TransposedKind, TransposedTiling};
 use crate::GpuTensor;

@@ -42,11 +42,13 @@ pub(crate) struct Grid {
     pub shared_bytes: usize,
     /// Whether the kernel calls `await_previous_kernel`. From Hopper on, it then starts while the previous kernel is ending.
     pub early: bool,
+    /// The blocks along x that form a cluster, on Hopper. It is 1 for a kernel whose source states its clusters.
+    pub cluster: usize,
 }
 
 impl Grid {
     pub fn new(blocks: usize, threads: usize) -> Self {
-        Self { blocks: [blocks, 1, 1], threads: [threads, 1], shared_bytes: 0, early: false }
+        Self { blocks: [blocks, 1, 1], threads: [threads, 1], shared_bytes: 0, early: false, cluster: 1 }
     }
 
     pub fn early(self) -> Self {
@@ -145,11 +147,17 @@ impl Kernels {
         }
         let mut pointers: Vec<_> = arguments.iter().map(|argument| argument.pointer()).collect();
         let ([x, y, z], [width, height]) = (grid.blocks.map(|n| n as u32), grid.threads.map(|n| n as u32));
-        let mut early = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
+        let attribute = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        let early = (grid.early && self.launches_early).then(|| {
+            let value = sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 };
+            attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value)
+        });
+        let cluster = (grid.cluster > 1).then(|| {
+            let sides = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: grid.cluster as u32, y: 1, z: 1 };
+            let value = sys::CUlaunchAttributeValue { clusterDim: sides };
+            attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value)
+        });
+        let mut attributes: Vec<_> = early.into_iter().chain(cluster).collect();
         let config = sys::CUlaunchConfig {
             gridDimX: x,
             gridDimY: y,
@@ -159,8 +167,8 @@ impl Kernels {
             blockDimZ: 1,
             sharedMemBytes: grid.shared_bytes as u32,
             hStream: stream,
-            attrs: &raw mut early,
-            numAttrs: u32::from(grid.early && self.launches_early),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         // SAFETY: the caller vouches for the arguments, which are copied before the call returns.
         let launched = unsafe {

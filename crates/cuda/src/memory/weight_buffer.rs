@@ -119,9 +119,9 @@ impl Buffer {
     }
 }
 
-/// Whether the system agreed to pin `bytes`. WSL, for one, pins only so much. A copy from other memory still works.
-fn pin(bytes: &[u8]) -> bool {
-    // SAFETY: the memory is writable, and `drop` unpins it before it is unmapped.
+/// Whether the system agreed to pin `bytes`. WSL, for one, pins only so much. A copy from or to other memory still works.
+pub(crate) fn pin(bytes: &[u8]) -> bool {
+    // SAFETY: the memory is writable, and stays mapped until it is unpinned or the GPU is no longer used.
     unsafe { sys::cuMemHostRegister_v2(bytes.as_ptr().cast_mut().cast(), bytes.len(), 0) }.result().is_ok()
 }
 

@@ -19,7 +19,12 @@ use crate::{Cuda, GpuTensor};
 
 pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, epilogue: Epilogue) -> Result<GpuTensor> {
     let Epilogue { activation, precision } = epilogue;
-    match cuda.gpu.routes.linear(&LinearShape::of(layer, epilogue), x.rows())? {
+    let shape = LinearShape::of(layer, epilogue);
+    match cuda.gpu.routes.linear(&shape, x.rows())? {
+        _ if cuda.gpu.routes.is_short(&shape, x.rows(), cuda.gpu.streams.is_minor()) => {
+            let out = cuda.empty(x.rows(), activation.width(shape.outputs), precision)?;
+            cuda.hopper().short_linear(cuda, &out, x, layer, activation == Activation::Swiglu).map(|()| out)
+        }
         LinearRoute::Hopper => on_hopper(cuda, x, layer, &[], epilogue),
         LinearRoute::HopperOrBlas if !cuda.gpu.is_exchanging() => on_hopper(cuda, x, layer, &[], epilogue),
         LinearRoute::Blas | LinearRoute::HopperOrBlas => {
@@ -135,9 +140,12 @@ pub(super) fn number_of(activation: Activation) -> i32 {
 }
 
 pub(super) fn unscaled(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
-    match cuda.gpu.routes.linear(&LinearShape::of(layer, Epilogue::NONE), x.rows())? {
-        LinearRoute::Int8 => linear(cuda, x, layer, Epilogue::NONE),
-        _ => with_blas(cuda, x, layer, false),
+    let shape = LinearShape::of(layer, Epilogue::NONE);
+    cuda.gpu.routes.linear(&shape, x.rows())?;
+    if shape.precision == Precision::Fp8 {
+        with_blas(cuda, x, layer, false)
+    } else {
+        linear(cuda, x, layer, Epilogue::NONE)
     }
 }
 

@@ -364,6 +364,10 @@ impl Backend for Cuda {
         transfer::pixels(self, x, rgb)
     }
 
+    fn pin(&self, memory: &mut [u8]) {
+        weight_buffer::pin(memory);
+    }
+
     fn overlap<E: From<Error>>(
         &self,
         kind: Overlap,

@@ -404,6 +404,14 @@ impl Routes {
         suits && self.takes_hopper_gemm(shape, rows, false, LEAST_ADDING_USE)
     }
 
+    /// Whether Hopper's short GEMM runs a layer. Minor work keeps to cuBLASLt, which can squeeze it onto a few multiprocessors.
+    pub(crate) fn is_short(&self, shape: &LinearShape, rows: usize, is_minor: bool) -> bool {
+        let &LinearShape { inputs, outputs, precision, epilogue, .. } = shape;
+        let suits = [precision, epilogue.precision] == [Precision::Model; 2] && epilogue.activation != Activation::Gelu;
+        let is_short = (1..=hopper::MOST_SHORT_ROWS).contains(&rows) && inputs * outputs > 0;
+        suits && is_short && self.uses_hopper_kernels() && !is_minor && !self.batch_invariant
+    }
+
     /// For a linear layer, whose `rows` may belong to several sequences. Minor work usually runs on the side stream.
     pub(crate) fn layer_product(&self, rows: usize, is_minor: bool) -> BlasRoute {
         match (self.batch_invariant, self.uses_hopper_kernels()) {

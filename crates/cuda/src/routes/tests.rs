@@ -47,6 +47,14 @@ fn choices(routes: &Routes) -> impl PartialEq + std::fmt::Debug + use<> {
 }
 
 #[test]
+fn only_a_few_rows_of_major_work_in_bf16_take_hoppers_short_gemm() {
+    let (hopper, fp8) = (gpu("H100"), LinearShape { precision: Precision::Fp8, ..SWIGLU });
+    assert_eq!([0, 1, 128, 129].map(|rows| hopper.is_short(&SWIGLU, rows, false)), [false, true, true, false]);
+    assert!(!hopper.is_short(&SWIGLU, 20, true) && !hopper.is_short(&fp8, 20, false));
+    assert!(!gpu("L40S").is_short(&SWIGLU, 20, false) && !hopper.batch_invariant(true).is_short(&SWIGLU, 20, false));
+}
+
+#[test]
 fn updates_are_fused_only_where_hoppers_gemm_can_take_them_and_is_full() {
     let fused = |name, shape, rows, updates| gpu(name).updated_linear(&shape, rows, updates) == UpdateRoute::Hopper;
     assert!(fused("H100", SWIGLU, 4128, 2) && fused("H100", SWIGLU, 4128, 12));

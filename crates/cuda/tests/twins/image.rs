@@ -153,6 +153,10 @@ fn pixels_are_rounded_alike_and_must_be_finite() {
     CPU.pixels(&Inputs::new(&CPU).model(1033, 8), &mut expected).unwrap();
     gpu.pixels(&Inputs::new(gpu).model(1033, 8), &mut found).unwrap();
     assert_eq!(found, expected);
+    let pinned = &mut vec![0; 1 << 20].leak()[..expected.len()];
+    gpu.pin(pinned);
+    gpu.pixels(&Inputs::new(gpu).model(1033, 8), pinned).unwrap();
+    assert_eq!(pinned, expected);
     for bad in [f32::NAN, f32::INFINITY] {
         let mut values = [0.0; 16];
         values[10] = bad;

@@ -23,6 +23,36 @@ fn linear() {
     }
 }
 
+/// On Hopper, these run on the short GEMM, in clusters of each size.
+#[test]
+#[ignore = "needs a GPU"]
+fn short_layers() {
+    let gpu = &gpu();
+    for (rows, inputs, width) in [
+        (1, 8, 8),
+        (19, 2560, 2560),
+        (64, 136, 200),
+        (65, 1032, 6152),
+        (128, 328, 72),
+        (50, 512, 18_944),
+        (7, 448, 1544),
+        (33, 384, 136),
+        (127, 200, 9728),
+    ] {
+        for case @ (activation, bias, ..) in [Activation::None, Activation::Swiglu]
+            .into_iter()
+            .flat_map(|activation| [false, true].map(|bias| (activation, bias, rows, inputs, width)))
+        {
+            twins!(gpu, ROUNDED_THRICE, case, |b, random| {
+                let x = random.model(rows + 1, inputs + 8).slice_rows(1..rows + 1).slice_cols(8..inputs + 8);
+                let outputs = if activation == Activation::Swiglu { 2 * width } else { width };
+                let layer = random.layer(Precision::Model, [outputs, inputs], bias);
+                b.linear(&x, &layer, Epilogue { activation, ..Epilogue::NONE }).unwrap()
+            });
+        }
+    }
+}
+
 /// On Hopper, these are planned for a few multiprocessors.
 #[test]
 #[ignore = "needs a GPU"]

@@ -160,6 +160,10 @@ impl<B: Backend> Pipeline for Runner<B> {
         self.backend().peak_bytes() as u64
     }
 
+    fn pin(&self, memory: &mut [u8]) {
+        self.backend().pin(memory);
+    }
+
     fn take_profile(&mut self) -> Result<Vec<OpTime>> {
         Ok(self.backend().take_profile()?)
     }

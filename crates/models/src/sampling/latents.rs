@@ -5,6 +5,7 @@
 
 use omni_backend::Patches;
 use omni_core::Size;
+use rayon::prelude::*;
 
 /// The latents of one picture on a device.
 #[derive(Clone)]
@@ -62,24 +63,24 @@ impl LatentSpace {
 
     pub fn patchify(self, planes: &[f32], patches: Patches) -> Vec<f32> {
         let mut tokens = vec![0.0; planes.len()];
-        self.for_each_value(patches, |in_planes, in_tokens| tokens[in_tokens] = planes[in_planes]);
+        tokens.par_chunks_mut(self.token_width()).enumerate().with_min_len(256).for_each(|(index, token)| {
+            token.iter_mut().zip(self.places(patches, index)).for_each(|(value, place)| *value = planes[place]);
+        });
         tokens
     }
 
     pub fn unpatchify(self, tokens: &[f32], patches: Patches) -> Vec<f32> {
         let mut planes = vec![0.0; tokens.len()];
-        self.for_each_value(patches, |in_planes, in_tokens| planes[in_planes] = tokens[in_tokens]);
+        let places = (0..patches.count()).flat_map(|token| self.places(patches, token));
+        places.zip(tokens).for_each(|(place, value)| planes[place] = *value);
         planes
     }
 
-    /// Calls `visit` with each value's index in torch's layout and in ours.
-    fn for_each_value(self, patches: Patches, mut visit: impl FnMut(usize, usize)) {
-        let Patches { rows, cols, side } = patches;
-        let (height, width) = (rows * side, cols * side);
-        for (y, x) in (0..height).flat_map(|y| (0..width).map(move |x| (y, x))) {
-            let first = (((y / side * cols + x / side) * side + y % side) * side + x % side) * self.channels;
-            (0..self.channels).for_each(|channel| visit((channel * height + y) * width + x, first + channel));
-        }
+    /// The index in torch's layout of each of a `token`'s values.
+    fn places(self, Patches { rows, cols, side }: Patches, token: usize) -> impl Iterator<Item = usize> {
+        let (height, width, top, left) = (rows * side, cols * side, token / cols * side, token % cols * side);
+        let pixels = (top..top + side).flat_map(move |y| (left..left + side).map(move |x| y * width + x));
+        pixels.flat_map(move |pixel| (0..self.channels).map(move |channel| channel * height * width + pixel))
     }
 }
 
