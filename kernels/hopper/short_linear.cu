@@ -13,7 +13,7 @@ constexpr int FEATURES = GROUPS * GROUP_FEATURES, MULTIPLYING_WARPS = 4 * GROUPS
 
 // Mirrors `ShortOperands` in the cuda crate.
 struct Operands {
-    // Its panel has the kernel's TOKENS.
+    // The host gives its panel the kernel's TOKENS as rows.
     TensorMap<0> x;
     TensorMap<GROUP_FEATURES> w;
     Matrix out;

@@ -46,8 +46,9 @@ fn linear(cuda: &Cuda, shape: &LinearShape, is_minor: bool) -> Result<()> {
     let (bias, gelu) = ((in_bf16 && bias).then_some(&biases), in_bf16 && epilogue.activation == Activation::Gelu);
     // Z-Image's sequences are multiples of 32, so for its small images the plans are ready too.
     let steps = [(8..64, 8), (64..2592, 32), (2592..4608, 64), (4608..MOST_ROWS, 512)];
-    let mut lengths = steps.into_iter().flat_map(|(rows, step)| rows.step_by(step)).filter(|&rows| rows <= most_rows);
-    lengths.try_for_each(|rows| {
+    let lengths = steps.into_iter().flat_map(|(rows, step)| rows.step_by(step)).filter(|&rows| rows <= most_rows);
+    let has_company = is_minor || cuda.gpu.is_exchanging();
+    lengths.filter(|&rows| !cuda.gpu.routes.is_short(shape, rows, has_company)).try_for_each(|rows| {
         let (x, out) = (&x.slice_rows(0..rows), &out.slice_rows(0..rows));
         let route = cuda.gpu.routes.layer_product(rows, is_minor);
         cuda.blas()?.rehearse(&Gemm { out, x, w: &w, transpose_w: true, bias, gelu, route }, cuda.workspace()?)

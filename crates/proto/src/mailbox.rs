@@ -44,7 +44,7 @@ impl Mailbox {
 
     /// Where a child of this process can [open](Self::open) the mailbox.
     pub fn path(&self) -> io::Result<String> {
-        // In a namespace of processes, `/proc` may know this one by another number than it does itself.
+        // In a PID namespace, `/proc` may list this process under another PID than `getpid` returns.
         Ok(format!("/proc/{}/fd/{}", fs::read_link("/proc/self")?.display(), self.file.as_raw_fd()))
     }
 

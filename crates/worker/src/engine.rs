@@ -76,6 +76,7 @@ struct Engine<'a> {
     /// The peak memory that was last reported.
     peak_bytes: u64,
     reporter: &'a Reporter,
+    /// The pipeline has pinned it, so it comes after that, and is dropped later.
     mailbox: Option<Mailbox>,
 }
 

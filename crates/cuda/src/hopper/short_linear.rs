@@ -17,7 +17,7 @@ const TOKENS: [usize; 2] = [64, MOST_SHORT_ROWS];
 pub(crate) const MOST_SHORT_ROWS: usize = 128;
 /// The largest cluster that every Hopper can run.
 const MOST_CLUSTER_BLOCKS: usize = 8;
-/// Enough to keep the memory busy.
+/// The thread blocks that a launch aims for on each multiprocessor, which keep the memory busy.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 /// The shared memory beside the stages.
 const RING_BYTES: usize = 1024;
@@ -37,7 +37,7 @@ impl Argument for ShortOperands {}
 
 impl Hopper {
     /// `out` is `x` through the `layer`, and through SwiGLU if that `is_gated`. All are in bf16 and not empty, and `x` has at most
-    /// [`MOST_SHORT_ROWS`].
+    /// [`MOST_SHORT_ROWS`] rows.
     pub fn short_linear(
         &self,
         cuda: &Cuda,

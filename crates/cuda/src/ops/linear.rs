@@ -2,7 +2,7 @@
 //!
 //! cuBLASLt does the product, and in bf16 also the bias and GELU. Whatever remains is one pass of `kernels/activate.cu`.
 //! Adapters' updates are one pass of `kernels/expand.cu` instead. A layer with an activation, RoPE, a residual or updates
-//! that fills a Hopper has a GEMM of its own, and so has INT8 on every GPU.
+//! that fills a Hopper has a GEMM of its own, as has one of very few rows, and INT8 on every GPU.
 
 use omni_backend::{
     Activation, Backend, Epilogue, Linear, LinearShape, Packing, Precision, QkNormRope, Result, Tensor, Update,
@@ -21,7 +21,7 @@ pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, epil
     let Epilogue { activation, precision } = epilogue;
     let shape = LinearShape::of(layer, epilogue);
     match cuda.gpu.routes.linear(&shape, x.rows())? {
-        _ if cuda.gpu.routes.is_short(&shape, x.rows(), cuda.gpu.streams.is_minor()) => {
+        _ if cuda.gpu.routes.is_short(&shape, x.rows(), cuda.gpu.streams.is_minor() || cuda.gpu.is_exchanging()) => {
             let out = cuda.empty(x.rows(), activation.width(shape.outputs), precision)?;
             cuda.hopper().short_linear(cuda, &out, x, layer, activation == Activation::Swiglu).map(|()| out)
         }

@@ -365,7 +365,9 @@ impl Backend for Cuda {
     }
 
     fn pin(&self, memory: &mut [u8]) {
-        weight_buffer::pin(memory);
+        if !weight_buffer::pin(memory) {
+            tracing::debug!("the system refused to pin the memory for pictures");
+        }
     }
 
     fn overlap<E: From<Error>>(

@@ -5,8 +5,9 @@
 //! | Operation | Hopper | Ampere, Ada and GeForce Blackwell | B200 |
 //! |---|---|---|---|
 //! | A linear layer | cuBLASLt, with our own choice among its kernels | cuBLASLt | The same |
-//! | The same in INT8, with any activation | `int8_gemm.cu` | The same | The same |
-//! | The same in bf16 with GELU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt | The same |
+//! | The same in bf16 with up to 128 rows, also with SwiGLU | `hopper/short_linear.cu`, if it has the GPU to itself | As for more rows | The same |
+//! | A linear layer in INT8, with any activation | `int8_gemm.cu` | The same | The same |
+//! | One in bf16 with GELU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt | The same |
 //! | SwiGLU | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |
 //! | GELU or SwiGLU from FP8 to FP8 | `hopper/linear.cu`, likewise, then `hopper/unify_scales.cu` | cuBLASLt, then `activate.cu` | The same |
 //! | A QKV projection with its norm and RoPE | `hopper/linear.cu`, likewise | The layer, then `qk_norm_rope.cu` | The same |
@@ -26,7 +27,8 @@
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
 //! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU, RoPE, adding and rounding to FP8
-//! at none. The transposed GEMM takes nothing. Attention neither rounds nor divides keys. cuBLASLt keeps to one order of its sums.
+//! at none. The transposed and the short GEMM take nothing. Attention neither rounds nor divides keys. cuBLASLt
+//! keeps to one order of its sums.
 
 use std::ops::RangeInclusive;
 
@@ -404,12 +406,13 @@ impl Routes {
         suits && self.takes_hopper_gemm(shape, rows, false, LEAST_ADDING_USE)
     }
 
-    /// Whether Hopper's short GEMM runs a layer. Minor work keeps to cuBLASLt, which can squeeze it onto a few multiprocessors.
-    pub(crate) fn is_short(&self, shape: &LinearShape, rows: usize, is_minor: bool) -> bool {
+    /// Whether Hopper's short GEMM runs a layer. One that `has_company`, as minor work or beside an exchange, keeps to cuBLASLt, which can do
+    /// with fewer multiprocessors and without clusters.
+    pub(crate) fn is_short(&self, shape: &LinearShape, rows: usize, has_company: bool) -> bool {
         let &LinearShape { inputs, outputs, precision, epilogue, .. } = shape;
         let suits = [precision, epilogue.precision] == [Precision::Model; 2] && epilogue.activation != Activation::Gelu;
         let is_short = (1..=hopper::MOST_SHORT_ROWS).contains(&rows) && inputs * outputs > 0;
-        suits && is_short && self.uses_hopper_kernels() && !is_minor && !self.batch_invariant
+        suits && is_short && self.uses_hopper_kernels() && !has_company && !self.batch_invariant
     }
 
     /// For a linear layer, whose `rows` may belong to several sequences. Minor work usually runs on the side stream.

@@ -47,7 +47,7 @@ fn choices(routes: &Routes) -> impl PartialEq + std::fmt::Debug + use<> {
 }
 
 #[test]
-fn only_a_few_rows_of_major_work_in_bf16_take_hoppers_short_gemm() {
+fn only_a_few_rows_in_bf16_without_company_take_hoppers_short_gemm() {
     let (hopper, fp8) = (gpu("H100"), LinearShape { precision: Precision::Fp8, ..SWIGLU });
     assert_eq!([0, 1, 128, 129].map(|rows| hopper.is_short(&SWIGLU, rows, false)), [false, true, true, false]);
     assert!(!hopper.is_short(&SWIGLU, 20, true) && !hopper.is_short(&fp8, 20, false));

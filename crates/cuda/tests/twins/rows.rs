@@ -12,9 +12,14 @@ use crate::harness::{EXACT, FILLS_HOPPER, FULL, ROUNDED_ONCE, ROUNDED_THRICE, ac
 #[ignore = "needs a GPU"]
 fn linear() {
     let gpu = &gpu();
-    for case @ (rows, inputs, outputs, bias) in
-        [(1, 8, 8, true), (1, 256, 4104, true), (33, 3840, 64, true), (257, 72, 200, false), (1033, 1032, 776, false)]
-    {
+    for case @ (rows, inputs, outputs, bias) in [
+        (1, 8, 8, true),
+        (1, 256, 4104, true),
+        (33, 3840, 64, true),
+        (129, 3840, 64, true),
+        (257, 72, 200, false),
+        (1033, 1032, 776, false),
+    ] {
         twins!(gpu, ROUNDED_ONCE, case, |b, random| {
             let x = random.model(rows + 1, inputs + 8).slice_rows(1..rows + 1).slice_cols(8..inputs + 8);
             let layer = Linear { weight: random.weight(outputs, inputs), bias: bias.then(|| random.model(outputs, 1)) };
@@ -37,6 +42,7 @@ fn short_layers() {
         (50, 512, 18_944),
         (7, 448, 1544),
         (33, 384, 136),
+        (100, 256, 136),
         (127, 200, 9728),
     ] {
         for case @ (activation, bias, ..) in [Activation::None, Activation::Swiglu]
@@ -102,7 +108,7 @@ fn results_are_right_after_a_rehearsal() {
     let head =
         AttentionShape { heads: 1, kv_heads: 1, head_size: 512, causal: false, partial: false, quantized: false };
     gpu.rehearse(&[linear(Precision::Model), linear(Precision::Fp8), Operation::Attention(head)]).unwrap();
-    for rows in [64, 59, 2500, 64] {
+    for rows in [64, 59, 160, 155, 2500, 160] {
         twins!(gpu, ROUNDED_THRICE, ("FP8", rows), |b, random| {
             let layer = Linear {
                 weight: random.quantized_weight(Precision::Fp8, 1536, 512),
