@@ -7,14 +7,13 @@
 #include "wgmma.cuh"
 
 // `hopper/short_linear.rs` in the cuda crate mirrors these.
-constexpr int GROUPS = 2, GROUP_FEATURES = 64, STAGES = 3;
+constexpr int GROUPS = 2, GROUP_FEATURES = 64, TOKENS = 64, STAGES = 3;
 
 constexpr int FEATURES = GROUPS * GROUP_FEATURES, MULTIPLYING_WARPS = 4 * GROUPS, THREADS = 32 * (MULTIPLYING_WARPS + 1);
 
 // Mirrors `ShortOperands` in the cuda crate.
 struct Operands {
-    // The host gives its panel the kernel's TOKENS as rows.
-    TensorMap<0> x;
+    TensorMap<TOKENS> x;
     TensorMap<GROUP_FEATURES> w;
     Matrix out;
     // Optional.
@@ -32,7 +31,6 @@ INLINE const float* in_block(const float* own, int block) {
     return other;
 }
 
-template <int TOKENS>
 struct Layer {
     struct Stage {
         Panel<GROUP_FEATURES> w[GROUPS];
@@ -121,12 +119,4 @@ struct Layer {
     }
 };
 
-// A multiprocessor has room for so many RESIDENT blocks.
-#define SHORT_LINEAR(TOKENS, RESIDENT)                                                                    \
-    KERNEL void __launch_bounds__(THREADS, RESIDENT) hopper_short_linear_##TOKENS(BY_VALUE Operands op) { \
-        Layer<TOKENS>{op, shared_memory<Layer<TOKENS>::Shared>()}.run();                                  \
-    }
-
-// The cuda crate has the same list.
-SHORT_LINEAR(64, 3)
-SHORT_LINEAR(128, 2)
+KERNEL void __launch_bounds__(THREADS, 3) hopper_short_linear(BY_VALUE Operands op) { Layer{op, shared_memory<Layer::Shared>()}.run(); }

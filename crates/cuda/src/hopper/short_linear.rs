@@ -12,9 +12,8 @@ const GROUPS: usize = 2;
 const GROUP_FEATURES: usize = 64;
 const STAGES: usize = 3;
 const WARP: usize = 32;
-/// The tokens of each kernel.
-const TOKENS: [usize; 2] = [64, MOST_SHORT_ROWS];
-pub(crate) const MOST_SHORT_ROWS: usize = 128;
+/// The kernel's `TOKENS`. With twice as many, it is slower than cuBLASLt.
+pub(crate) const MOST_SHORT_ROWS: usize = 64;
 /// The largest cluster that every Hopper can run.
 const MOST_CLUSTER_BLOCKS: usize = 8;
 /// The thread blocks that a launch aims for on each multiprocessor, which keep the memory busy.
@@ -47,13 +46,13 @@ impl Hopper {
         is_gated: bool,
     ) -> Result<()> {
         let (rows, inputs, outputs) = (x.rows(), x.cols(), weight.rows());
-        let tokens = TOKENS.into_iter().find(|&tokens| rows <= tokens).expect("the rows are few");
+        assert!(rows <= MOST_SHORT_ROWS, "the rows do not fit a tile");
         x.bf16(rows, inputs).and(weight.bf16(outputs, inputs))?;
         let (steps, tiles) = ((2 * inputs).div_ceil(PANEL_BYTES), outputs.div_ceil(GROUPS * GROUP_FEATURES));
         let blocks =
             (BLOCKS_PER_MULTIPROCESSOR * self.multiprocessors / tiles).clamp(1, MOST_CLUSTER_BLOCKS).min(steps);
         let operands = ShortOperands {
-            x: tensor_map(x, tokens)?,
+            x: tensor_map(x, MOST_SHORT_ROWS)?,
             w: tensor_map(weight, GROUP_FEATURES)?,
             out: out.bf16(rows, if is_gated { outputs / 2 } else { outputs })?,
             bias: bias.as_ref().map_or(Ok(0), |bias| bias.reshape(outputs).bf16(1, outputs).map(|_| bias.address))?,
@@ -62,13 +61,13 @@ impl Hopper {
         };
         let grid = Grid {
             blocks: [blocks, tiles, 1],
-            shared_bytes: STAGES * (GROUPS * GROUP_FEATURES + tokens) * PANEL_BYTES + RING_BYTES,
+            shared_bytes: STAGES * (GROUPS * GROUP_FEATURES + MOST_SHORT_ROWS) * PANEL_BYTES + RING_BYTES,
             cluster: blocks,
             ..Grid::new(0, GROUPS * WARPGROUP + WARP).early()
         };
         cuda.timed(format_args!("short gemm {rows} x {inputs} -> {outputs}"), 2 * rows * inputs * outputs, || {
             // SAFETY: every shape was checked above.
-            unsafe { cuda.launch_untimed(&format!("hopper_short_linear_{tokens}"), grid, &[&operands]) }
+            unsafe { cuda.launch_untimed("hopper_short_linear", grid, &[&operands]) }
         })
     }
 }

@@ -5,7 +5,7 @@
 //! | Operation | Hopper | Ampere, Ada and GeForce Blackwell | B200 |
 //! |---|---|---|---|
 //! | A linear layer | cuBLASLt, with our own choice among its kernels | cuBLASLt | The same |
-//! | The same in bf16 with up to 128 rows, also with SwiGLU | `hopper/short_linear.cu`, if it has the GPU to itself | As for more rows | The same |
+//! | The same in bf16 with up to 64 rows, also with SwiGLU | `hopper/short_linear.cu`, if it has the GPU to itself | As for more rows | The same |
 //! | A linear layer in INT8, with any activation | `int8_gemm.cu` | The same | The same |
 //! | One in bf16 with GELU | `hopper/linear.cu`, if its tiles fill the GPU | cuBLASLt | The same |
 //! | SwiGLU | `hopper/linear.cu`, likewise | cuBLASLt, then `activate.cu` | The same |

@@ -49,7 +49,7 @@ fn choices(routes: &Routes) -> impl PartialEq + std::fmt::Debug + use<> {
 #[test]
 fn only_a_few_rows_in_bf16_without_company_take_hoppers_short_gemm() {
     let (hopper, fp8) = (gpu("H100"), LinearShape { precision: Precision::Fp8, ..SWIGLU });
-    assert_eq!([0, 1, 128, 129].map(|rows| hopper.is_short(&SWIGLU, rows, false)), [false, true, true, false]);
+    assert_eq!([0, 1, 64, 65].map(|rows| hopper.is_short(&SWIGLU, rows, false)), [false, true, true, false]);
     assert!(!hopper.is_short(&SWIGLU, 20, true) && !hopper.is_short(&fp8, 20, false));
     assert!(!gpu("L40S").is_short(&SWIGLU, 20, false) && !hopper.batch_invariant(true).is_short(&SWIGLU, 20, false));
 }
