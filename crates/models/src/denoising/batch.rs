@@ -98,7 +98,7 @@ impl<'a, B: Backend> Batch<'a, B> {
         self.image = self.packer.stream(
             &parts,
             |own| [own.image.length, own.text.length],
-            |own| vec![own.image_rotations(), own.text_rotations()],
+            |own| own.rotations.clone(),
             Sequence::own_reference_tokens,
         )?;
         Ok(&mut self.image)
@@ -136,12 +136,8 @@ impl<'a, B: Backend> Packer<'a, B> {
     }
 
     fn pack(self, images: &[B::Tensor], texts: Option<Vec<B::Tensor>>) -> Result<Batch<'a, B>> {
-        let image = self.stream(
-            images,
-            |own| [own.image.length],
-            |own| vec![own.image_rotations()],
-            Sequence::own_reference_tokens,
-        )?;
+        let image =
+            self.stream(images, |own| [own.image.length], Sequence::image_rotations, Sequence::own_reference_tokens)?;
         Ok(Batch { packer: self, image, text: Text::Untouched(texts) })
     }
 
@@ -156,7 +152,7 @@ impl<'a, B: Backend> Packer<'a, B> {
         let (rank, lengths) = (self.rank, || self.sequences.iter().map(|own| own.text.length));
         let Some(tokens) = Tokens::common(rank.topology, lengths()).filter(|_| !rank.backend.is_batch_invariant())
         else {
-            return self.stream(&self.shares(texts), |own| [own.text.length], |own| vec![own.text_rotations()], |_| 0);
+            return self.stream(&self.shares(texts), |own| [own.text.length], Sequence::text_rotations, |_| 0);
         };
         let wholes = match texts {
             None => self.sequences.iter().map(|own| own.whole_text.clone()).collect(),
@@ -166,7 +162,7 @@ impl<'a, B: Backend> Packer<'a, B> {
                 rank.all_gather(rank.topology.ulysses(), &shares.collect::<Vec<_>>())?
             }
         };
-        let rotations: Vec<_> = self.sequences.iter().map(|own| own.whole_text_rotations()).collect();
+        let rotations: Vec<_> = self.sequences.iter().map(|own| own.whole_text_rotations.clone()).collect();
         self.stream_of(tokens, &wholes, &rotations, |_| 0)
     }
 
@@ -183,21 +179,21 @@ impl<'a, B: Backend> Packer<'a, B> {
             .collect())
     }
 
-    /// A stream of `parts`, end to end. The functions give each sequence's segments in it, their rotary tables, and how
+    /// A stream of `parts`, end to end. The functions give each sequence's segments in it, their rotary table, and how
     /// many of its rows are references'.
     fn stream<const SEGMENTS: usize>(
         &self,
         parts: &[B::Tensor],
         lengths: fn(&Sequence<B::Tensor>) -> [usize; SEGMENTS],
-        rotations: fn(&Sequence<B::Tensor>) -> Vec<B::Tensor>,
+        rotations: fn(&Sequence<B::Tensor>) -> B::Tensor,
         reference_rows: fn(&Sequence<B::Tensor>) -> usize,
     ) -> Result<ResidualStream<'a, B>> {
         let tokens = Tokens::spread(self.rank.topology, self.sequences.iter().copied().map(lengths));
-        let rotations: Vec<_> = self.sequences.iter().copied().flat_map(rotations).collect();
+        let rotations: Vec<_> = self.sequences.iter().copied().map(rotations).collect();
         self.stream_of(tokens, parts, &rotations, reference_rows)
     }
 
-    /// [`stream`](Self::stream), given its `tokens` and its rotary tables.
+    /// [`stream`](Self::stream), given its `tokens` and each sequence's rotary table.
     fn stream_of(
         &self,
         tokens: Tokens,

@@ -12,7 +12,7 @@ use super::step_cache::StepCache;
 use super::timesteps::Hold;
 use crate::Result;
 use crate::adapters::Adapters;
-use crate::family::{Denoiser, Positions};
+use crate::family::{Denoiser, Positions, Rotations};
 use crate::layers::Context;
 use crate::sampling::Latents;
 use crate::text::Embedding;
@@ -28,8 +28,9 @@ pub(crate) struct Sequence<T> {
     references: Vec<T>,
     /// All the text's tokens, as they enter the first block.
     pub(super) whole_text: T,
-    /// The rotary table of this rank's image tokens, followed by that of the whole text.
-    rotations: T,
+    /// The rotary table of this rank's image tokens, followed by that of its text tokens.
+    pub(super) rotations: T,
+    pub(super) whole_text_rotations: T,
     pub(super) conditions: Conditions<T>,
     pub(super) adapters: Adapters<T>,
     /// The modulation of the steps that it is among, and that of timestep 0 if its references have it.
@@ -65,14 +66,17 @@ impl<T: Tensor> Sequence<T> {
         let [image, text] = [image_length, whole_text.rows()]
             .map(|length| Segment { length, own: rank.topology.sequence().share(length) });
         let positions = Positions { references: grids, patches, text_length: text.length, image: image.own.clone() };
-        let rotations = denoiser.rotations(&positions);
-        let rotations = rank.backend.upload(&rotations.values, rotations.head_size, Precision::Full)?;
+        let Rotations { mut values, head_size } = denoiser.rotations(&positions);
+        let of_text = values.split_off(image.own.len() * head_size);
+        values.extend_from_slice(&of_text[text.own.start * head_size..text.own.end * head_size]);
+        let upload = |table: &[f32]| rank.backend.upload(table, head_size, Precision::Full);
         Ok(Self {
             whole_text,
             image,
             text,
             references,
-            rotations,
+            rotations: upload(&values)?,
+            whole_text_rotations: upload(&of_text)?,
             conditions: Conditions { guidance, pooled: pooled.clone() },
             adapters,
             modulation: Hold::default(),
@@ -127,10 +131,6 @@ impl<T: Tensor> Sequence<T> {
     }
 
     pub(super) fn text_rotations(&self) -> T {
-        self.whole_text_rotations().slice_rows(self.text.own.clone())
-    }
-
-    pub(super) fn whole_text_rotations(&self) -> T {
         self.rotations.slice_rows(self.image.own.len()..self.rotations.rows())
     }
 }
