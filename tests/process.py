@@ -169,6 +169,16 @@ class Process:
         """Wait for a clean exit."""
         assert self.popen.wait(TIMEOUT) == 0, self.stderr
 
+    def open_files(self, name: str) -> list[Path]:
+        """Return the launcher's descriptors of the files that have `name` in their path."""
+        found = []
+        for descriptor in Path(f"/proc/{self.popen.pid}/fd").iterdir():
+            # A descriptor may be closed while they are listed.
+            with suppress(FileNotFoundError):
+                if name in str(descriptor.readlink()):
+                    found.append(descriptor)
+        return found
+
     def error(self) -> str:
         """Wait for a failure, and return its one message, which must be the last line."""
         assert self.popen.wait(TIMEOUT) == 1, self.stderr

@@ -4,7 +4,6 @@ The CPU backend imitates a GPU's buffer. With OMNI_TEST_DEVICE=cuda the copies a
 """
 
 import re
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -29,7 +28,7 @@ def least_cap(folder, *flags):
 
 def host_copy(server):
     """Return the file in which a launch keeps its streamed weights."""
-    [file] = [fd for fd in Path(f"/proc/{server.popen.pid}/fd").iterdir() if "omni-weights" in str(fd.resolve())]
+    [file] = server.open_files("omni-weights")
     return file
 
 

@@ -31,6 +31,7 @@ use crate::tensor::value_bytes;
 pub(crate) const SHARED_BYTES: usize = 227 << 10;
 /// The width of a panel, which is the box that one TMA copy brings into shared memory.
 const PANEL_BYTES: usize = 128;
+const WARP: usize = 32;
 const WARPGROUP: usize = 128;
 /// A cluster lies within one of so many groups of multiprocessors.
 const GROUPS_OF_MULTIPROCESSORS: usize = 8;

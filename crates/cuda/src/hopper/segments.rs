@@ -2,13 +2,13 @@
 
 use omni_backend::{Backend, Precision, Result, Tensor};
 
+use super::WARP;
 use crate::kernels::{Argument, Grid};
 use crate::tensor::CodesView;
 use crate::{Cuda, GpuTensor};
 
 /// The columns of a segment.
 const SEGMENT: usize = 64;
-const WARP: usize = 32;
 
 /// Mirrors `Segments` in the kernels. The default stands for a result in bf16.
 #[derive(Clone, Copy, Default)]

@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Linear, Result, Tensor};
 
-use super::{Hopper, PANEL_BYTES, WARPGROUP, tensor_map};
+use super::{Hopper, PANEL_BYTES, WARP, WARPGROUP, tensor_map};
 use crate::kernels::{Argument, Grid};
 use crate::tensor::View;
 use crate::{Cuda, GpuTensor};
@@ -11,7 +11,6 @@ use crate::{Cuda, GpuTensor};
 const GROUPS: usize = 2;
 const GROUP_FEATURES: usize = 64;
 const STAGES: usize = 3;
-const WARP: usize = 32;
 /// The kernel's `TOKENS`. With twice as many, it is slower than cuBLASLt.
 pub(crate) const MOST_SHORT_ROWS: usize = 64;
 /// The largest cluster that every Hopper can run.

@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUtensorMap;
 use omni_backend::{Precision, Result, Tensor};
 
-use super::{Hopper, PANEL_BYTES, WARPGROUP, tensor_map};
+use super::{Hopper, PANEL_BYTES, WARP, WARPGROUP, tensor_map};
 use crate::kernels::{Argument, Grid};
 use crate::ops::{SHRINK_JOBS, ShrinkJob};
 use crate::tensor::{CodesView, value_bytes};
@@ -17,7 +17,6 @@ const BLOCK_BYTES: usize = 110 << 10;
 const BLOCKS: usize = 2;
 /// The columns that a tile may have.
 const WIDTHS: [usize; 4] = [32, 64, 96, 192];
-const WARP: usize = 32;
 
 /// Mirrors `Operands` in the kernel.
 #[repr(C, align(128))]
