@@ -20,15 +20,7 @@
 // One block a row, as `row.cuh` lays it out.
 #include "fp8.cuh"
 #include "int8.cuh"
-
-// Mirrors `NormArgs` in the cuda crate.
-struct Norm {
-    enum Kind { NONE, RMS, LAYER };
-
-    Matrix weight;
-    int kind;
-    float eps;
-};
+#include "norm.cuh"
 
 // This thread's part of the row, in f32.
 struct Values {

@@ -169,6 +169,11 @@ struct alignas(128) TensorMap {
                            "h"(u16((1 << BLOCKS) - 1)) : "memory");
         }
     }
+
+    // Starts to bring a panel into L2.
+    INLINE void prefetch(int row, int byte) const {
+        asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(this), "r"(byte), "r"(row));
+    }
 };
 
 // TMA's descriptor of a matrix of bf16, which writes one panel of 16 rows at a time. The cuda crate's `result_map` makes it.

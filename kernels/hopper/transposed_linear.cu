@@ -12,18 +12,16 @@
 // The kernel is persistent. Each thread block has three kinds of warp:
 //
 // - One issues copies. In a cluster of two BLOCKS, whose tiles have the same tokens, each block fetches half of those for both.
-// - Two warpgroups multiply 64 rows of W each. They round a tile's sums to bf16, and put them in a *tray*, a token to a row.
+// - Two warpgroups multiply 64 rows of W each. They round a tile's sums to bf16, and put them in the tray.
 // - Three warps finish the tray while the next tile is multiplied, and the warpgroups help them with the last tile. They apply
 //   SwiGLU, or nothing, or the work of `qk_norm_rope.cu` for heads of 128 and adjacent pairs.
 #include "rope.cuh"
-#include "wgmma.cuh"
+#include "transposed.cuh"
 
 // `hopper/transposed_linear.rs` in the cuda crate mirrors these.
-constexpr int GROUPS = 2, GROUP_FEATURES = 64, JOBS = 8;
+constexpr int GROUPS = 2, JOBS = 8;
 
 constexpr int FINISHING_WARPS = 3, MULTIPLYING_WARPS = 4 * GROUPS;
-// The ring's size: a power of two that is no less than the stages of any tile.
-constexpr int SLOTS = 4;
 
 // Mirrors `Job` in the cuda crate.
 struct Job {
@@ -85,14 +83,15 @@ struct Layer {
     };
     using Tray = Panel<TOKENS>[GROUPS];
     static constexpr int STAGES = (SHARED_BYTES - sizeof(Tray) - 1) / sizeof(Stage);
+    using Ring = SkippingRing<STAGES, BLOCKS>;
 
     struct Shared {
         Stage stages[STAGES];
         Tray tray;
-        Ring<SLOTS, BLOCKS> ring;
+        Ring ring;
         Barrier tray_filled, tray_emptied;
     };
-    static_assert(STAGES <= SLOTS && sizeof(Shared) <= SHARED_BYTES);
+    static_assert(sizeof(Shared) <= SHARED_BYTES);
 
     const Operands& op;
     Shared& shared;
@@ -125,9 +124,6 @@ struct Layer {
         return {job, row * TOKENS + (half < 0 ? 0 : half % 2 * NARROW), col, half >= 0};
     }
 
-    // The ring's item after `item`. It skips the slots that have no stage, since dividing by three stages would hold up each step.
-    static INLINE u32 next(u32 item) { return item + (item % SLOTS == STAGES - 1 ? SLOTS - STAGES + 1 : 1); }
-
     INLINE void fetch() {
         const int first_token = blockIdx.x % BLOCKS * (TOKENS - FETCHED);
         u32 item = 0;
@@ -137,8 +133,8 @@ struct Layer {
 #pragma unroll 1
             for (const Job* term = &own.job; term < &own.job + op.terms; ++term) {
 #pragma unroll 1
-                for (int byte = 0; byte < term->steps * PANEL_BYTES; byte += PANEL_BYTES, item = next(item)) {
-                    Stage& stage = shared.stages[item % SLOTS];
+                for (int byte = 0; byte < term->steps * PANEL_BYTES; byte += PANEL_BYTES, item = Ring::next(item)) {
+                    Stage& stage = shared.stages[Ring::stage(item)];
                     Barrier& landed = shared.ring.produce(item, sizeof(stage.w) + fetchers * FETCHED * PANEL_BYTES);
                     UNROLLED(group, GROUPS) term->w.load(&stage.w[group], own.first_weight(group), byte, landed);
                     if (blockIdx.x % BLOCKS < fetchers) term->x.load<BLOCKS>(stage.x.bytes[first_token], own.top + first_token, byte, landed);
@@ -154,9 +150,7 @@ struct Layer {
         // The rounds that it has done, and whether the next one's tile is narrow.
         int done;
         bool is_narrow;
-        // The ring's next item, and whether it has landed.
-        u32 item;
-        bool has_landed;
+        Cursor cursor;
     };
 
     // Multiplies each tile, and leaves it in the tray.
@@ -173,20 +167,9 @@ struct Layer {
         const Operand first_w(&shared.stages[0].w[warp / 4]), first_x(&shared.stages[0].x);
         // Each tile's first MMA overwrites the sums. But NVRTC 12.4 makes every MMA wait if they start undefined.
         float sums[(IS_NARROW ? NARROW : TOKENS) / 2] = {};
-        u32 running = 0;
-        // The tensor cores would wait for any long pause between two steps. So a step asks the next one's barrier, which takes
-        // 100 cycles to answer even when it is ready, and frees the stage of the one before, both among its own MMAs.
         const auto step = [&](bool is_first) {
-            const Operand w = first_w.in_stage<Stage>(at.item % SLOTS), x = first_x.in_stage<Stage>(at.item % SLOTS);
-            const auto part = [&](int index) { mma(sums, w.at(index * MMA_BYTES), x.at(index * MMA_BYTES), index > 0 || !is_first); };
-            if (__builtin_expect(!at.has_landed, false)) shared.ring.acquire(at.item);
-            const u32 previous = running;
-            running = at.item, at.item = next(at.item);
-            begin_mmas();
-            part(0), commit_mmas(), await_mmas<1>();
-            if (!is_first) shared.ring.release(previous);
-            part(1), at.has_landed = shared.ring.try_acquire(at.item);
-            part(2), part(3), commit_mmas();
+            const u32 stage = Ring::stage(at.cursor.item);
+            at.cursor.step(shared.ring, sums, first_w.in_stage<Stage>(stage), first_x.in_stage<Stage>(stage), is_first);
         };
         for (; at.done < rounds && at.is_narrow == IS_NARROW; ++at.done) {
             step(true);
@@ -199,25 +182,10 @@ struct Layer {
             for (int later = 1; later < op.steps; ++later) step(false);
             shared.tray_emptied.wait(~at.done & 1);
             finish_mmas(sums);
-            shared.ring.release(running);
-            fill_tray(warp, sums, biases);
+            shared.ring.release(at.cursor.running);
+            fill_tray<!GATED>(shared.tray, warp, sums, biases);
+            shared.tray_filled.arrive();
         }
-    }
-
-    // Puts a warp's 16 features in the tray. A lane has two of them, each with its bias.
-    template <int COUNT>
-    INLINE void fill_tray(int warp, const float (&sums)[COUNT], const u16 (&biases)[2]) {
-        // Of each eight tokens, the lane gives the address of one's first eight features, or of its second eight.
-        const u32 lane = threadIdx.x % 32, spot = shared_address(&shared.tray[warp / 4].piece(lane % 8, warp % 4 * 2 + lane / 8 % 2));
-        UNROLLED(octet, COUNT / 4) {
-            const auto pair = [&](int half) {
-                const float first = sums[4 * octet + 2 * half], second = sums[4 * octet + 2 * half + 1], bias = widen(biases[half]);
-                return GATED ? pack(first, second) : pack(first + bias, second + bias);
-            };
-            asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
-                         ::"r"(spot + octet * u32(sizeof(Panel<8>))), "r"(pair(0)), "r"(pair(1)) : "memory");
-        }
-        shared.tray_filled.arrive();
     }
 
     // Writes the share of one `warp`, among so many WARPS, of the tile in the tray. A lane has eight columns.

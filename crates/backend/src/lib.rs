@@ -37,8 +37,8 @@ pub use dtype::Dtype;
 pub use error::{Error, Result};
 pub use operands::{
     Activation, Attention, AttentionOutput, Conv, Epilogue, Fade, FeatureMap, Gate, GroupNorm, Linear, Modulation,
-    Norm, NormKind, PIXEL_CHANNELS, Partial, Patches, Posterior, QkNormRope, Rescale, Residual, RopeJob, RopePairs,
-    RotatedJob,
+    Norm, NormKind, NormingLinear, PIXEL_CHANNELS, Partial, Patches, Posterior, QkNormRope, Rescale, Residual, RopeJob,
+    RopePairs, RotatedJob,
 };
 pub use operation::{AttentionShape, LinearShape, Operation, WIDE_HEAD_SCORES};
 pub use overlap::Overlap;
@@ -214,6 +214,12 @@ pub trait Backend: 'static {
         _packing: &Packing,
     ) -> Result<bool> {
         Ok(false)
+    }
+
+    /// [`linear_of_pieces`](Self::linear_of_pieces) and then [`add_norm`](Self::add_norm) in one kernel. Every view of the stream sees
+    /// the sum, and the result is its norm in the model precision. Does nothing and returns `None` where separate kernels are quicker.
+    fn try_norming_linear(&self, _op: &NormingLinear<'_, Self::Tensor>) -> Result<Option<Self::Tensor>> {
+        Ok(None)
     }
 
     /// `x * sigmoid(x)`.

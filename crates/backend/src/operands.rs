@@ -105,6 +105,25 @@ impl<T> Residual<T> {
     }
 }
 
+/// A sublayer's last linear layer, and all that follows it up to the next sublayer's input. The tokens are those of one sequence.
+#[derive(Debug)]
+pub struct NormingLinear<'a, T> {
+    /// The residual stream, which gets `gate * output_norm(x Wᵀ + b)` added in place.
+    pub stream: &'a T,
+    /// The layer's input `x`, in pieces that lie side by side.
+    pub pieces: &'a [T],
+    /// W and b.
+    pub layer: &'a Linear<T>,
+    /// See [`Residual::norm`].
+    pub output_norm: Option<&'a Norm<T>>,
+    /// See [`Residual::gate`].
+    pub gate: Option<&'a Gate<T>>,
+    /// The norm by which the next sublayer reads the stream.
+    pub norm: &'a Norm<T>,
+    /// What follows that norm.
+    pub modulation: Option<&'a Modulation<T>>,
+}
+
 /// A factor for each feature of each sequence.
 #[derive(Clone, Debug)]
 pub struct Gate<T> {

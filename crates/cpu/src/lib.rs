@@ -15,9 +15,9 @@ mod weights;
 
 use omni_backend::{
     Attention, AttentionShape, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, Gate, GroupNorm,
-    HostWeight, Linear, Modulation, Norm, NormKind, OpTime, Operation, Packed, Packing, Partial, Patches, Posterior,
-    Precision, QkNormRope, Rescale, Residual, Result, RotatedJob, Shrink, Tensor, Unscaled, Update, Weight,
-    WeightBuffer, free_host_bytes,
+    HostWeight, Linear, Modulation, Norm, NormKind, NormingLinear, OpTime, Operation, Packed, Packing, Partial,
+    Patches, Posterior, Precision, QkNormRope, Rescale, Residual, Result, RotatedJob, Shrink, Tensor, Unscaled, Update,
+    Weight, WeightBuffer, free_host_bytes,
 };
 use rayon::prelude::*;
 
@@ -148,6 +148,15 @@ impl Backend for Cpu {
         let gate = Some(Gate { values: gate.clone(), tanh: false });
         let residual = Residual { gate, ..Residual::plain(self.linear_unscaled(x, layer)?) };
         stream.assign(&self.add(stream, &residual, packing)?).map(|()| true)
+    }
+
+    /// And of this.
+    fn try_norming_linear(&self, op: &NormingLinear<'_, Matrix>) -> Result<Option<Matrix>> {
+        let output = self.linear_of_pieces(op.pieces, op.layer)?;
+        let residual = Residual { norm: op.output_norm.cloned(), gate: op.gate.cloned(), ..Residual::plain(output) };
+        let packing = &Packing::new([op.stream.rows()]);
+        op.stream.assign(&self.add(op.stream, &residual, packing)?)?;
+        self.norm(op.stream, op.norm, op.modulation, packing, Precision::Model).map(Some)
     }
 
     /// The answer changes only the order of the work. This gives the tests' tiny sequences both orders.

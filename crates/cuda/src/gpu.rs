@@ -64,6 +64,11 @@ impl Gpu {
         self.exchanging.load(Ordering::Relaxed)
     }
 
+    /// Whether such work has *company*, because it runs beside an exchange or is [minor](omni_backend::Backend::as_minor).
+    pub fn has_company(&self) -> bool {
+        self.is_exchanging() || self.streams.is_minor()
+    }
+
     /// The multiprocessors that no exchange can keep from such work.
     pub fn free_multiprocessors(&self) -> usize {
         let held = if self.is_exchanging() { self.exchange_multiprocessors } else { 0 };

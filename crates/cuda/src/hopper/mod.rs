@@ -5,6 +5,7 @@ mod attention;
 mod conv;
 mod linear;
 mod lots;
+mod norming_linear;
 mod quantized_attention;
 mod segments;
 mod short_linear;
@@ -12,10 +13,13 @@ mod shrink;
 mod tiles;
 mod transposed_linear;
 
+use std::cell::Cell;
+
 use cudarc::driver::{result, sys};
 use omni_backend::{Result, Tensor};
 
 pub(crate) use self::linear::{Finish, MOST_UPDATES, linear_tiling};
+pub(crate) use self::norming_linear::{MOST_NORMING_PIECES, NormingKernel};
 pub(crate) use self::segments::Segments;
 pub(crate) use self::short_linear::MOST_SHORT_ROWS;
 pub(crate) use self::tiles::{QUERIES as GROUP_QUERIES, Results, TILE_QUERIES};
@@ -49,6 +53,9 @@ pub(crate) struct Hopper {
     counter: Allocation,
     /// Where those thread blocks hand each other the sums of tiles that are in [`lots`].
     handovers: Allocation,
+    /// Where the norming GEMM's thread blocks post their rows' moments, and which half of that its next launch is to use.
+    boards: Allocation,
+    board_turn: Cell<usize>,
 }
 
 impl Hopper {
@@ -61,7 +68,8 @@ impl Hopper {
             Ok(room)
         };
         let (counter, handovers) = (filled(size_of::<u32>(), 0)?, filled(lots::HANDOVER_BYTES, !0)?);
-        Ok(Self { multiprocessors: gpu.multiprocessors, counter, handovers })
+        let boards = filled(norming_linear::BOARD_BYTES, !0)?;
+        Ok(Self { multiprocessors: gpu.multiprocessors, counter, handovers, boards, board_turn: Cell::new(0) })
     }
 }
 

@@ -10,8 +10,9 @@ use crate::tensor::View;
 use crate::{Cuda, GpuTensor};
 
 const GROUPS: usize = 2;
-/// The rows of W that one warpgroup multiplies, and those of a tile.
-const GROUP_FEATURES: usize = 64;
+/// The rows of W that one warpgroup multiplies.
+pub(super) const GROUP_FEATURES: usize = 64;
+/// Those of a tile.
 const FEATURES: usize = GROUPS * GROUP_FEATURES;
 /// The most jobs that one launch takes.
 const JOBS: usize = 8;

@@ -5,7 +5,8 @@
 //! that fills a Hopper has a GEMM of its own, as has one of very few rows, and INT8 on every GPU.
 
 use omni_backend::{
-    Activation, Backend, Epilogue, Linear, LinearShape, Packing, Precision, QkNormRope, Result, Tensor, Update,
+    Activation, Backend, Epilogue, Linear, LinearShape, NormingLinear, Packing, Precision, QkNormRope, Result, Tensor,
+    Update,
 };
 
 use super::expand::expand;
@@ -20,8 +21,8 @@ use crate::{Cuda, GpuTensor};
 pub(super) fn linear(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, epilogue: Epilogue) -> Result<GpuTensor> {
     let Epilogue { activation, precision } = epilogue;
     let shape = LinearShape::of(layer, epilogue);
-    match cuda.gpu.routes.linear(&shape, x.rows())? {
-        _ if cuda.gpu.routes.is_short(&shape, x.rows(), cuda.gpu.streams.is_minor() || cuda.gpu.is_exchanging()) => {
+    match cuda.gpu.routes.linear(&shape, x.rows(), cuda.gpu.has_company())? {
+        LinearRoute::Short => {
             let out = cuda.empty(x.rows(), activation.width(shape.outputs), precision)?;
             cuda.hopper().short_linear(cuda, &out, x, layer, activation == Activation::Swiglu).map(|()| out)
         }
@@ -88,6 +89,9 @@ pub(super) fn rotated(
 }
 
 pub(super) fn of_pieces(cuda: &Cuda, pieces: &[GpuTensor], layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
+    if let [whole] = pieces {
+        return unscaled(cuda, whole, layer);
+    }
     transposed::try_pieces(cuda, pieces, layer)?.map_or_else(|| unscaled(cuda, &cuda.side_by_side(pieces)?, layer), Ok)
 }
 
@@ -112,6 +116,15 @@ pub(super) fn try_adding(
         )?;
     }
     Ok(is_fused)
+}
+
+pub(super) fn try_norming(cuda: &Cuda, op: &NormingLinear<'_, GpuTensor>) -> Result<Option<GpuTensor>> {
+    let (shape, rows) = (LinearShape::of(op.layer, Epilogue::NONE), op.stream.rows());
+    let (pieces, norms_output) = (op.pieces.len(), op.output_norm.is_some());
+    let kernel = cuda.gpu.routes.norming_kernel(&shape, rows, pieces, norms_output, cuda.gpu.has_company());
+    let Some(kernel) = kernel else { return Ok(None) };
+    let normed = cuda.empty(rows, shape.outputs, Precision::Model)?;
+    cuda.hopper().norming_linear(cuda, &normed, op, kernel).map(|()| Some(normed))
 }
 
 fn on_hopper(
@@ -141,12 +154,11 @@ pub(super) fn number_of(activation: Activation) -> i32 {
 
 pub(super) fn unscaled(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>) -> Result<GpuTensor> {
     let shape = LinearShape::of(layer, Epilogue::NONE);
-    cuda.gpu.routes.linear(&shape, x.rows())?;
-    if shape.precision == Precision::Fp8 {
-        with_blas(cuda, x, layer, false)
-    } else {
-        linear(cuda, x, layer, Epilogue::NONE)
+    if shape.precision != Precision::Fp8 {
+        return linear(cuda, x, layer, Epilogue::NONE);
     }
+    cuda.gpu.routes.check_linear(&shape)?;
+    with_blas(cuda, x, layer, false)
 }
 
 /// In FP8, the result carries the scales and the bias that are still to be applied, and `gelu` must be false.

@@ -19,12 +19,13 @@ use std::ops::Range;
 
 use omni_backend::{
     Attention, AttentionOutput, Backend, Conv, DeviceInfo, Epilogue, Error, Fade, FeatureMap, Fence, GroupNorm,
-    HostWeight, Linear, Modulation, Norm, OpTime, Operation, Overlap, Packed, Packing, Partial, Patches, Posterior,
-    Precision, QkNormRope, Rescale, Residual, Result, RopeJob, RotatedJob, Shrink, Tensor, Unscaled, Update, Weight,
-    WeightBuffer,
+    HostWeight, Linear, Modulation, Norm, NormingLinear, OpTime, Operation, Overlap, Packed, Packing, Partial, Patches,
+    Posterior, Precision, QkNormRope, Rescale, Residual, Result, RopeJob, RotatedJob, Shrink, Tensor, Unscaled, Update,
+    Weight, WeightBuffer,
 };
 
 pub(crate) use self::conv::{Convolution, Sweep};
+pub(crate) use self::norm::NormArgs;
 pub(crate) use self::shrink::{SHRINK_JOBS, ShrinkJob};
 pub(crate) use self::wide_head::WideHeadTile;
 use crate::memory::{load_weights, weight_buffer};
@@ -156,6 +157,10 @@ impl Backend for Cuda {
         packing: &Packing,
     ) -> Result<bool> {
         linear::try_adding(self, stream, x, layer, gate, packing)
+    }
+
+    fn try_norming_linear(&self, op: &NormingLinear<'_, GpuTensor>) -> Result<Option<GpuTensor>> {
+        linear::try_norming(self, op)
     }
 
     fn silu(&self, x: &GpuTensor) -> Result<GpuTensor> {

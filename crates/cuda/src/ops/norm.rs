@@ -7,10 +7,10 @@ use crate::routes::check_norm;
 use crate::tensor::{Starts, View};
 use crate::{Cuda, GpuTensor};
 
-/// Mirrors `Norm` in `kernels/add_norm.cu`. The default is no norm.
+/// Mirrors `Norm` in `kernels/norm.cuh`. The default is no norm.
 #[derive(Default)]
 #[repr(C)]
-struct NormArgs {
+pub(crate) struct NormArgs {
     weight: View,
     kind: i32,
     eps: f32,
@@ -19,7 +19,7 @@ struct NormArgs {
 impl Argument for NormArgs {}
 
 impl NormArgs {
-    fn new(norm: Option<&Norm<GpuTensor>>, width: usize) -> Result<Self> {
+    pub fn new(norm: Option<&Norm<GpuTensor>>, width: usize) -> Result<Self> {
         let Some(norm) = norm else { return Ok(Self::default()) };
         let kind = match norm.kind {
             NormKind::Rms => 1,

@@ -14,6 +14,7 @@
 //! | That or SwiGLU in bf16, where those tiles do not fill the GPU | `hopper/transposed_linear.cu`, if its own do | As above | The same |
 //! | A layer in bf16 whose input is in pieces | `hopper/transposed_linear.cu`, likewise | A copy, then the layer | The same |
 //! | A feed-forward's last layer, and its gated add | `hopper/adding_linear.cu`, likewise | The layer, then `add_norm.cu` | The same |
+//! | A sublayer's last layer in bf16, its add and the next norm | `hopper/norming_linear.cu`, if one wave of its tiles fills the GPU | As in the row above | The same |
 //! | Shrinking an input for adapters | `hopper/shrink.cu` from 2,048 rows on | `shrink.cu` | The same |
 //! | A layer with adapters, after that or `mix.cu` | `hopper/updated_linear.cu`, if its tiles fill the GPU | The layer, then `expand.cu` | The same |
 //! | Unmasked attention with heads of 128 | `hopper/attention.cu` | `attention.cu` | cuDNN beyond 512 keys |
@@ -27,39 +28,23 @@
 //!
 //! Two routes of one operation round differently. So [batch-invariant](Routes::batch_invariant) routes never depend on the
 //! rows of a pass. Hopper's GEMM then takes SwiGLU and adapters at every size, and GELU, RoPE, adding and rounding to FP8
-//! at none. The transposed and the short GEMM take nothing. Attention neither rounds nor divides keys. cuBLASLt
-//! keeps to one order of its sums.
+//! at none. The transposed, the norming and the short GEMM take nothing. Attention neither rounds nor divides keys.
+//! cuBLASLt keeps to one order of its sums.
+
+mod linear;
 
 use std::ops::RangeInclusive;
 
-use omni_backend::{Activation, AttentionShape, Error, LinearShape, Operation, Precision, Result, RopePairs};
+use omni_backend::{AttentionShape, Error, Operation, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::hopper::{self, Multiprocessors, TransposedKind, TransposedTiling};
+pub(crate) use self::linear::{LinearRoute, ShrinkRoute, UpdateRoute};
+use crate::hopper;
 
 /// Kernels read and write this many values at a time.
 pub(crate) const VECTOR: usize = 8;
 /// Up to this many keys, one launch for the whole batch beats cuDNN's call for each sequence. Every prompt is this short.
 const FEW_KEYS: usize = 512;
-/// Below these shares of useful work in Hopper's GEMM, cuBLASLt and any further pass over the product are quicker. The
-/// small gains are those of GELU and of RoPE in bf16. Judge a change by whole requests: at the power limit, a kernel that is
-/// quicker alone can lower the clock for all the others.
-const LEAST_USE_FOR_SMALL_GAIN: f64 = 0.95;
-const LEAST_SWIGLU_USE: f64 = 0.92;
-const LEAST_ROPE_USE: f64 = 0.9;
-const LEAST_ADDING_USE: f64 = 0.93;
-const LEAST_ROUNDING_USE: f64 = 0.88;
-/// Beside an exchange cuBLASLt runs without clusters of thread blocks and is slower, so our GEMM wins at a lower use.
-const LEAST_ROPE_USE_BESIDE_EXCHANGE: f64 = 0.85;
-const LEAST_UPDATED_USE: f64 = 0.85;
-/// The same for the transposed GEMM. Its gain is large beside an exchange, and where it saves a copy of its input.
-const LEAST_TRANSPOSED_USE: f64 = 0.92;
-const LEAST_TRANSPOSED_USE_FOR_LARGE_GAIN: f64 = 0.82;
-/// With more rows, a GEMM whose thread blocks start at different times loses more than it gains: they no longer read the same
-/// weights at the same time.
-const MOST_STAGGERED_ROWS: usize = 2100;
-/// Fewer rows than these would leave most of the GPU idle in `hopper/shrink.cu`.
-const LEAST_SHRUNK_ROWS: usize = 2048;
 /// With fewer rows, a pass of `activate.cu` over attention's output is too short to be worth looser scales.
 const LEAST_ROUNDED_ROWS: usize = 2048;
 /// With fewer scores, a second launch of `hopper/attention.cu` costs about as much as it could hide.
@@ -68,8 +53,6 @@ const LEAST_HIDING_SCORES: usize = 15 << 20;
 const SCORES_PER_EXCHANGE: usize = 21 << 20;
 /// Those that it computes while one head of one token travels at 200 GB/s.
 const SCORES_PER_HEAD_SENT: usize = 1400;
-/// With more rows, a layer on the side stream takes longer over its arithmetic than over its weights, and needs the whole GPU.
-const MOST_SQUEEZED_ROWS: usize = 128;
 /// The widest rows that one block of threads can hold: in `activate.cu` and `quantize_int8.cu`, in `add_norm.cu`, and in
 /// `group_norm.cu`.
 const WIDEST_ACTIVATION: usize = 32_768;
@@ -135,20 +118,6 @@ pub struct Routes {
     multiprocessors: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum LinearRoute {
-    /// cuBLASLt, which also adds the bias and applies GELU in bf16.
-    Blas,
-    /// cuBLASLt, and then a pass of `activate.cu` for FP8's scales, the activation and the rounding.
-    BlasThenActivate,
-    /// `hopper/linear.cu`, for SwiGLU, or for an activation that it also [rounds](Routes::rounds_in_gemm).
-    Hopper,
-    /// For GELU in bf16: `hopper/linear.cu`, unless an exchange holds some multiprocessors, and then cuBLASLt.
-    HopperOrBlas,
-    /// `int8_gemm.cu`, which applies the scales, the bias and the activation itself.
-    Int8,
-}
-
 /// Which of cuBLASLt's kernels a product may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum BlasRoute {
@@ -169,24 +138,6 @@ impl BlasRoute {
     pub fn fixes_order(self) -> bool {
         matches!(self, Self::PinnedOrder | Self::Pinned)
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ShrinkRoute {
-    Hopper,
-    /// `shrink.cu`, which runs on every GPU.
-    Portable,
-    /// `shrink.cu` with one tile at every size, since its tiles differ in the order of their sums.
-    PortableOneTile,
-}
-
-/// The routes of a linear layer that adapters update.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum UpdateRoute {
-    /// `hopper/updated_linear.cu`, which adds the updates as it multiplies.
-    Hopper,
-    /// The layer's own route without its activation, and then `expand.cu`.
-    Expand,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -264,7 +215,7 @@ impl Routes {
             return Err(Error::Device(format!("{} {problem}", self.name)));
         }
         operations.iter().try_for_each(|operation| match *operation {
-            Operation::Linear { shape, .. } => self.linear(&shape, 1).map(drop),
+            Operation::Linear { shape, .. } => self.check_linear(&shape),
             Operation::Attention(shape) => self.attention(&shape, 1..=1).map(drop),
             Operation::BiasedAttention { head_size } => check_biased_attention(head_size),
             Operation::Conv { inputs, outputs } => self.conv(inputs, outputs).map(drop),
@@ -272,41 +223,6 @@ impl Routes {
             Operation::QkNormRope { head_size } => check_rope(head_size),
             Operation::GroupNorm { channels } => check_group_norm(channels),
         })
-    }
-
-    pub(crate) fn linear(&self, shape: &LinearShape, rows: usize) -> Result<LinearRoute> {
-        let &LinearShape { inputs, outputs, precision, bias, epilogue } = shape;
-        let (activation, width) = (epilogue.activation, epilogue.activation.width(outputs));
-        [inputs, width].into_iter().try_for_each(check_alignment)?;
-        if precision == Precision::Int8 {
-            return check_width(inputs, WIDEST_ACTIVATION).map(|()| LinearRoute::Int8);
-        }
-        if precision == Precision::Fp8 {
-            if !self.has(Generation::has_fp8) {
-                let remedy = "replace --quantization fp8 with --quantization int8";
-                return Err(self.lacks(Generation::has_fp8, "FP8", "an Ada or later", remedy));
-            }
-            // `activate.cu` rounds an input that does not come in FP8.
-            check_width(inputs, WIDEST_ACTIVATION)?;
-        } else if activation != Activation::Swiglu {
-            let is_quicker = activation == Activation::Gelu
-                && !self.batch_invariant
-                && self.takes_hopper_gemm(shape, rows, false, LEAST_USE_FOR_SMALL_GAIN);
-            return Ok(if is_quicker { LinearRoute::HopperOrBlas } else { LinearRoute::Blas });
-        }
-        check_width(width, WIDEST_ACTIVATION)?;
-        let rounds = self.rounds_in_gemm(shape);
-        let suits = if activation == Activation::Swiglu { !bias } else { rounds };
-        let least_use = if rounds { LEAST_ROUNDING_USE } else { LEAST_SWIGLU_USE };
-        let fused = suits && self.takes_hopper_gemm(shape, rows, false, least_use);
-        Ok(if fused { LinearRoute::Hopper } else { LinearRoute::BlasThenActivate })
-    }
-
-    /// Whether Hopper's GEMM, if it runs the layer, also rounds the result to FP8. It picks other scales than `activate.cu`.
-    pub(crate) fn rounds_in_gemm(&self, &LinearShape { precision, epilogue, .. }: &LinearShape) -> bool {
-        [precision, epilogue.precision] == [Precision::Fp8; 2]
-            && epilogue.activation != Activation::None
-            && !self.batch_invariant
     }
 
     /// Whether Hopper's attention rounds so many `rows` of its output to FP8, in the way that the GEMM does.
@@ -328,126 +244,9 @@ impl Routes {
         if self.divides_keys() && queries * scores >= LEAST_HIDING_SCORES { queries } else { 0 }
     }
 
-    /// Whether Hopper's GEMM can run the layer, with more than `least_use` of its work useful. Batch-invariant routes
-    /// accept any share. Only a `plain` layer, with neither an activation nor RoPE, may have narrow tiles.
-    fn takes_hopper_gemm(&self, shape: &LinearShape, rows: usize, plain: bool, least_use: f64) -> bool {
-        let used = || hopper::linear_tiling(rows, shape.outputs, plain, self.multiprocessors).used;
-        self.uses_hopper_kernels() && used() > if self.batch_invariant { 0.0 } else { least_use }
-    }
-
-    /// Whether Hopper's GEMM normalises and rotates a QKV projection's `heads`, given their size and their pairs.
-    pub(crate) fn fuses_rope(
-        &self,
-        shape: &LinearShape,
-        rows: usize,
-        updates: usize,
-        heads: (usize, RopePairs),
-        multiprocessors_beside_exchange: Option<usize>,
-    ) -> bool {
-        let suits = heads == (128, RopePairs::Adjacent)
-            && shape.precision != Precision::Int8
-            && updates <= hopper::MOST_UPDATES
-            && !self.batch_invariant;
-        if let Some(multiprocessors) = multiprocessors_beside_exchange {
-            let used = || hopper::linear_tiling(rows, shape.outputs, false, multiprocessors).used;
-            return suits && self.uses_hopper_kernels() && used() > LEAST_ROPE_USE_BESIDE_EXCHANGE;
-        }
-        let is_small_gain = shape.precision == Precision::Model && updates == 0;
-        let least_use = if is_small_gain { LEAST_USE_FOR_SMALL_GAIN } else { LEAST_ROPE_USE };
-        suits && self.takes_hopper_gemm(shape, rows, false, least_use)
-    }
-
-    /// The tiling in which Hopper's transposed GEMM runs layers in bf16, if it is the quickest. Those have so many rows and outputs
-    /// each.
-    pub(crate) fn transposed_tiling(
-        &self,
-        layers: &[[usize; 2]],
-        kind: TransposedKind,
-        multiprocessors: Multiprocessors,
-    ) -> Option<TransposedTiling> {
-        let is_beside_exchange = multiprocessors.free < self.multiprocessors;
-        let least_use = if is_beside_exchange || kind == TransposedKind::Terms {
-            LEAST_TRANSPOSED_USE_FOR_LARGE_GAIN
-        } else {
-            LEAST_TRANSPOSED_USE
-        };
-        let best = || TransposedTiling::best(layers, kind, multiprocessors);
-        (self.uses_hopper_kernels() && !self.batch_invariant).then(best)?.filter(|tiling| tiling.used > least_use)
-    }
-
-    /// The same within a staggered overlap, where clusters may take [all](Multiprocessors::all_paired) the free multiprocessors. That
-    /// changes the tiles and never the route, since streamed weights are not staggered and must give the same bits.
-    pub(crate) fn staggered_tiling(
-        &self,
-        layers: &[[usize; 2]],
-        kind: TransposedKind,
-        multiprocessors: Multiprocessors,
-    ) -> Option<TransposedTiling> {
-        self.transposed_tiling(layers, kind, multiprocessors)?;
-        TransposedTiling::best(layers, kind, multiprocessors.all_paired())
-    }
-
-    /// See [`Backend::staggers_projections`](omni_backend::Backend::staggers_projections). The exchange leaves so many
-    /// multiprocessors `free`. Both calls must be one kernel, or a pass for RoPE would wait behind the other's GEMM.
-    pub(crate) fn staggers_projections(&self, [first, second]: [&[[usize; 2]]; 2], free: usize) -> bool {
-        let is_one_kernel = |layers, is_staggered| {
-            let multiprocessors = Multiprocessors::new(self.multiprocessors, free, is_staggered);
-            self.transposed_tiling(layers, TransposedKind::Rope, multiprocessors).is_some()
-        };
-        first.iter().all(|&[rows, _]| rows <= MOST_STAGGERED_ROWS)
-            && is_one_kernel(first, false)
-            && is_one_kernel(second, true)
-    }
-
-    /// Whether Hopper's GEMM adds a layer's gated result to the residual stream. That saves nothing in attention's output layer,
-    /// which has no more inputs than outputs.
-    pub(crate) fn adds_in_gemm(&self, shape: &LinearShape, rows: usize) -> bool {
-        let suits = shape.inputs > shape.outputs && shape.precision != Precision::Int8 && !self.batch_invariant;
-        suits && self.takes_hopper_gemm(shape, rows, false, LEAST_ADDING_USE)
-    }
-
-    /// Whether Hopper's short GEMM runs a layer. One that `has_company`, as minor work or beside an exchange, keeps to cuBLASLt, which can do
-    /// with fewer multiprocessors and without clusters.
-    pub(crate) fn is_short(&self, shape: &LinearShape, rows: usize, has_company: bool) -> bool {
-        let &LinearShape { inputs, outputs, precision, epilogue, .. } = shape;
-        let suits = [precision, epilogue.precision] == [Precision::Model; 2] && epilogue.activation != Activation::Gelu;
-        let is_short = (1..=hopper::MOST_SHORT_ROWS).contains(&rows) && inputs * outputs > 0;
-        suits && is_short && self.uses_hopper_kernels() && !has_company && !self.batch_invariant
-    }
-
-    /// For a linear layer, whose `rows` may belong to several sequences. Minor work usually runs on the side stream.
-    pub(crate) fn layer_product(&self, rows: usize, is_minor: bool) -> BlasRoute {
-        match (self.batch_invariant, self.uses_hopper_kernels()) {
-            (false, true) if is_minor && rows <= MOST_SQUEEZED_ROWS => BlasRoute::Squeezed,
-            (false, _) => BlasRoute::Quickest,
-            (true, true) => BlasRoute::PinnedOrder,
-            (true, false) => BlasRoute::Pinned,
-        }
-    }
-
     /// For the two products of [`AttentionRoute::Gemms`], whose shapes are one picture's own.
     pub(crate) fn wide_head_product(&self) -> BlasRoute {
         if self.batch_invariant { BlasRoute::ByShape } else { BlasRoute::Quickest }
-    }
-
-    /// `rows` are those of all the adapters together.
-    pub(crate) fn shrink(&self, rows: usize) -> ShrinkRoute {
-        if self.uses_hopper_kernels() && (rows >= LEAST_SHRUNK_ROWS || self.batch_invariant) {
-            ShrinkRoute::Hopper
-        } else if self.batch_invariant {
-            ShrinkRoute::PortableOneTile
-        } else {
-            ShrinkRoute::Portable
-        }
-    }
-
-    pub(crate) fn updated_linear(&self, shape: &LinearShape, rows: usize, updates: usize) -> UpdateRoute {
-        let gated_with_bias = shape.epilogue.activation == Activation::Swiglu && shape.bias;
-        let suits =
-            shape.precision != Precision::Int8 && !gated_with_bias && (1..=hopper::MOST_UPDATES).contains(&updates);
-        let plain = shape.epilogue.activation == Activation::None;
-        let fused = suits && self.takes_hopper_gemm(shape, rows, plain, LEAST_UPDATED_USE);
-        if fused { UpdateRoute::Hopper } else { UpdateRoute::Expand }
     }
 
     /// Whether each sequence takes the [route](Self::attention) that it would alone. Only cuDNN's depends on the lengths.

@@ -1,7 +1,8 @@
-use omni_backend::Epilogue;
+use omni_backend::{Activation, Epilogue, LinearShape, Precision, RopePairs};
 
 use super::Generation::{Ada, Ampere, Blackwell, GeforceBlackwell};
 use super::*;
+use crate::hopper::{Multiprocessors, TransposedKind};
 
 const DIT: AttentionShape =
     AttentionShape { heads: 30, kv_heads: 30, head_size: 128, causal: false, partial: false, quantized: false };
@@ -37,8 +38,8 @@ fn linear(shape: LinearShape) -> Operation {
 /// Every choice and refusal that depends on the GPU.
 fn choices(routes: &Routes) -> impl PartialEq + std::fmt::Debug + use<> {
     (
-        routes.linear(&SWIGLU, 4128).ok(),
-        routes.linear(&LinearShape { precision: Precision::Fp8, ..SWIGLU }, 4128).ok(),
+        routes.linear(&SWIGLU, 4128, false).ok(),
+        routes.linear(&LinearShape { precision: Precision::Fp8, ..SWIGLU }, 4128, false).ok(),
         routes.attention(&DIT, 4128..=4128).ok(),
         routes.attention(&AttentionShape { quantized: true, ..DIT }, 4128..=4128).ok(),
         routes.conv(128, 128).ok(),
@@ -49,9 +50,37 @@ fn choices(routes: &Routes) -> impl PartialEq + std::fmt::Debug + use<> {
 #[test]
 fn only_a_few_rows_in_bf16_without_company_take_hoppers_short_gemm() {
     let (hopper, fp8) = (gpu("H100"), LinearShape { precision: Precision::Fp8, ..SWIGLU });
-    assert_eq!([0, 1, 64, 65].map(|rows| hopper.is_short(&SWIGLU, rows, false)), [false, true, true, false]);
-    assert!(!hopper.is_short(&SWIGLU, 20, true) && !hopper.is_short(&fp8, 20, false));
-    assert!(!gpu("L40S").is_short(&SWIGLU, 20, false) && !hopper.batch_invariant(true).is_short(&SWIGLU, 20, false));
+    let is_short =
+        |routes: &Routes, shape, rows, company| routes.linear(shape, rows, company).unwrap() == LinearRoute::Short;
+    assert_eq!([0, 1, 64, 65].map(|rows| is_short(&hopper, &SWIGLU, rows, false)), [false, true, true, false]);
+    assert!(!is_short(&hopper, &SWIGLU, 20, true) && !is_short(&hopper, &fp8, 20, false));
+    assert!(
+        !is_short(&gpu("L40S"), &SWIGLU, 20, false) && !is_short(&hopper.batch_invariant(true), &SWIGLU, 20, false)
+    );
+}
+
+#[test]
+fn one_wave_of_tiles_in_bf16_without_company_takes_the_norming_gemm() {
+    let layer = |inputs, outputs| LinearShape { inputs, outputs, epilogue: Epilogue::NONE, ..SWIGLU };
+    let tokens = |(rows, inputs, outputs)| {
+        gpu("H100").norming_kernel(&layer(inputs, outputs), rows, 1, false, false).map(|kernel| kernel.tokens)
+    };
+    // Qwen-Image's two layers and Z-Image's, and then the shapes in `tests/twins/norming.rs`.
+    let real = [(1024, 3072, 3072), (1024, 12288, 3072), (1032, 3840, 3840), (1056, 10240, 3840)];
+    assert_eq!(real.map(tokens), [208, 128, 176, 176].map(Some));
+    let twins = [(1032, 528, 3840), (1024, 3080, 3072), (1020, 400, 3072), (1001, 3136, 3072), (2070, 40, 1536)];
+    assert_eq!(twins.map(tokens), [176, 128, 208, 128, 208].map(Some));
+    let ill_fitting = [(0, 3072, 3072), (900, 3072, 3072), (1057, 3840, 3840), (2048, 3072, 3072), (832, 4096, 4096)];
+    assert_eq!(ill_fitting.map(tokens), [None; 5]);
+
+    let (plain, hopper) = (layer(3072, 3072), gpu("H100"));
+    let takes =
+        |routes: &Routes, shape, pieces, company| routes.norming_kernel(shape, 1024, pieces, false, company).is_some();
+    let fp8 = LinearShape { precision: Precision::Fp8, ..plain };
+    assert!(takes(&hopper, &plain, 8, false) && !takes(&hopper, &plain, 9, false));
+    assert_eq!([1, 2].map(|pieces| hopper.norming_kernel(&plain, 1024, pieces, true, false).is_some()), [false, true]);
+    assert!(!takes(&hopper, &plain, 1, true) && !takes(&hopper, &fp8, 1, false));
+    assert!(!takes(&gpu("L40S"), &plain, 1, false) && !takes(&hopper.batch_invariant(true), &plain, 1, false));
 }
 
 #[test]
@@ -121,16 +150,16 @@ fn only_a_b200_needs_cudnn() {
 
 #[test]
 fn swiglu_is_fused_where_its_tiles_fill_a_hopper() {
-    let route = |name, rows| gpu(name).linear(&SWIGLU, rows).unwrap();
+    let route = |name, rows| gpu(name).linear(&SWIGLU, rows, false).unwrap();
     assert_eq!(route("H100", 4128), LinearRoute::Hopper);
-    assert_eq!([route("H100", 32), route("L40S", 4128)], [LinearRoute::BlasThenActivate; 2]);
+    assert_eq!([route("H100", 96), route("L40S", 4128)], [LinearRoute::BlasThenActivate; 2]);
 }
 
 #[test]
 fn gelu_in_bf16_leaves_cublaslt_only_with_full_tiles() {
     let epilogue = Epilogue { activation: Activation::Gelu, ..Epilogue::NONE };
     let gelu = LinearShape { inputs: 3072, outputs: 12_288, bias: true, epilogue, ..SWIGLU };
-    let is_own = |routes: Routes, shape, rows| routes.linear(&shape, rows).unwrap() == LinearRoute::HopperOrBlas;
+    let is_own = |routes: Routes, shape, rows| routes.linear(&shape, rows, false).unwrap() == LinearRoute::HopperOrBlas;
     assert!(is_own(gpu("H100"), gelu, 8192) && !is_own(gpu("H100"), gelu, 4608));
     assert!(!is_own(gpu("L40S"), gelu, 8192) && !is_own(gpu("H100").batch_invariant(true), gelu, 8192));
     let others = [LinearShape { precision: Precision::Fp8, ..gelu }, LinearShape { epilogue: Epilogue::NONE, ..gelu }];
@@ -144,7 +173,7 @@ fn a_hoppers_gemm_rounds_an_activation_to_fp8_unless_bits_must_not_depend_on_the
         let epilogue = Epilogue { activation: Activation::Gelu, precision: result };
         LinearShape { inputs: 3072, outputs: 12_288, precision, bias: true, epilogue }
     };
-    let route = |routes: Routes, shape, rows| routes.linear(&shape, rows).unwrap();
+    let route = |routes: Routes, shape, rows| routes.linear(&shape, rows, false).unwrap();
     assert_eq!(route(gpu("H100"), gelu(Fp8, Fp8), 8192), LinearRoute::Hopper);
     let others = [
         route(gpu("H100"), gelu(Fp8, Fp8), 22),
@@ -301,7 +330,7 @@ fn late_queries_are_whole_tiles_or_warpgroups_and_enough_to_be_worth_a_launch() 
 #[test]
 fn every_gpu_has_int8() {
     for name in ["A100", "RTX 3090", "L40S", "H100", "RTX 5090"] {
-        let route = gpu(name).linear(&LinearShape { precision: Precision::Int8, ..SWIGLU }, 4128);
+        let route = gpu(name).linear(&LinearShape { precision: Precision::Int8, ..SWIGLU }, 4128, false);
         assert_eq!(route.unwrap(), LinearRoute::Int8, "{name}");
     }
 }
@@ -342,7 +371,7 @@ fn a_shape_that_no_kernel_takes_is_refused_by_its_size() {
 
 /// Each choice that a layer's rows could change.
 fn choices_by_rows(routes: &Routes, shape: &LinearShape, rows: usize) -> (LinearRoute, ShrinkRoute, UpdateRoute) {
-    (routes.linear(shape, rows).unwrap(), routes.shrink(rows), routes.updated_linear(shape, rows, 3))
+    (routes.linear(shape, rows, false).unwrap(), routes.shrink(rows), routes.updated_linear(shape, rows, 3))
 }
 
 #[test]
@@ -369,7 +398,7 @@ fn batch_invariant_routes_keep_hoppers_kernels_for_any_rows_but_none() {
     let fused = (LinearRoute::Hopper, ShrinkRoute::Hopper, UpdateRoute::Hopper);
     let portable = (LinearRoute::BlasThenActivate, ShrinkRoute::PortableOneTile, UpdateRoute::Expand);
     assert_eq!([&hopper, &ada].map(|routes| choices_by_rows(routes, &SWIGLU, 1)), [fused, portable]);
-    assert_eq!(hopper.linear(&SWIGLU, 0).unwrap(), LinearRoute::BlasThenActivate, "TMA takes no empty matrix");
+    assert_eq!(hopper.linear(&SWIGLU, 0, false).unwrap(), LinearRoute::BlasThenActivate, "TMA takes no empty matrix");
 }
 
 #[test]

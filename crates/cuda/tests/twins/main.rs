@@ -14,6 +14,7 @@ mod image;
 mod int8;
 mod invariance;
 mod memory;
+mod norming;
 mod quantized_attention;
 mod rows;
 mod transposed;

@@ -83,6 +83,7 @@ pub(super) struct SingleStreamBlock<B: Backend> {
 impl<B: Backend> SingleStreamBlock<B> {
     pub fn forward(&self, stream: &mut ResidualStream<'_, B>) -> Result<()> {
         let output = self.layers.forward(stream.modulated(self.eps, self.modulation, [0, 1]))?;
-        stream.add_gated(output, self.modulation, 2)
+        stream.add_gated(output, self.modulation, 2);
+        Ok(())
     }
 }

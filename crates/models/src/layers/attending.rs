@@ -68,7 +68,7 @@ fn read_all<'s, 'a, B: Backend>(
     gathers: bool,
 ) -> Result<Vec<Read<'s, 'a, B>>> {
     let backend = image.input.stream().context().backend();
-    let may_overlap = text.as_ref().is_some_and(|text| text.input.stream().postpones);
+    let may_overlap = text.as_ref().is_some_and(|text| text.input.stream().may_overlap);
     assert!(!(may_overlap && gathers), "concurrent work must not send chunks");
     let (mut read_image, mut read_text) = (None, None);
     let minor = || text.map(|text| Read::new(text, gathers)).transpose().map(|read| read_text = read);
@@ -176,14 +176,14 @@ fn with_common_text<'s, 'a, B: Backend>(
     mut text: Attending<'s, 'a, B>,
 ) -> Result<Vec<Vec<Attended<B::Tensor>>>> {
     let stream = text.input.stream();
-    let (rank, tokens, postpones) = (stream.context().rank, stream.tokens.clone(), stream.postpones);
+    let (rank, tokens, may_overlap) = (stream.context().rank, stream.tokens.clone(), stream.may_overlap);
     let (mut read, mut read_text) = (Vec::new(), None);
     let read_image = || Read::new(image, false).map(|image| read.push(image));
-    if postpones && shares.iter().all(|share| share.qkv.is_resident()) {
+    if may_overlap && shares.iter().all(|share| share.qkv.is_resident()) {
         // The text's projection is minor work too, and closes this overlap.
         rank.backend.overlap(Overlap::Open, || text.input.catch_up(), read_image)?;
     } else {
-        rank.backend.concurrently_if(postpones, || text.input.catch_up(), read_image)?;
+        rank.backend.concurrently_if(may_overlap, || text.input.catch_up(), read_image)?;
     }
     group_qkv_weights(shares, rank.topology);
 

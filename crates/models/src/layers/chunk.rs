@@ -2,12 +2,11 @@
 //!
 //! Between two attentions, every layer treats each token on its own. So a stream that is cut into
 //! [chunks](omni_parallel::Tokens::chunks) can take one chunk through all those layers and send it on its way, before it
-//! starts on the next. To allow that, a sublayer returns its [`Output`] as work to be done for each chunk. Most streams are
-//! one chunk, whose work is done at once, unless a dual-stream block postpones it to run two streams side by side.
+//! starts on the next. To allow that, a sublayer returns its [`Output`] as work to be done for each chunk. That work
+//! waits until the stream is next read, even if the stream is one chunk, as most are. So its last GEMM knows which norm follows, and
+//! a dual-stream block can run two streams side by side.
 
-use std::mem;
-
-use omni_backend::{Backend, Gate, Modulation, Norm, Precision, Residual, Tensor};
+use omni_backend::{Backend, Gate, Linear, Modulation, Norm, NormingLinear, Precision, Residual, Tensor};
 use omni_parallel::{EnclosedSum, Group};
 
 use super::{Context, Projection};
@@ -33,12 +32,15 @@ impl<B: Backend> Output<B> {
             let work = work.clone();
             Box::new(move |chunk, weighting| work(chunk, weighting, operand))
         };
-        Self { work: operands.into_iter().map(for_chunk).collect(), weighting: Weighting { norm: None, gate: None } }
+        Self {
+            work: operands.into_iter().map(for_chunk).collect(),
+            weighting: Weighting { norm: None, gate: None, next: None },
+        }
     }
 
     /// `gate * norm(output)`, where either may be left out.
     pub fn scaled(self, norm: Option<Norm<B::Tensor>>, gate: Option<Gate<B::Tensor>>) -> Self {
-        Self { weighting: Weighting { norm, gate }, ..self }
+        Self { weighting: Weighting { norm, gate, next: None }, ..self }
     }
 
     /// Puts each chunk's work in its queue.
@@ -53,6 +55,8 @@ impl<B: Backend> Output<B> {
 pub(super) struct Weighting<T> {
     norm: Option<Norm<T>>,
     gate: Option<Gate<T>>,
+    /// The read that waits for this output, if there is one and it wants the model precision.
+    next: Option<Reading<T>>,
 }
 
 /// How a sublayer reads its stream: `norm(x) * (1 + scale) + shift`.
@@ -64,8 +68,8 @@ pub(super) struct Reading<T> {
 
 /// Some consecutive rows of a residual stream.
 ///
-/// Between two sublayers, adding the first one's output takes no pass over memory of its own. Either its last GEMM does the add,
-/// or the add is put off and done with the second one's norm, even across the boundary between two blocks.
+/// Between two sublayers, adding the first one's output takes no pass over memory of its own. Its last GEMM does the add, and
+/// perhaps the second one's norm too. Or else the add is put off and done with that norm, even across the boundary between two blocks.
 pub(super) struct Chunk<'a, B: Backend> {
     pub cx: Context<'a, B>,
     x: B::Tensor,
@@ -75,18 +79,28 @@ pub(super) struct Chunk<'a, B: Backend> {
     pending: Option<Residual<B::Tensor>>,
     /// The sum that is still to fill in that output, if ranks each computed a term of it.
     enclosed_sum: Option<EnclosedSum<'a, B>>,
-    /// The outputs that are still to be computed, in order.
+    /// The result of the read in progress, if a GEMM has computed it.
+    normed: Option<B::Tensor>,
+    /// The outputs that are still to be computed, in order. The work for any but the first starts by reading the chunk.
     queue: Vec<(Work<B>, Weighting<B::Tensor>)>,
 }
 
 impl<'a, B: Backend> Chunk<'a, B> {
     pub fn new(cx: Context<'a, B>, x: B::Tensor) -> Self {
-        Self { cx, x, is_shared: true, pending: None, enclosed_sum: None, queue: Vec::new() }
+        Self { cx, x, is_shared: true, pending: None, enclosed_sum: None, normed: None, queue: Vec::new() }
     }
 
     /// Does the work in the queue.
     pub fn catch_up(&mut self) -> Result<()> {
-        mem::take(&mut self.queue).into_iter().try_for_each(|(work, weighting)| work(self, weighting))
+        self.catch_up_for(None)
+    }
+
+    /// The same for the `next` read, if that is known. The last work's own read does the work before it.
+    fn catch_up_for(&mut self, next: Option<&Reading<B::Tensor>>) -> Result<()> {
+        let Some((work, weighting)) = self.queue.pop() else { return Ok(()) };
+        work(self, Weighting { next: next.cloned(), ..weighting })?;
+        assert!(self.queue.is_empty(), "two outputs were added with no read between them");
+        Ok(())
     }
 
     /// Adds a sublayer's output, which is the [sum](Projection::summed) of these `shares` and those of other ranks.
@@ -96,16 +110,10 @@ impl<'a, B: Backend> Chunk<'a, B> {
         shares: impl IntoIterator<Item = (&'s Projection<B>, &'s B::Tensor)>,
     ) -> Result<()> {
         let shares: Vec<_> = shares.into_iter().collect();
-        let sum = match (&shares[..], &weighting.norm, &weighting.gate) {
-            ([(layer, input)], None, Some(Gate { values, tanh: false }))
-                if self.has_whole_layers() && !self.is_shared =>
-            {
-                layer.try_adding(&self.cx, &self.x, input, values)?.map(Residual::plain)
-            }
-            _ => Some(Projection::summed(&self.cx, &shares, self.x.cols())?),
-        };
-        self.put_off(weighting, sum);
-        Ok(())
+        if let [(layer, input)] = shares[..] {
+            return self.add_of_pieces(weighting, layer, std::slice::from_ref(input));
+        }
+        self.add_summed(weighting, &shares)
     }
 
     /// [`add`](Self::add) for one `layer`, whose input is these `pieces` side by side.
@@ -115,11 +123,42 @@ impl<'a, B: Backend> Chunk<'a, B> {
         layer: &Projection<B>,
         pieces: &[B::Tensor],
     ) -> Result<()> {
-        if pieces.len() == 1 || !self.has_whole_layers() || layer.is_adapted(&self.cx) {
-            return self.add(weighting, [(layer, &self.cx.backend().side_by_side(pieces)?)]);
+        let backend = self.cx.backend();
+        if self.cx.rank.topology.tensor().size > 1 || layer.is_adapted(&self.cx) {
+            return self.add_summed(weighting, &[(layer, &backend.side_by_side(pieces)?)]);
         }
-        let output = layer.of_pieces(self.cx.backend(), pieces)?;
-        self.put_off(weighting, Some(Residual::plain(output)));
+        let layer = &layer.linear(backend)?;
+        if self.is_shared || !self.try_adding_in_place(&weighting, layer, pieces)? {
+            self.put_off(weighting, Residual::plain(backend.linear_of_pieces(pieces, layer)?));
+        }
+        Ok(())
+    }
+
+    /// Has the layer's GEMM do the add, and if possible the next read too. Does nothing and returns false if the backend will do neither.
+    fn try_adding_in_place(
+        &mut self,
+        Weighting { norm, gate, next }: &Weighting<B::Tensor>,
+        layer: &Linear<B::Tensor>,
+        pieces: &[B::Tensor],
+    ) -> Result<bool> {
+        let (backend, packing, stream) = (self.cx.backend(), &self.cx.packing, &self.x);
+        let (output_norm, gate) = (norm.as_ref(), gate.as_ref());
+        if let (Some(Reading { norm, modulation }), 1) = (next, packing.sequences().len()) {
+            let op = NormingLinear { stream, pieces, layer, output_norm, gate, norm, modulation: modulation.as_ref() };
+            self.normed = backend.try_norming_linear(&op)?;
+        }
+        Ok(match (&self.normed, pieces, output_norm, gate) {
+            (Some(_), ..) => true,
+            (None, [input], None, Some(Gate { values, tanh: false })) => {
+                backend.try_adding_linear(stream, input, layer, values, packing)?
+            }
+            _ => false,
+        })
+    }
+
+    /// [`add`](Self::add) without any fused kernel.
+    fn add_summed(&mut self, weighting: Weighting<B::Tensor>, shares: &[(&Projection<B>, &B::Tensor)]) -> Result<()> {
+        self.put_off(weighting, Projection::summed(&self.cx, shares, self.x.cols())?);
         Ok(())
     }
 
@@ -127,31 +166,26 @@ impl<'a, B: Backend> Chunk<'a, B> {
     pub fn add_enclosed(&mut self, weighting: Weighting<B::Tensor>, group: Group, term: &B::Tensor) -> Result<()> {
         let sum = self.cx.backend().empty(term.rows(), term.cols(), Precision::Model)?;
         self.enclosed_sum = Some(EnclosedSum::new(self.cx.rank, group, term, sum.clone())?);
-        self.put_off(weighting, Some(Residual::plain(sum.into())));
+        self.put_off(weighting, Residual::plain(sum.into()));
         Ok(())
     }
 
-    /// Leaves `output` for the next read to add. There is none if a GEMM has added it already.
-    fn put_off(&mut self, Weighting { norm, gate }: Weighting<B::Tensor>, output: Option<Residual<B::Tensor>>) {
+    /// Leaves `output` for the next read to add.
+    fn put_off(&mut self, Weighting { norm, gate, .. }: Weighting<B::Tensor>, output: Residual<B::Tensor>) {
         assert!(self.pending.is_none(), "two outputs were added with no read between them");
-        self.pending = output.map(|output| Residual { norm, gate, ..output });
+        self.pending = Some(Residual { norm, gate, ..output });
     }
 
-    /// Whether there is no tensor parallelism, so that a layer's output needs no sum over ranks.
-    fn has_whole_layers(&self) -> bool {
-        self.cx.rank.topology.tensor().size == 1
-    }
-
-    /// Does all the work that waits, and returns the output that is still to be added.
-    fn take_pending(&mut self) -> Result<Option<Residual<B::Tensor>>> {
-        self.catch_up()?;
+    /// Does all the work that waits for the `next` read, and returns the output that is still to be added.
+    fn take_pending(&mut self, next: Option<&Reading<B::Tensor>>) -> Result<Option<Residual<B::Tensor>>> {
+        self.catch_up_for(next)?;
         self.enclosed_sum.take().map(EnclosedSum::finish).transpose()?;
         Ok(self.pending.take())
     }
 
     /// The tokens, with everything added.
     pub fn values(&mut self) -> Result<B::Tensor> {
-        if let Some(residual) = self.take_pending()? {
+        if let Some(residual) = self.take_pending(None)? {
             self.x = self.cx.backend().add(&self.x, &residual, &self.cx.packing)?;
         }
         self.is_shared = true;
@@ -161,10 +195,13 @@ impl<'a, B: Backend> Chunk<'a, B> {
     /// Those tokens as a sublayer reads them, in `precision`.
     pub fn read(
         &mut self,
-        Reading { norm, modulation }: &Reading<B::Tensor>,
+        reading @ Reading { norm, modulation }: &Reading<B::Tensor>,
         precision: Precision,
     ) -> Result<B::Tensor> {
-        let pending = self.take_pending()?;
+        let pending = self.take_pending((precision == Precision::Model).then_some(reading))?;
+        if let Some(normed) = self.normed.take() {
+            return Ok(normed);
+        }
         let (backend, packing, modulation) = (self.cx.backend(), &self.cx.packing, modulation.as_ref());
         let Some(residual) = pending else {
             return Ok(backend.norm(&self.x, norm, modulation, packing, precision)?);
@@ -200,7 +237,7 @@ mod tests {
             let before = CPU.download(&held).unwrap();
             for _ in 0..3 {
                 let output = layer.forward(stream.normed(&layer_norm(0.0), None));
-                stream.add(output.scaled(None, Some(Gate { values: row(), tanh: false }))).unwrap();
+                stream.add(output.scaled(None, Some(Gate { values: row(), tanh: false })));
             }
             assert_eq!(CPU.download(&held).unwrap(), before);
             held = stream.values().unwrap();

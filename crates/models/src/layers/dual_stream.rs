@@ -94,14 +94,17 @@ impl<B: Backend> DualStreamBlock<B> {
             (&self.image.attention, self.image_input(image)),
             (&self.text.attention, self.text.normed(text, ATTENTION)),
         ])?;
+        self.text.finish(text, outputs.remove(1));
+        self.image.finish(image, outputs.remove(0));
         // The text's few tokens fit into the gaps of the image's layers, up to the next block's norm. Failing that they come
-        // first, and may so hide the transfer of the image's heads between ranks.
+        // first, and may so hide the transfer of the image's heads between ranks. Text in chunks waits for the next read.
         let text_is_minor = self.text_is_minor && !image.tokens.are_chunked() && !text.tokens.are_chunked();
-        let (may_overlap, backend) = (text_is_minor && self.is_resident, image.context().backend());
-        (text.postpones, image.postpones) = (may_overlap, may_overlap);
-        let mut finish_text = || self.text.finish(text, outputs.remove(1));
-        if text_is_minor { backend.as_minor(finish_text) } else { finish_text() }?;
-        self.image.finish(image, outputs.remove(0))
+        let may_overlap = text_is_minor && self.is_resident;
+        (text.may_overlap, image.may_overlap) = (may_overlap, may_overlap);
+        if may_overlap || text.tokens.are_chunked() {
+            return Ok(());
+        }
+        if text_is_minor { image.context().backend().as_minor(|| text.catch_up()) } else { text.catch_up() }
     }
 }
 
@@ -120,11 +123,11 @@ impl<B: Backend> StreamLayers<B> {
     }
 
     /// Adds attention's `output` to the stream, and then the MLP's.
-    fn finish(&self, stream: &mut ResidualStream<'_, B>, output: Output<B>) -> Result<()> {
-        let Some(mlp) = &self.mlp else { return Ok(()) };
-        stream.add_gated(output, self.modulation, ATTENTION + 2)?;
+    fn finish(&self, stream: &mut ResidualStream<'_, B>, output: Output<B>) {
+        let Some(mlp) = &self.mlp else { return };
+        stream.add_gated(output, self.modulation, ATTENTION + 2);
         let output = mlp.forward(self.normed(stream, MLP));
-        stream.add_gated(output, self.modulation, MLP + 2)
+        stream.add_gated(output, self.modulation, MLP + 2);
     }
 
     /// Whether the weights that [`finish`](Self::finish) uses are [resident](Projection::is_resident).
@@ -200,7 +203,10 @@ mod tests {
                 [(rows, WIDTH), (1, 6 * WIDTH)].map(|(rows, cols)| dry.tensor(rows, cols, Precision::Model));
             ResidualStream::packed(cx, x, tokens, dry.tensor(rows, WIDTH / HEADS, Precision::Full), modulation)
         });
-        let run = || block.forward([&mut image, &mut text]).and_then(|()| image.catch_up_with(&mut text));
+        let run = || {
+            block.forward([&mut image, &mut text])?;
+            image.catch_up_with(&mut text).and_then(|()| image.catch_up())
+        };
         (dry.measure(run).unwrap().1, tables.take())
     }
 

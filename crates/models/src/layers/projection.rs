@@ -196,7 +196,7 @@ impl<B: Backend> Projection<B> {
     }
 
     /// The layer on the device, for an operation that is about to be enqueued.
-    fn linear(&self, backend: &B) -> omni_backend::Result<Linear<B::Tensor>> {
+    pub(super) fn linear(&self, backend: &B) -> omni_backend::Result<Linear<B::Tensor>> {
         Ok(Linear { weight: self.weight.get(backend)?, bias: self.bias.clone() })
     }
 
@@ -278,11 +278,6 @@ impl<B: Backend> Projection<B> {
         backend.updated_unscaled(x, &layer, &updates)
     }
 
-    /// [`Backend::linear_of_pieces`], for a layer that is not [adapted](Self::is_adapted).
-    pub(super) fn of_pieces(&self, backend: &B, pieces: &[B::Tensor]) -> omni_backend::Result<Unscaled<B::Tensor>> {
-        backend.linear_of_pieces(pieces, &self.linear(backend)?)
-    }
-
     /// Whether adapters have updates for any of the context's rows.
     pub(super) fn is_adapted(&self, cx: &Context<'_, B>) -> bool {
         cx.adapted.affect(self.target)
@@ -296,24 +291,6 @@ impl<B: Backend> Projection<B> {
         outputs: &Range<usize>,
     ) -> omni_backend::Result<Vec<Update<B::Tensor>>> {
         cx.adapted.updates(backend_for(cx, x), self.target, x, outputs)
-    }
-
-    /// Adds `gate * (x Wᵀ + b)` to the residual `stream` if the backend [will](Backend::try_adding_linear). Otherwise returns
-    /// what [`unscaled`](Self::unscaled) would.
-    pub(super) fn try_adding(
-        &self,
-        cx: &Context<'_, B>,
-        stream: &B::Tensor,
-        x: &B::Tensor,
-        gate: &B::Tensor,
-    ) -> Result<Option<Unscaled<B::Tensor>>> {
-        let backend = backend_for(cx, x);
-        let updates = cx.adapted.updates(backend, self.target, x, &(0..stream.cols()))?;
-        let layer = self.linear(backend)?;
-        if updates.is_empty() && backend.try_adding_linear(stream, x, &layer, gate, &cx.packing)? {
-            return Ok(None);
-        }
-        Ok(Some(backend.updated_unscaled(x, &layer, &updates)?))
     }
 
     /// A sublayer's output, `width` wide: the sum over the tensor-parallel ranks of each one's

@@ -24,16 +24,15 @@ pub(crate) struct ResidualStream<'a, B: Backend> {
     modulation: Option<B::Tensor>,
     width: usize,
     chunks: Vec<Chunk<'a, B>>,
-    /// Whether the outputs that are added wait for the next read, which may then run [concurrently](Backend::concurrently)
-    /// with that of another such stream.
-    pub(super) postpones: bool,
+    /// Whether the work that waits for the next read may run [concurrently](Backend::concurrently) with that of another such stream.
+    pub(super) may_overlap: bool,
 }
 
 impl<'a, B: Backend> ResidualStream<'a, B> {
     fn new(cx: Context<'a, B>, x: B::Tensor, tokens: Tokens, rotations: B::Tensor, causal: bool) -> Self {
         let chunks = tokens.chunks().map(|rows| Chunk::new(cx.slice_rows(rows.clone()), x.slice_rows(rows))).collect();
         let (group_rotations, width) = (OnceCell::new(), x.cols());
-        Self { cx, tokens, rotations, group_rotations, causal, modulation: None, width, chunks, postpones: false }
+        Self { cx, tokens, rotations, group_rotations, causal, modulation: None, width, chunks, may_overlap: false }
     }
 
     /// This rank's tokens `x` of a pass of the denoiser.
@@ -114,27 +113,26 @@ impl<'a, B: Backend> ResidualStream<'a, B> {
     }
 
     /// [`add`](Self::add), with the vector `gate` of `slot` as the gate.
-    pub fn add_gated(&mut self, output: Output<B>, slot: Slot, gate: usize) -> Result<()> {
-        self.add(output.scaled(None, Some(Gate { values: self.vector(slot, gate), tanh: false })))
+    pub fn add_gated(&mut self, output: Output<B>, slot: Slot, gate: usize) {
+        self.add(output.scaled(None, Some(Gate { values: self.vector(slot, gate), tanh: false })));
     }
 
-    /// Adds the output of the sublayer that last read the stream.
-    pub fn add(&mut self, output: Output<B>) -> Result<()> {
+    /// Adds the output of the sublayer that last read the stream. It is computed when the stream is next read.
+    pub fn add(&mut self, output: Output<B>) {
         output.enqueue(&mut self.chunks);
-        // One chunk has no other to make way for, and its weights are then used in the order of the layers. A stream postpones
-        // only work on resident weights, whose order does not matter.
-        match &mut self.chunks[..] {
-            [only] if !self.postpones => only.catch_up(),
-            _ => Ok(()),
-        }
     }
 
-    /// Does the work that this stream and the `text`'s have postponed, if any, where no attention is going to read them.
+    /// Does the work that waits, short of the last add and the norm.
+    pub(super) fn catch_up(&mut self) -> Result<()> {
+        self.chunks.iter_mut().try_for_each(Chunk::catch_up)
+    }
+
+    /// The same for this stream and the `text`'s side by side, if they may overlap, where no attention is going to read them.
     pub fn catch_up_with(&mut self, text: &mut Self) -> Result<()> {
-        if !self.postpones {
+        if !self.may_overlap {
             return Ok(());
         }
-        self.cx.backend().concurrently(|| text.chunks[0].catch_up(), || self.chunks[0].catch_up())
+        self.cx.backend().concurrently(|| text.catch_up(), || self.catch_up())
     }
 
     /// The tokens, with everything added.
@@ -160,9 +158,9 @@ impl<'s, 'a, B: Backend> Normed<'s, 'a, B> {
         self.stream
     }
 
-    /// Does the work that the stream has postponed, short of the last add and the norm.
+    /// See [`ResidualStream::catch_up`].
     pub(super) fn catch_up(&mut self) -> Result<()> {
-        self.stream.chunks.iter_mut().try_for_each(Chunk::catch_up)
+        self.stream.catch_up()
     }
 
     /// Reads the chunks in turn. `take` is given each one's index, context and tokens, before the next is computed.

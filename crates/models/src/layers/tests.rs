@@ -103,9 +103,9 @@ fn pass(config: Config, length: usize, method: Option<QuantizationMethod>) -> Ta
             ResidualStream::packed(cx, x, tokens, dry.tensor(rows, HEAD_SIZE, Precision::Full), modulation);
         for _ in 0..BLOCKS {
             let output = attention.forward(stream.normed(&layer_norm(0.0), None))?;
-            stream.add(output)?;
+            stream.add(output);
             let output = feed_forward.forward(stream.normed(&layer_norm(0.0), None));
-            stream.add(output)?;
+            stream.add(output);
         }
         stream.values()
     };

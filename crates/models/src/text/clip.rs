@@ -158,9 +158,9 @@ impl<B: Backend> Clip<B> {
         for layer in &self.layers {
             let output =
                 layer.attention.forward_by(layer.attention_norm.of(&mut stream), |op, _| backend.attention(&op))?;
-            stream.add(output)?;
+            stream.add(output);
             let output = layer.mlp.forward(layer.mlp_norm.of(&mut stream));
-            stream.add(output)?;
+            stream.add(output);
         }
         // Copies of the last rows let the others be freed.
         let states = self.final_norm.of(&mut stream).values()?;

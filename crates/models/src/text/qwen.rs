@@ -299,9 +299,9 @@ impl<B: Backend> Conditioner<B> for Qwen<B> {
                 states.push(stream.values()?);
             }
             let output = layer.attend(&rank.backend, stream.normed(&layer.attention_norm, None), masked.as_ref())?;
-            stream.add(output)?;
+            stream.add(output);
             let output = layer.mlp.forward(stream.normed(&layer.mlp_norm, None));
-            stream.add(output)?;
+            stream.add(output);
         }
         states.push(match &self.final_norm {
             Some(norm) => stream.normed(norm, None).values()?,

@@ -162,9 +162,9 @@ impl<B: Backend> Conditioner<B> for T5<B> {
             let output = layer
                 .attention
                 .forward_by(input, |op, heads| backend.biased_attention(&op, &bias.slice_rows(heads)))?;
-            stream.add(output)?;
+            stream.add(output);
             let output = layer.mlp.forward(stream.normed(&layer.mlp_norm, None));
-            stream.add(output)?;
+            stream.add(output);
         }
         stream.normed(&self.final_norm, None).values()
     }

@@ -71,6 +71,7 @@ impl<B: Backend> Block<B> {
         let [_, after] = &self.norms[index];
         let gate = self.modulation.map(|slot| Gate { values: stream.vector(slot, 2 * index + 1), tanh: true });
         let output = layer(self.input(index, stream))?;
-        stream.add(output.scaled(Some(after.clone()), gate))
+        stream.add(output.scaled(Some(after.clone()), gate));
+        Ok(())
     }
 }

@@ -114,9 +114,9 @@ impl<B: Backend> Tower<B> {
         for block in &self.blocks {
             stream.attend_within(if block.is_global { &picture } else { &windows });
             let output = block.attention.forward(stream.normed(&block.attention_norm, None))?;
-            stream.add(output)?;
+            stream.add(output);
             let output = block.mlp.forward(stream.normed(&block.mlp_norm, None));
-            stream.add(output)?;
+            stream.add(output);
         }
 
         let joined = stream.normed(&self.merger_norm, None).values()?.reshape(tower.joined_width());
