@@ -1,12 +1,12 @@
-// A sublayer's last linear layer in bf16 on Hopper, together with all the work of `add_norm.cu`:
+// A sublayer's last linear layer in bf16 on Hopper, with the add and the norm that follow it:
 //
 //     stream += gate * output_norm(x Wᵀ + bias)
 //     normed  = norm(stream) * (1 + scale) + shift
 //
 // It is for one sequence of about a thousand tokens, whose product is a single wave of tiles. The blocks that have a token's features
 // then run at the same time, so they can keep their results on chip and trade only each row's moments, as `moments.cuh` describes.
-// If other work holds some multiprocessors, a block waits for the others to start. They are its neighbours in the grid, so that wait
-// cannot deadlock while about 48 multiprocessors come free.
+// If other work holds some multiprocessors, a block waits for the others to start. They are among its BLOCKS * MOST_SPANS
+// neighbours in the grid. GPUs start blocks in the grid's order, so that wait ends as soon as so many multiprocessors have come free.
 //
 // A block has one tile of so many TOKENS, with 64 features for each of its multiplying GROUPS. Of its first warpgroup, one warp issues
 // copies and the others prepare the tile's `Vectors`. Then all the warps finish the tile, with eight lanes to a token.
@@ -46,7 +46,7 @@ struct Layer {
     static constexpr int FEATURES = GROUPS * GROUP_FEATURES, THREADS = 128 * (1 + GROUPS);
     static constexpr int ACROSS = TOKENS > FEATURES ? BLOCKS : 1, DOWN = BLOCKS / ACROSS;
     // The tokens that a lane helps to finish.
-    static constexpr int TURNS = (TOKENS * SEGMENT_LANES + THREADS - 1) / THREADS;
+    static constexpr int TURNS = (TOKENS * SPAN_LANES + THREADS - 1) / THREADS;
 
     // What each of the tile's features is multiplied by or added to: stream += gain * output, and normed = stream * scale + shift.
     struct Vectors {
@@ -71,10 +71,10 @@ struct Layer {
     const Operands& op;
     Shared& shared;
     // How many tiles lie across the stream, and this block's places in its cluster.
-    const int segments = op.stream.cols / FEATURES, across = blockIdx.x % ACROSS, down = blockIdx.x / ACROSS % DOWN;
-    const int segment = blockIdx.x / BLOCKS % (segments / ACROSS) * ACROSS + across;
+    const int spans = op.stream.cols / FEATURES, across = blockIdx.x % ACROSS, down = blockIdx.x / ACROSS % DOWN;
+    const int span = blockIdx.x / BLOCKS % (spans / ACROSS) * ACROSS + across;
     // The tile's corner.
-    const int top = (blockIdx.x / (segments * DOWN) * DOWN + down) * TOKENS, col = segment * FEATURES;
+    const int top = (blockIdx.x / (spans * DOWN) * DOWN + down) * TOKENS, col = span * FEATURES;
 
     INLINE int stream_byte(int group) const { return 2 * (col + group * GROUP_FEATURES); }
 
@@ -83,7 +83,7 @@ struct Layer {
         u32 item = 0;
 #pragma unroll 1
         for (int piece = 0, first_byte = 0, left = op.steps; left > 0; first_byte += op.piece_bytes[piece++]) {
-            // A piece's last panel may reach into the next piece's weights. TMA gives it zeros for those.
+            // A piece's last panel may reach into the next piece's weights. x reads as zero there, so they add nothing.
 #pragma unroll 1
             for (int byte = 0; byte < op.piece_bytes[piece]; byte += PANEL_BYTES, --left, item = Ring::next(item)) {
                 const u32 stage = Ring::stage(item);
@@ -133,27 +133,28 @@ struct Layer {
         fill_tray<true>(shared.tray, warp, sums, biases);
     }
 
-    // The tokens that a lane helps to finish. Of each warpgroup's features, it has the eight in one `piece` of a panel's row.
+    // The tokens that a lane helps to finish. Of each warpgroup's features, it has eight.
     struct Lane {
-        int piece = threadIdx.x % SEGMENT_LANES;
-        // The first, counted from the tile's top. A warp has four adjacent tokens in each turn.
-        int first = threadIdx.x / 32 * TURNS * TURN_ROWS + threadIdx.x % 32 / SEGMENT_LANES;
+        // Which eight.
+        int octet = threadIdx.x % SPAN_LANES;
+        // The first token, counted from the tile's top. A warp has four adjacent tokens in each turn.
+        int first = threadIdx.x / 32 * TURNS * TURN_ROWS + threadIdx.x % 32 / SPAN_LANES;
         // Where the tile's tokens end. The lane writes none from there on.
         int end;
 
         INLINE int row(int turn) const { return first + turn * TURN_ROWS; }
-        INLINE Eight read(Panel<TOKENS>& panel, int turn) const { return unpack(panel.piece(min(row(turn), TOKENS - 1), piece)); }
-        INLINE Eight read(const float* vector, int group) const { return load_f32(vector + group * GROUP_FEATURES + 8 * piece); }
+        INLINE Eight read(Panel<TOKENS>& panel, int turn) const { return unpack(panel.piece(min(row(turn), TOKENS - 1), octet)); }
+        INLINE Eight read(const float* vector, int group) const { return load_f32(vector + group * GROUP_FEATURES + 8 * octet); }
     };
 
     INLINE void write(const Matrix& out, const Lane& lane, int turn, const uint4 (&values)[GROUPS]) const {
-        uint4* first = &out.packed(top + lane.row(turn), col + 8 * lane.piece);
+        uint4* first = &out.packed(top + lane.row(turn), col + 8 * lane.octet);
         if (lane.row(turn) < lane.end) UNROLLED(group, GROUPS) first[group * GROUP_FEATURES / 8] = values[group];
     }
 
     // The part of board `number` that has this tile's tokens.
     INLINE Board<TOKENS> board(int number, const Lane& lane) const {
-        return {op.boards + number * BOARD_WORDS + top * segments, segments, lane.end};
+        return {op.boards + number * BOARD_WORDS + top * spans, spans, lane.end};
     }
 
     // Takes the product from the tray through both norms and the add.
@@ -163,7 +164,7 @@ struct Layer {
             UNROLLED(turn, TURNS) {
                 Eight output[GROUPS];
                 UNROLLED(group, GROUPS) output[group] = lane.read(shared.tray[group], turn);
-                board(0, lane).post(lane.row(turn), segment, moments_of(output, op.output_norm));
+                board(0, lane).post(lane.row(turn), span, moments_of(output, op.output_norm));
             }
             board(0, lane).collect(norms, lane.first, op.stream.cols, op.output_norm.eps);
         }
@@ -183,7 +184,7 @@ struct Layer {
                 EACH(i) sum[group][i] = fmaf(norms[turn](output[i]), gains[group][i], before[i]);
                 sums[turn][group] = pack(sum[group]);
             }
-            board(1, lane).post(lane.row(turn), segment, moments_of(sum, op.norm));
+            board(1, lane).post(lane.row(turn), span, moments_of(sum, op.norm));
             // The stream is written while the moments travel.
             write(op.stream, lane, turn, sums[turn]);
         }

@@ -466,6 +466,9 @@ pub trait Backend: 'static {
         work()
     }
 
+    /// Says that the major work has so many `rows` from now on. A GPU chooses the kernels of minor work by that.
+    fn expect_major_rows(&self, _rows: usize) {}
+
     /// [`concurrently`](Self::concurrently) if the two `may_overlap`, and otherwise one after the other. Either way `minor` is
     /// enqueued first, so weights are used in one order, which streaming relies on.
     fn concurrently_if<E: From<Error>>(

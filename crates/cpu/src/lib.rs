@@ -150,7 +150,7 @@ impl Backend for Cpu {
         stream.assign(&self.add(stream, &residual, packing)?).map(|()| true)
     }
 
-    /// And of this.
+    /// The CPU takes every chance of this, so that its tests cover the callers' use of a GPU's kernel.
     fn try_norming_linear(&self, op: &NormingLinear<'_, Matrix>) -> Result<Option<Matrix>> {
         let output = self.linear_of_pieces(op.pieces, op.layer)?;
         let residual = Residual { norm: op.output_norm.cloned(), gate: op.gate.cloned(), ..Residual::plain(output) };

@@ -25,8 +25,7 @@ pub(crate) fn rehearse(cuda: &Cuda, operations: &[Operation]) -> Result<()> {
         // INT8's GEMM is our own, and was loaded with the other kernels.
         Operation::Linear { shape, beside_exchange, is_minor } if shape.precision != Precision::Int8 => {
             cuda.gpu.set_exchanging(*beside_exchange);
-            let outcome =
-                if *is_minor { cuda.gpu.streams.as_minor(|| linear(cuda, shape)) } else { linear(cuda, shape) };
+            let outcome = linear(cuda, shape, *is_minor);
             cuda.gpu.set_exchanging(false);
             outcome
         }
@@ -37,7 +36,7 @@ pub(crate) fn rehearse(cuda: &Cuda, operations: &[Operation]) -> Result<()> {
     })
 }
 
-fn linear(cuda: &Cuda, shape: &LinearShape) -> Result<()> {
+fn linear(cuda: &Cuda, shape: &LinearShape, is_minor: bool) -> Result<()> {
     let &LinearShape { inputs, outputs, precision, bias, epilogue } = shape;
     let most_rows = MOST_ROWS.min(MOST_VALUES / inputs.max(outputs));
     let (w, biases) = (scratch(cuda, outputs, inputs, precision)?, scratch(cuda, outputs, 1, Precision::Model)?);
@@ -48,11 +47,15 @@ fn linear(cuda: &Cuda, shape: &LinearShape) -> Result<()> {
     // Z-Image's sequences are multiples of 32, so for its small images the plans are ready too.
     let steps = [(8..64, 8), (64..2592, 32), (2592..4608, 64), (4608..MOST_ROWS, 512)];
     let lengths = steps.into_iter().flat_map(|(rows, step)| rows.step_by(step)).filter(|&rows| rows <= most_rows);
-    let is_short = |rows| matches!(cuda.gpu.routes.linear(shape, rows, cuda.gpu.has_company()), Ok(LinearRoute::Short));
+    let (routes, has_company) = (&cuda.gpu.routes, is_minor || cuda.gpu.is_exchanging());
+    let is_short = |rows| matches!(routes.linear(shape, rows, has_company), Ok(LinearRoute::Short));
     lengths.filter(|&rows| !is_short(rows)).try_for_each(|rows| {
         let (x, out) = (&x.slice_rows(0..rows), &out.slice_rows(0..rows));
-        let route = cuda.gpu.routes.layer_product(rows, cuda.gpu.streams.is_minor());
-        cuda.blas()?.rehearse(&Gemm { out, x, w: &w, transpose_w: true, bias, gelu, route }, cuda.workspace()?)
+        // Minor work may have one kernel beside a small image, and another beside a large one.
+        [1, MOST_ROWS].into_iter().try_for_each(|major_rows| {
+            let route = routes.layer_product(shape, rows, is_minor.then_some(major_rows));
+            cuda.blas()?.rehearse(&Gemm { out, x, w: &w, transpose_w: true, bias, gelu, route }, cuda.workspace()?)
+        })
     })
 }
 

@@ -30,12 +30,6 @@ pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 const PLANS: NonZero<usize> = NonZero::new(8192).unwrap();
 /// A product with at most this many multiplications is so quick that any of the suggested kernels will do.
 const SMALL: usize = 1 << 33;
-/// The multiprocessors that a [squeezed](BlasRoute::Squeezed) product is planned for. The last wave of a large GEMM leaves 24
-/// to 96 idle, but planning for 24 slows a 512x512 image.
-const SPARE_MULTIPROCESSORS: usize = 48;
-/// A squeezed product in bf16 with at most so many weights, such as a rank's share of a common text's layer, is planned for half as many. Its
-/// wider tiles waste less of the few multiprocessors that the norming GEMM leaves.
-const FEW_WEIGHTS: usize = 3072 * 3072;
 
 /// `out = x wᵀ + bias`, or `out = x w`.
 pub(crate) struct Gemm<'a> {
@@ -100,11 +94,7 @@ impl Blas {
         }
         let operands = [w, x, out].map(|t| (t.rows(), t.cols(), t.stride, t.precision));
         let multiprocessors = match route {
-            BlasRoute::Squeezed => {
-                let is_light = w.precision == Precision::Model && inner * outer <= FEW_WEIGHTS;
-                let spare = SPARE_MULTIPROCESSORS / if is_light { 2 } else { 1 };
-                spare.min(self.gpu.free_multiprocessors())
-            }
+            BlasRoute::Squeezed(spare) => spare.min(self.gpu.free_multiprocessors()),
             _ if self.gpu.is_exchanging() => self.gpu.free_multiprocessors(),
             _ => 0,
         };

@@ -13,7 +13,7 @@ use crate::{Cuda, GpuTensor};
 /// The most pieces that the input may be in.
 pub(crate) const MOST_NORMING_PIECES: usize = 8;
 /// The most tiles across the stream.
-const MOST_SEGMENTS: usize = 24;
+const MOST_SPANS: usize = 24;
 /// The words of a board in `kernels/hopper/moments.cuh`, which needs one for each token of each tile.
 const BOARD_WORDS: usize = 132 * 208;
 /// A launch has a board for each of its two norms.
@@ -50,10 +50,10 @@ impl NormingKernel {
 
     /// The thread blocks that cover so many `rows` and `outputs`, if whole clusters can.
     pub fn blocks(self, rows: usize, outputs: usize) -> Option<usize> {
-        let (segments, bands, [across, down]) = (outputs / self.features(), rows.div_ceil(self.tokens), self.cluster());
+        let (spans, bands, [across, down]) = (outputs / self.features(), rows.div_ceil(self.tokens), self.cluster());
         let fills_clusters = outputs.is_multiple_of(across * self.features()) && bands.is_multiple_of(down);
-        let fits_board = segments <= MOST_SEGMENTS && segments * bands * self.tokens <= BOARD_WORDS;
-        (fills_clusters && fits_board).then_some(segments * bands)
+        let fits_board = spans <= MOST_SPANS && spans * bands * self.tokens <= BOARD_WORDS;
+        (fills_clusters && fits_board).then_some(spans * bands)
     }
 }
 

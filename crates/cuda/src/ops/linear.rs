@@ -167,7 +167,8 @@ fn with_blas(cuda: &Cuda, x: &GpuTensor, layer: &Linear<GpuTensor>, gelu: bool) 
     let (out, scales) = (cuda.empty(x.rows(), w.rows(), Precision::Model)?, scales(x, layer));
     [x, w, &out].into_iter().try_for_each(|operand| operand.bf16_or_codes(operand.rows(), operand.cols()).map(drop))?;
     let bias = layer.bias.as_ref().filter(|_| scales.is_none());
-    let route = cuda.gpu.routes.layer_product(x.rows(), cuda.gpu.streams.is_minor());
+    let shape = LinearShape::of(layer, Epilogue::NONE);
+    let route = cuda.gpu.routes.layer_product(&shape, x.rows(), cuda.gpu.streams.major_rows());
     multiply(cuda, &Gemm { out: &out, x, w, transpose_w: true, bias, gelu, route })?;
     Ok(out.with_scales(scales))
 }

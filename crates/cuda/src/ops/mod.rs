@@ -396,6 +396,10 @@ impl Backend for Cuda {
         self.gpu.streams.as_minor(work)
     }
 
+    fn expect_major_rows(&self, rows: usize) {
+        self.gpu.streams.expect_major_rows(rows);
+    }
+
     fn fence(&self) -> Result<Fence> {
         let event = self.gpu.mark()?;
         Ok(Fence::new(move || event.synchronize().or_fail("running the model")))

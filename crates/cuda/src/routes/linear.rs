@@ -19,7 +19,7 @@ const LEAST_UPDATED_USE: f64 = 0.85;
 /// The same for the transposed GEMM. Its gain is large beside an exchange, and where it saves a copy of its input.
 const LEAST_TRANSPOSED_USE: f64 = 0.92;
 const LEAST_TRANSPOSED_USE_FOR_LARGE_GAIN: f64 = 0.82;
-/// The same for the norming GEMM.
+/// The least share of useful work in the norming GEMM.
 const LEAST_NORMING_USE: f64 = 0.86;
 /// The multiprocessors that the norming GEMM leaves idle in attention's output layer, which is the one with no more inputs than outputs.
 /// A dual-stream block's text needs them for its own output layer.
@@ -31,6 +31,13 @@ const MOST_STAGGERED_ROWS: usize = 2100;
 const LEAST_SHRUNK_ROWS: usize = 2048;
 /// With more rows, a layer on the side stream takes longer over its arithmetic than over its weights, and needs the whole GPU.
 const MOST_SQUEEZED_ROWS: usize = 128;
+/// The multiprocessors that a [squeezed](BlasRoute::Squeezed) product is planned for. The last wave of a large GEMM leaves 24 to 96 idle.
+const SPARE_MULTIPROCESSORS: usize = 48;
+/// Those for a *light* product beside a small image, whose GEMMs leave fewer idle, and for less time. Any other product is slower with this plan.
+const FEWER_SPARE_MULTIPROCESSORS: usize = 24;
+/// A light product is in bf16 and has at most so many weights, as a text's output layer has, or a rank's share of its other layers.
+const MOST_LIGHT_WEIGHTS: usize = 3072 * 3072;
+const MOST_SMALL_IMAGE_ROWS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LinearRoute {
@@ -221,13 +228,17 @@ impl Routes {
         suits && is_short && self.uses_hopper_kernels() && !self.batch_invariant
     }
 
-    /// For a linear layer, whose `rows` may belong to several sequences. Minor work usually runs on the side stream.
-    pub(crate) fn layer_product(&self, rows: usize, is_minor: bool) -> BlasRoute {
-        match (self.batch_invariant, self.uses_hopper_kernels()) {
-            (false, true) if is_minor && rows <= MOST_SQUEEZED_ROWS => BlasRoute::Squeezed,
-            (false, _) => BlasRoute::Quickest,
-            (true, true) => BlasRoute::PinnedOrder,
-            (true, false) => BlasRoute::Pinned,
+    /// For a linear layer, whose `rows` may belong to several sequences. If it is minor work, the major work has so many `major_rows`.
+    pub(crate) fn layer_product(&self, shape: &LinearShape, rows: usize, major_rows: Option<usize>) -> BlasRoute {
+        let is_light = shape.precision == Precision::Model && shape.inputs * shape.outputs <= MOST_LIGHT_WEIGHTS;
+        match (self.batch_invariant, self.uses_hopper_kernels(), major_rows.filter(|_| rows <= MOST_SQUEEZED_ROWS)) {
+            (false, true, Some(..=MOST_SMALL_IMAGE_ROWS)) if is_light => {
+                BlasRoute::Squeezed(FEWER_SPARE_MULTIPROCESSORS)
+            }
+            (false, true, Some(_)) => BlasRoute::Squeezed(SPARE_MULTIPROCESSORS),
+            (false, ..) => BlasRoute::Quickest,
+            (true, true, _) => BlasRoute::PinnedOrder,
+            (true, false, _) => BlasRoute::Pinned,
         }
     }
 

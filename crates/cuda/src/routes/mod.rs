@@ -123,8 +123,8 @@ pub struct Routes {
 pub(crate) enum BlasRoute {
     /// The best for its shape, or for a small product the best that a rehearsal has loaded.
     Quickest,
-    /// As `Quickest`, for the few multiprocessors that the main stream's work leaves to the side stream.
-    Squeezed,
+    /// As `Quickest`, for so many multiprocessors, since the main stream's work leaves few to the side stream.
+    Squeezed(usize),
     /// The best for its shape, whatever is loaded.
     ByShape,
     /// As `Quickest` if that kernel adds up in the order of the layer's pinned kernel, and otherwise the pinned one.

@@ -68,8 +68,16 @@ fn one_wave_of_tiles_in_bf16_without_company_takes_the_norming_gemm() {
     // Qwen-Image's two layers and Z-Image's, and then the shapes in `tests/twins/norming.rs`.
     let real = [(1024, 3072, 3072), (1024, 12288, 3072), (1032, 3840, 3840), (1056, 10240, 3840)];
     assert_eq!(real.map(tokens), [208, 128, 176, 176].map(Some));
-    let twins = [(1032, 528, 3840), (1024, 3080, 3072), (1020, 400, 3072), (1001, 3136, 3072), (2070, 40, 1536)];
-    assert_eq!(twins.map(tokens), [176, 128, 208, 128, 208].map(Some));
+    let twins = [
+        (1032, 528, 3840),
+        (1024, 3080, 3072),
+        (1020, 400, 3072),
+        (1030, 64, 3072),
+        (1001, 3136, 3072),
+        (1056, 1160, 3840),
+        (2070, 40, 1536),
+    ];
+    assert_eq!(twins.map(tokens), [176, 128, 208, 208, 128, 176, 208].map(Some));
     let ill_fitting = [(0, 3072, 3072), (900, 3072, 3072), (1057, 3840, 3840), (2048, 3072, 3072), (832, 4096, 4096)];
     assert_eq!(ill_fitting.map(tokens), [None; 5]);
 
@@ -404,8 +412,9 @@ fn batch_invariant_routes_keep_hoppers_kernels_for_any_rows_but_none() {
 #[test]
 fn only_batch_invariance_restricts_the_libraries() {
     use BlasRoute::{ByShape, Pinned, PinnedOrder, Quickest};
-    let libraries =
-        |routes: Routes| (routes.layer_product(20, false), routes.wide_head_product(), routes.routes_each_sequence());
+    let libraries = |routes: Routes| {
+        (routes.layer_product(&SWIGLU, 20, None), routes.wide_head_product(), routes.routes_each_sequence())
+    };
     for (name, layer, apart) in [("A100", Pinned, false), ("H100", PinnedOrder, false), ("B200", Pinned, true)] {
         assert_eq!(libraries(gpu(name)), (Quickest, Quickest, false), "{name}");
         assert_eq!(libraries(gpu(name).batch_invariant(true)), (layer, ByShape, apart), "{name}");
@@ -415,8 +424,14 @@ fn only_batch_invariance_restricts_the_libraries() {
 #[test]
 fn only_a_short_text_beside_an_image_is_squeezed() {
     use BlasRoute::{PinnedOrder, Quickest, Squeezed};
-    let on_side = |routes: Routes| [40, 512].map(|rows| routes.layer_product(rows, true));
-    assert_eq!(on_side(gpu("H100")), [Squeezed, Quickest]);
+    let on_side = |routes: Routes| [40, 512].map(|rows| routes.layer_product(&SWIGLU, rows, Some(1024)));
+    assert_eq!(on_side(gpu("H100")), [Squeezed(48), Quickest]);
+    let beside = |(precision, image_rows)| {
+        let shape = LinearShape { inputs: 3072, outputs: 3072, precision, ..SWIGLU };
+        gpu("H100").layer_product(&shape, 40, Some(image_rows))
+    };
+    let cases = [(Precision::Model, 4096), (Precision::Model, 8192), (Precision::Fp8, 1024)];
+    assert_eq!(cases.map(beside), [24, 48, 48].map(Squeezed));
     assert_eq!(on_side(gpu("H100").batch_invariant(true)), [PinnedOrder; 2]);
     assert_eq!(on_side(gpu("A100")), [Quickest; 2]);
 }

@@ -2,7 +2,7 @@
 
 mod latches;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
@@ -36,6 +36,8 @@ pub(crate) struct Streams {
     is_staggering: AtomicBool,
     /// Whether [minor](omni_backend::Backend::as_minor) work is being enqueued, on any stream.
     is_minor: AtomicBool,
+    /// See [`Backend::expect_major_rows`](omni_backend::Backend::expect_major_rows).
+    major_rows: AtomicUsize,
     /// Whether the main stream's operations have work beside them.
     has_side_work: AtomicBool,
     /// Orders one stream after another. A stream waits for an event as it stood at the call, so one is enough.
@@ -57,6 +59,7 @@ impl Streams {
             is_off_main: false.into(),
             is_staggering: false.into(),
             is_minor: false.into(),
+            major_rows: 0.into(),
             has_side_work: false.into(),
             event: context.new_event(None)?,
             open_end: context.new_event(None)?,
@@ -77,6 +80,15 @@ impl Streams {
 
     pub fn is_minor(&self) -> bool {
         self.is_minor.load(Ordering::Relaxed)
+    }
+
+    pub fn expect_major_rows(&self, rows: usize) {
+        self.major_rows.store(rows, Ordering::Relaxed);
+    }
+
+    /// The rows of the major work, while minor work is being enqueued.
+    pub fn major_rows(&self) -> Option<usize> {
+        self.is_minor().then(|| self.major_rows.load(Ordering::Relaxed))
     }
 
     pub fn has_side_work(&self) -> bool {

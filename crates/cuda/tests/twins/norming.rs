@@ -1,9 +1,11 @@
-//! Layers that fill Hopper's norming GEMM. `routes/tests.rs` checks which of its kernels each of these shapes takes.
+//! Layers that fill Hopper's norming GEMM. `routes/tests.rs` checks which of its kernels each of these shapes takes, on a Hopper
+//! with 132 multiprocessors.
 
 use omni_backend::Precision::Model;
-use omni_backend::{Backend, Gate, Modulation, Norm, NormKind, NormingLinear, Tensor};
+use omni_backend::{Backend, Gate, Linear, Modulation, Norm, NormKind, NormingLinear, Tensor, Transport};
+use omni_cuda::{EmulatedLinks, Options};
 
-use crate::harness::{Inputs, ROUNDED_THRICE, first_for_races, gpu};
+use crate::harness::{Inputs, ROUNDED_THRICE, gpu, gpu_with};
 
 /// What surrounds a layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,7 +63,33 @@ fn one_wave_of_tiles_adds_to_the_stream_and_normalises_it() {
         ([1056, 3840], &[1160], Style::Shifted),
         ([2070, 1536], &[40], Style::Bare),
     ];
-    for case @ (shape, widths, style) in first_for_races(cases) {
+    for case @ (shape, widths, style) in cases {
         twins!(gpu, ROUNDED_THRICE, case, |b, random| added_and_normed(b, &mut random, shape, widths, style));
     }
+}
+
+/// Each launch may start while the one before it is ending, and uses the boards that that one emptied. The streams are of
+/// unlike sizes, so that an earlier launch's moments would show.
+#[test]
+#[ignore = "needs a GPU"]
+fn launches_in_a_row_hand_on_their_boards() {
+    // Isolated tensors would be filled between the launches.
+    let gpu = &gpu_with(Options::default());
+    let (links, message) = (EmulatedLinks::new(gpu, 1e3).unwrap(), Inputs::new(gpu).model(1, 8));
+    twins!(gpu, ROUNDED_THRICE, "three launches", |b, random| {
+        let (rows, width, inputs) = (1030, 3072, 64);
+        let layer = &Linear { weight: random.between(width, inputs, [-0.05, 0.05], Model), bias: None };
+        let norm = &Norm { kind: NormKind::Layer, weight: None, eps: 0.1 };
+        let streams = [0.5, 2.0, 8.0].map(|size| random.between(rows, width, [-size, 2.0 * size], Model));
+        let mut normed = vec![random.model(rows, width)];
+        // A slow exchange holds the GPU up until all three are enqueued.
+        links.exchange(vec![(1, message.clone())], Vec::new()).and_then(|()| links.wait()).unwrap();
+        for stream in &streams {
+            let pieces = &[normed[normed.len() - 1].slice_cols(0..inputs)];
+            let op = NormingLinear { stream, pieces, layer, output_norm: None, gate: None, norm, modulation: None };
+            normed
+                .push(b.try_norming_linear(&op).unwrap().expect("this GPU's routes leave the norm to another kernel"));
+        }
+        b.concat(&normed, Model).unwrap()
+    });
 }

@@ -12,6 +12,8 @@ use omni_parallel::{EnclosedSum, Group};
 use super::{Context, Projection};
 use crate::Result;
 
+const UNREAD: &str = "two outputs were added with no read between them";
+
 /// What computes a sublayer's output for one chunk, and ends by [adding](Chunk::add) it.
 type Work<B> = Box<dyn FnOnce(&mut Chunk<'_, B>, Weighting<<B as Backend>::Tensor>) -> Result<()>>;
 
@@ -95,11 +97,11 @@ impl<'a, B: Backend> Chunk<'a, B> {
         self.catch_up_for(None)
     }
 
-    /// The same for the `next` read, if that is known. The last work's own read does the work before it.
+    /// The same for the `next` read, if that is known. This runs the newest work, which starts by reading the chunk and so runs the earlier.
     fn catch_up_for(&mut self, next: Option<&Reading<B::Tensor>>) -> Result<()> {
         let Some((work, weighting)) = self.queue.pop() else { return Ok(()) };
         work(self, Weighting { next: next.cloned(), ..weighting })?;
-        assert!(self.queue.is_empty(), "two outputs were added with no read between them");
+        assert!(self.queue.is_empty(), "{UNREAD}");
         Ok(())
     }
 
@@ -137,12 +139,13 @@ impl<'a, B: Backend> Chunk<'a, B> {
     /// Has the layer's GEMM do the add, and if possible the next read too. Does nothing and returns false if the backend will do neither.
     fn try_adding_in_place(
         &mut self,
-        Weighting { norm, gate, next }: &Weighting<B::Tensor>,
+        Weighting { norm: output_norm, gate, next }: &Weighting<B::Tensor>,
         layer: &Linear<B::Tensor>,
         pieces: &[B::Tensor],
     ) -> Result<bool> {
+        assert!(self.pending.is_none(), "{UNREAD}");
         let (backend, packing, stream) = (self.cx.backend(), &self.cx.packing, &self.x);
-        let (output_norm, gate) = (norm.as_ref(), gate.as_ref());
+        let (output_norm, gate) = (output_norm.as_ref(), gate.as_ref());
         if let (Some(Reading { norm, modulation }), 1) = (next, packing.sequences().len()) {
             let op = NormingLinear { stream, pieces, layer, output_norm, gate, norm, modulation: modulation.as_ref() };
             self.normed = backend.try_norming_linear(&op)?;
@@ -172,7 +175,7 @@ impl<'a, B: Backend> Chunk<'a, B> {
 
     /// Leaves `output` for the next read to add.
     fn put_off(&mut self, Weighting { norm, gate, .. }: Weighting<B::Tensor>, output: Residual<B::Tensor>) {
-        assert!(self.pending.is_none(), "two outputs were added with no read between them");
+        assert!(self.pending.is_none(), "{UNREAD}");
         self.pending = Some(Residual { norm, gate, ..output });
     }
 

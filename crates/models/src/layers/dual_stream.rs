@@ -90,6 +90,8 @@ impl<B: Backend> DualStreamBlock<B> {
     }
 
     pub fn forward(&self, [image, text]: [&mut ResidualStream<'_, B>; 2]) -> Result<()> {
+        let backend = image.context().backend();
+        backend.expect_major_rows(image.tokens.packing.rows());
         let mut outputs = SelfAttention::jointly([
             (&self.image.attention, self.image_input(image)),
             (&self.text.attention, self.text.normed(text, ATTENTION)),
@@ -104,7 +106,7 @@ impl<B: Backend> DualStreamBlock<B> {
         if may_overlap || text.tokens.are_chunked() {
             return Ok(());
         }
-        if text_is_minor { image.context().backend().as_minor(|| text.catch_up()) } else { text.catch_up() }
+        if text_is_minor { backend.as_minor(|| text.catch_up()) } else { text.catch_up() }
     }
 }
 

@@ -127,7 +127,8 @@ impl<'a, B: Backend> ResidualStream<'a, B> {
         self.chunks.iter_mut().try_for_each(Chunk::catch_up)
     }
 
-    /// The same for this stream and the `text`'s side by side, if they may overlap, where no attention is going to read them.
+    /// Has this stream and the `text`'s [catch up](Self::catch_up) side by side, where no attention is going to read them. Does nothing
+    /// unless they may overlap.
     pub fn catch_up_with(&mut self, text: &mut Self) -> Result<()> {
         if !self.may_overlap {
             return Ok(());
