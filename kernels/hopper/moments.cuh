@@ -58,13 +58,14 @@ struct Board {
     INLINE void collect(Standardizer (&norms)[TURNS], int first, int width, float eps) const {
         constexpr int EACH_LANE = MOST_SPANS / SPAN_LANES;
         const auto span = [](int index) { return int(threadIdx.x % SPAN_LANES + index * SPAN_LANES); };
+        const uint2* first_word = word(first, span(0));
         uint2 taken[TURNS][EACH_LANE];
         UNROLLED(turn, TURNS) UNROLLED(index, EACH_LANE) taken[turn][index] = {0, first + turn * TURN_ROWS < end && span(index) < spans ? EMPTY : 0};
         // Only the words that are still missing are read again. Reading them all would hold up the blocks that are late.
         for (u32 highest = EMPTY; __any_sync(ALL_LANES, highest == EMPTY);) {
             UNROLLED(turn, TURNS) UNROLLED(index, EACH_LANE) if (uint2& own = taken[turn][index]; own.y == EMPTY) {
                 asm volatile("{ .reg .b64 bits; ld.relaxed.gpu.global.u64 bits, [%2]; mov.b64 {%0, %1}, bits; }"
-                             : "=r"(own.x), "=r"(own.y) : "l"(word(first + turn * TURN_ROWS, span(index))) : "memory");
+                             : "=r"(own.x), "=r"(own.y) : "l"(first_word + index * SPAN_LANES * ROWS + turn * TURN_ROWS) : "memory");
             }
             highest = 0;
             UNROLLED(turn, TURNS) for (const uint2& own : taken[turn]) highest = max(highest, own.y);

@@ -48,9 +48,21 @@ struct Layer {
     // The tokens that a lane helps to finish.
     static constexpr int TURNS = (TOKENS * SPAN_LANES + THREADS - 1) / THREADS;
 
+    // A value for each of the tile's features. A lane reads eight of them in two halves, which lie apart so that no banks conflict.
+    struct Vector {
+        float4 halves[2][FEATURES / 8];
+
+        INLINE float& operator[](int feature) { return (&halves[feature / 4 % 2][feature / 8].x)[feature % 4]; }
+
+        INLINE Eight eight(int index) const {
+            const float4 a = halves[0][index], b = halves[1][index];
+            return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+        }
+    };
+
     // What each of the tile's features is multiplied by or added to: stream += gain * output, and normed = stream * scale + shift.
     struct Vectors {
-        alignas(16) float gain[FEATURES], scale[FEATURES], shift[FEATURES];
+        Vector gain, scale, shift;
     };
 
     static constexpr int STAGES = (SHARED_BYTES - sizeof(Vectors) - 1024) / sizeof(Panel<FEATURES + TOKENS>);
@@ -144,12 +156,15 @@ struct Layer {
 
         INLINE int row(int turn) const { return first + turn * TURN_ROWS; }
         INLINE Eight read(Panel<TOKENS>& panel, int turn) const { return unpack(panel.piece(min(row(turn), TOKENS - 1), octet)); }
-        INLINE Eight read(const float* vector, int group) const { return load_f32(vector + group * GROUP_FEATURES + 8 * octet); }
+        INLINE Eight read(const Vector& vector, int group) const { return vector.eight(group * SPAN_LANES + octet); }
     };
 
-    INLINE void write(const Matrix& out, const Lane& lane, int turn, const uint4 (&values)[GROUPS]) const {
-        uint4* first = &out.packed(top + lane.row(turn), col + 8 * lane.octet);
-        if (lane.row(turn) < lane.end) UNROLLED(group, GROUPS) first[group * GROUP_FEATURES / 8] = values[group];
+    INLINE void write(const Matrix& out, const Lane& lane, int turn, int group, const Eight& values) const {
+        u16* to = out.bf16(top + lane.row(turn), col + 8 * lane.octet) + group * GROUP_FEATURES;
+        const auto [a, b, c, d] = pack(values);
+        // The compiler would make this a branch, and work the address out again within each.
+        asm volatile("{ .reg .pred inside; setp.lt.s32 inside, %5, %6; @inside st.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
+                     ::"l"(to), "r"(a), "r"(b), "r"(c), "r"(d), "r"(lane.row(turn)), "r"(lane.end));
     }
 
     // The part of board `number` that has this tile's tokens.
@@ -169,37 +184,28 @@ struct Layer {
             board(0, lane).collect(norms, lane.first, op.stream.cols, op.output_norm.eps);
         }
 
-        Eight gains[GROUPS];
-        Panel<TOKENS>* streams[GROUPS];
-        UNROLLED(group, GROUPS) {
-            const u32 item = Ring::after(op.steps + group);
-            gains[group] = lane.read(shared.vectors.gain, group), streams[group] = &shared.x[Ring::stage(item)];
-            shared.ring.acquire(item);
-        }
-        uint4 sums[TURNS][GROUPS];
+        const auto stream_item = [&](int group) { return Ring::after(op.steps + group); };
+        Eight gains[GROUPS], values[TURNS][GROUPS];
+        UNROLLED(group, GROUPS) gains[group] = lane.read(shared.vectors.gain, group), shared.ring.acquire(stream_item(group));
         UNROLLED(turn, TURNS) {
-            Eight sum[GROUPS];
             UNROLLED(group, GROUPS) {
-                const Eight output = lane.read(shared.tray[group], turn), before = lane.read(*streams[group], turn);
-                EACH(i) sum[group][i] = fmaf(norms[turn](output[i]), gains[group][i], before[i]);
-                sums[turn][group] = pack(sum[group]);
+                const Eight output = lane.read(shared.tray[group], turn);
+                const Eight before = lane.read(shared.x[Ring::stage(stream_item(group))], turn);
+                EACH(i) values[turn][group][i] = fmaf(norms[turn](output[i]), gains[group][i], before[i]);
             }
-            board(1, lane).post(lane.row(turn), span, moments_of(sum, op.norm));
+            board(1, lane).post(lane.row(turn), span, moments_of(values[turn], op.norm));
             // The stream is written while the moments travel.
-            write(op.stream, lane, turn, sums[turn]);
+            UNROLLED(group, GROUPS) write(op.stream, lane, turn, group, values[turn][group]);
         }
         board(1, lane).collect(norms, lane.first, op.stream.cols, op.norm.eps);
 
-        Eight scales[GROUPS], shifts[GROUPS];
-        UNROLLED(group, GROUPS) scales[group] = lane.read(shared.vectors.scale, group), shifts[group] = lane.read(shared.vectors.shift, group);
-        UNROLLED(turn, TURNS) {
-            uint4 normed[GROUPS];
-            UNROLLED(group, GROUPS) {
-                Eight x = unpack(sums[turn][group]);
-                EACH(i) x[i] = fmaf(norms[turn](x[i]), scales[group][i], shifts[group][i]);
-                normed[group] = pack(x);
+        UNROLLED(group, GROUPS) {
+            const Eight scale = lane.read(shared.vectors.scale, group), shift = lane.read(shared.vectors.shift, group);
+            UNROLLED(turn, TURNS) {
+                Eight& x = values[turn][group];
+                EACH(i) x[i] = fmaf(norms[turn](x[i]), scale[i], shift[i]);
+                write(op.normed, lane, turn, group, x);
             }
-            write(op.normed, lane, turn, normed);
         }
     }
 
