@@ -130,7 +130,7 @@ fn the_adaptive_layout_has_the_latency_of_spreading_and_the_images_of_replicas()
 
 #[test]
 fn a_gain_too_small_for_a_fixed_layout_is_taken_adaptively() {
-    let all = ranked(&z_image(0.0), 4, &Hardware { link: link(40e9), ..Hardware::default() });
+    let all = ranked(&z_image(0.0), 4, &Hardware { link: link(36e9), ..Hardware::default() });
     let place = |name| all.iter().position(|other| other == name).unwrap();
     assert!(place("--usp 4 --adaptive") == 0 && place("-dp 4") < place("--usp 4"), "{all:?}");
 }
@@ -166,20 +166,20 @@ fn qwen_image() -> ModelInfo {
 fn speed_ups_are_within_a_tenth_of_their_projections() {
     let (z_image, qwen_image) = (&z_image(0.0), &qwen_image());
     let rows: [(_, _, _, _, &[f64]); 17] = [
-        (z_image, 1024, "--usp 2", 2, &[1.89, 1.85, 1.61, 0.96]),
-        (z_image, 1024, "--usp 4", 4, &[3.50, 3.32, 1.76, 0.85]),
-        (z_image, 2048, "--usp 2", 2, &[1.93]),
-        (z_image, 2048, "--usp 4", 4, &[3.63]),
-        (z_image, 2048, "--usp 8", 8, &[6.99]),
+        (z_image, 1024, "--usp 2", 2, &[1.86, 1.85, 1.60, 0.95]),
+        (z_image, 1024, "--usp 4", 4, &[3.53, 3.38, 1.73, 0.84]),
+        (z_image, 2048, "--usp 2", 2, &[1.94]),
+        (z_image, 2048, "--usp 4", 4, &[3.69]),
+        (z_image, 2048, "--usp 8", 8, &[7.10]),
         (qwen_image, 1024, "--cfg-parallel-size 2", 2, &[1.96]),
-        (qwen_image, 1024, "--usp 2", 2, &[1.90]),
+        (qwen_image, 1024, "--usp 2", 2, &[1.91]),
         (qwen_image, 1024, "--ring 2", 2, &[1.85]),
-        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 2", 4, &[3.58, 3.46, 3.12, 1.59]),
-        (qwen_image, 1024, "--usp 4", 4, &[3.60]),
+        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 2", 4, &[3.62, 3.46, 3.08, 1.56]),
+        (qwen_image, 1024, "--usp 4", 4, &[3.64]),
         (qwen_image, 1024, "--usp 2 --ring 2", 4, &[3.27]),
         (qwen_image, 1024, "--ring 4", 4, &[3.06]),
-        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 4", 8, &[6.79, 6.35, 2.93, 1.51]),
-        (qwen_image, 1024, "--usp 8", 8, &[6.54]),
+        (qwen_image, 1024, "--cfg-parallel-size 2 --usp 4", 8, &[6.94, 6.50, 2.85, 1.50]),
+        (qwen_image, 1024, "--usp 8", 8, &[6.51]),
         (qwen_image, 2048, "--usp 4", 4, &[3.82]),
         (qwen_image, 2048, "--usp 8", 8, &[7.53]),
         (qwen_image, 2048, "--cfg-parallel-size 2 --usp 4", 8, &[7.67, 7.52, 4.28, 2.13]),

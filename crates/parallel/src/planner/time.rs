@@ -7,7 +7,7 @@ use super::block::{Block, VALUE_BYTES, prompt_tokens};
 use super::traffic::Traffic;
 
 /// The prompt, the PNG and the reply, which no layout speeds up.
-const FIXED_SECONDS: f64 = 0.02;
+const FIXED_SECONDS: f64 = 0.01;
 /// A pass's output, for each pixel: 16 channels in f32 for every 8x8.
 const LATENT_BYTES_PER_PIXEL: f64 = 1.0;
 /// The keys and values of a VAE's attention, which are most of what its strips exchange: 512 of each for every 8x8.
