@@ -58,6 +58,7 @@ struct Board {
     INLINE void collect(Standardizer (&norms)[TURNS], int first, int width, float eps) const {
         constexpr int EACH_LANE = MOST_SPANS / SPAN_LANES;
         const auto span = [](int index) { return int(threadIdx.x % SPAN_LANES + index * SPAN_LANES); };
+        // The other words lie at constant offsets from this one. Addresses of their own would take too many registers.
         const uint2* first_word = word(first, span(0));
         uint2 taken[TURNS][EACH_LANE];
         UNROLLED(turn, TURNS) UNROLLED(index, EACH_LANE) taken[turn][index] = {0, first + turn * TURN_ROWS < end && span(index) < spans ? EMPTY : 0};

@@ -33,10 +33,12 @@ const LEAST_SHRUNK_ROWS: usize = 2048;
 const MOST_SQUEEZED_ROWS: usize = 128;
 /// The multiprocessors that a [squeezed](BlasRoute::Squeezed) product is planned for. The last wave of a large GEMM leaves 24 to 96 idle.
 const SPARE_MULTIPROCESSORS: usize = 48;
-/// Those for a *light* product beside a small image, whose GEMMs leave fewer idle, and for less time. Any other product is slower with this plan.
+/// The multiprocessors that a *light* one is planned for beside a small image, whose GEMMs leave fewer idle, and for less time.
+/// Any other product is slower with this plan.
 const FEWER_SPARE_MULTIPROCESSORS: usize = 24;
 /// A light product is in bf16 and has at most so many weights, as a text's output layer has, or a rank's share of its other layers.
 const MOST_LIGHT_WEIGHTS: usize = 3072 * 3072;
+/// A small image has at most so many tokens on a rank, with all the sequences of a pass counted.
 const MOST_SMALL_IMAGE_ROWS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

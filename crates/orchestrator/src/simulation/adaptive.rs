@@ -10,7 +10,8 @@ use super::*;
 use crate::{Budget, SoloBudget};
 
 const GPUS: usize = 4;
-/// With this, `--usp 4` draws a 1024x1024 image about 3.25 times as quickly as one GPU.
+/// About what is projected for denoising on `--usp 4`. A simulated pass also has a fixed time, so one 1024x1024 image is only 3.25 times
+/// as quick as on one GPU.
 const PASS_SPEED_UP: f64 = 3.6;
 
 /// `config`, with ranks that may run solo. They then need four times the memory, so that 2048x2048 is always spread.
