@@ -7,13 +7,13 @@ RUN cargo install --locked --path launcher --root /built && strip /built/bin/omn
     && deploy/notices.sh >THIRD-PARTY-NOTICES
 
 # NVIDIA's wheels have each library without the rest of the toolkit. cuBLAS is CUDA 13.2's, since FP8 on a GeForce
-# could access illegal memory before it.
+# could access illegal memory before it. NCCL is the first that can send several messages to one peer at once.
 FROM python:3.13-slim-bookworm AS cuda
 RUN pip install --no-cache-dir --no-deps --target /wheels \
     nvidia-cublas==13.4.1.3 \
     nvidia-cuda-nvrtc==13.0.88 \
     nvidia-cudnn-cu13==9.19.0.56 \
-    nvidia-nccl-cu13==2.28.9 \
+    nvidia-nccl-cu13==2.29.7 \
     && mkdir /licenses && cp -r /wheels/*.dist-info /licenses
 
 FROM debian:bookworm-slim

@@ -8,12 +8,14 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.batching import generate_together
 from tests.caching import cached
 from tests.cuda.machine import DRIVER_550, DRIVER_580, TIMEOUT, Machine
 from tests.edits import PLAIN, STARTS, referring_to
+from tests.process import workers_of
 from tests.reference.adapters import ATTENTION_AND_MLPS, AdapterRecipe, write_adapter
 from tests.reference.checkpoint import Recipe, write_checkpoint
 from tests.reference.client import Request
@@ -122,6 +124,19 @@ def test_passes_that_fill_a_hopper_find_its_fused_kernels(hopper, tmp_path, monk
                 assert {prefix + kernel for kernel in kernels} <= names
 
 
+def test_a_ranks_quarter_of_an_image_finds_the_norming_gemm(hopper, tmp_path, monkeypatch):
+    """The first sublayer may not add to the stream in place, so two blocks have three that can."""
+    model, profile = tmp_path / "model", tmp_path / "profile.json"
+    write_checkpoint(model, Recipe("qwen-image", dit_layers=2, text_layers=1), device=None)
+    for name, value in hopper.variables().items():
+        monkeypatch.setenv(name, value)
+    launcher = Launcher(model, "cuda", ["--load-format=dummy", f"--profile={profile}"], timeout=TIMEOUT)
+    with launcher.serve("--usp=4", "--emulate-links") as server:
+        server.generate(Request(width=1024, height=1024, steps=1, true_cfg_scale=1.0))
+    calls = {row["name"]: row["calls"] for row in json.loads(profile.read_text()) if "norming" in row["name"]}
+    assert calls == {"norming gemm 1024 x 3072 -> 3072": 1, "norming gemm 1024 x 12288 -> 3072": 2}
+
+
 @pytest.mark.parametrize("flags", [[], ["--quantization=int8"]], ids=["bf16", "int8"])
 def test_batch_invariant_routes_find_their_kernels(hopper, checkpoint_for, flags):
     done = hopper.generate(
@@ -199,6 +214,19 @@ def test_a_layout_left_to_omni_does_without_a_missing_nccl(hopper):
     stated = hopper.generate("--usp=2", "--share-gpu")
     assert stated.returncode == 1
     assert "NCCL" in stated.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("version", "is_told"), [(2_28_09, True), (2_29_07, False)])
+def test_ranks_get_nccls_variables_unless_they_are_set(hopper, checkpoint_for, monkeypatch, version, is_told):
+    hopper.add_library("libnccl.so.2", version)
+    for name, value in (hopper.variables() | {"NCCL_MAX_CTAS": "8"}).items():
+        monkeypatch.setenv(name, value)
+    launcher = Launcher(checkpoint_for(Recipe("flux2-klein-4b", tiny=True)), "cuda", timeout=TIMEOUT)
+    with launcher.serve("--usp=2", "--share-gpu", "--link-speed=300") as server:
+        ranks = [rank.environ() for rank in workers_of(psutil.Process(server.run.process.pid)).values()]
+        assert ("2.29.7 and later" in server.run.stderr.read_text()) == is_told
+    names = ["NCCL_NVLS_ENABLE", "NCCL_CGA_CLUSTER_SIZE", "NCCL_MAX_CTAS", "NCCL_SOCKET_NTHREADS"]
+    assert [[own.get(name) for name in names] for own in ranks] == [["0", "0", "8", None]] * 2
 
 
 def test_a_library_that_was_cut_short_is_named(b200):

@@ -25,9 +25,9 @@ def test_the_libraries_that_are_copied_are_those_that_a_worker_is_given(tmp_path
     if not (wheels / "nvidia").is_dir():
         unavailable("NVIDIA's wheels are not installed; torch brings them on Linux")
     pins = dict(re.findall(r"(nvidia-[\w-]+)==(\S+)", text))
-    # The image's cuBLAS is newer than torch's. A wheel of the same major version has the same files.
-    assert pins["nvidia-cublas"].split(".")[0] == version("nvidia-cublas").split(".")[0]
-    assert [name for name, pin in pins.items() if pin != version(name)] in ([], ["nvidia-cublas"])
+    # The image's cuBLAS and NCCL are newer than torch's. A wheel of the same major version has the same files.
+    assert all(pin.split(".")[0] == version(name).split(".")[0] for name, pin in pins.items())
+    assert {name for name, pin in pins.items() if pin != version(name)} <= {"nvidia-cublas", "nvidia-nccl-cu13"}
     installed = {Path(file.locate()).resolve() for name in pins for file in files(name)}
     copied = {file for pattern in re.findall(r"/wheels/(nvidia/\S+)", text) for file in wheels.glob(pattern)}
 

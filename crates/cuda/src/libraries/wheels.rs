@@ -44,7 +44,7 @@ pub(crate) const NCCL: Library = Library {
     name: "NCCL",
     stem: "nccl",
     own_major: Some(2),
-    requirements: ["nvidia-nccl-cu12==2.28.*", "nvidia-nccl-cu13==2.28.*"],
+    requirements: ["nvidia-nccl-cu12==2.29.*", "nvidia-nccl-cu13==2.29.*"],
 };
 
 /// What every GPU needs.

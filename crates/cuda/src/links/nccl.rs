@@ -40,6 +40,9 @@ impl Nccl {
         let version = nccl_version()?;
         tracing::debug!("joining NCCL {version} as rank {rank} of {ranks}");
         let one_per_peer = nccl_version_number()? < FIRST_WITH_SEVERAL_PER_PEER;
+        if one_per_peer && rank == 0 {
+            tracing::info!("with NCCL {version} some exchanges take several turns; 2.29.7 and later need only one");
+        }
         let (id, mut communicator) = (sys::ncclUniqueId { internal: bytemuck::cast(id) }, std::ptr::null_mut());
         let exchanges = Exchanges::new(&cuda.gpu);
         // SAFETY: the pointer is to a live handle, and this thread is bound to the GPU.
