@@ -27,6 +27,12 @@ pytestmark = pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="the sys
 H100, B200 = 90, 100
 
 
+def enter(machine, monkeypatch):
+    """Have the commands that a test starts run on `machine`."""
+    for name, value in machine.variables().items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory):
     """It starts with any kernels for Hopper that `tests/prepare.sh` compiled, whose names hash their source."""
@@ -82,8 +88,7 @@ def test_every_family_passes_the_checks_before_each_kernel(hopper, row, tmp_path
     write_checkpoint(model, replace(row.recipe, real_heads=True), device=None)
     adapter.parent.mkdir()
     write_adapter(adapter, model, AdapterRecipe())
-    for name, value in hopper.variables().items():
-        monkeypatch.setenv(name, value)
+    enter(hopper, monkeypatch)
 
     [plain] = row.fit(PLAIN)
     requests = [
@@ -111,8 +116,7 @@ def test_passes_that_fill_a_hopper_find_its_fused_kernels(hopper, tmp_path, monk
     write_checkpoint(model, Recipe("qwen-image", dit_layers=2, text_layers=1), device=None)
     adapter.parent.mkdir()
     write_adapter(adapter, model, AdapterRecipe(layers=ATTENTION_AND_MLPS))
-    for name, value in hopper.variables().items():
-        monkeypatch.setenv(name, value)
+    enter(hopper, monkeypatch)
 
     plain = Request(width=1024, height=1024, steps=1, true_cfg_scale=4.0)
     flags = ["--load-format=dummy", f"--lora-dir={adapter.parent}", f"--profile={profile}"]
@@ -128,8 +132,7 @@ def test_a_ranks_quarter_of_an_image_finds_the_norming_gemm(hopper, tmp_path, mo
     """The first sublayer may not add to the stream in place, so two blocks have three that can."""
     model, profile = tmp_path / "model", tmp_path / "profile.json"
     write_checkpoint(model, Recipe("qwen-image", dit_layers=2, text_layers=1), device=None)
-    for name, value in hopper.variables().items():
-        monkeypatch.setenv(name, value)
+    enter(hopper, monkeypatch)
     launcher = Launcher(model, "cuda", ["--load-format=dummy", f"--profile={profile}"], timeout=TIMEOUT)
     with launcher.serve("--usp=4", "--emulate-links") as server:
         server.generate(Request(width=1024, height=1024, steps=1, true_cfg_scale=1.0))
@@ -219,8 +222,8 @@ def test_a_layout_left_to_omni_does_without_a_missing_nccl(hopper):
 @pytest.mark.parametrize(("version", "is_told"), [(2_28_09, True), (2_29_07, False)])
 def test_ranks_get_nccls_variables_unless_they_are_set(hopper, checkpoint_for, monkeypatch, version, is_told):
     hopper.add_library("libnccl.so.2", version)
-    for name, value in (hopper.variables() | {"NCCL_MAX_CTAS": "8"}).items():
-        monkeypatch.setenv(name, value)
+    enter(hopper, monkeypatch)
+    monkeypatch.setenv("NCCL_MAX_CTAS", "8")
     launcher = Launcher(checkpoint_for(Recipe("flux2-klein-4b", tiny=True)), "cuda", timeout=TIMEOUT)
     with launcher.serve("--usp=2", "--share-gpu", "--link-speed=300") as server:
         ranks = [rank.environ() for rank in workers_of(psutil.Process(server.run.process.pid)).values()]

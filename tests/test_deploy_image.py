@@ -20,6 +20,11 @@ def test_hadolint_has_no_remark():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_the_image_has_the_nccl_that_the_projections_assume():
+    [pin] = re.findall(r"nvidia-nccl-cu13==(\S+)", DOCKERFILE.read_text())
+    assert tuple(map(int, pin.split("."))) >= (2, 29, 7)
+
+
 def test_the_libraries_that_are_copied_are_those_that_a_worker_is_given(tmp_path):
     text, wheels = DOCKERFILE.read_text(), Path(sysconfig.get_path("purelib")).resolve()
     if not (wheels / "nvidia").is_dir():

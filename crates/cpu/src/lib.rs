@@ -330,8 +330,11 @@ impl Backend for Cpu {
     fn pixels(&self, x: &Matrix, rgb: &mut [u8]) -> Result<()> {
         let to_byte =
             |x: &f32| x.is_finite().then(|| ((x / 2.0 + 0.5).clamp(0.0, 1.0) * 255.0).round_ties_even() as u8);
-        let bytes: Option<Vec<_>> = x.slice_cols(0..3).view().iter().flatten().map(to_byte).collect();
-        bytes.map(|bytes| rgb.copy_from_slice(&bytes)).ok_or(Error::NotFinite)
+        assert_eq!(rgb.len(), 3 * x.rows(), "the pixels do not fit");
+        for (byte, value) in rgb.iter_mut().zip(x.slice_cols(0..3).view().iter().flatten()) {
+            *byte = to_byte(value).ok_or(Error::NotFinite)?;
+        }
+        Ok(())
     }
 
     fn fence(&self) -> Result<Fence> {
